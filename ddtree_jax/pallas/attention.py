@@ -10,7 +10,7 @@ from ddtree_jax.errors import InputError, did_you_mean
 from ddtree_jax.pallas.mask import KeyValues, TreeMask
 from ddtree_jax.pallas.reference import xla_attention
 
-_IMPLEMENTATIONS = {"xla": xla_attention}
+_IMPLEMENTATIONS = {"xla": xla_attention, "prefill": xla_attention}
 
 
 def resolve_implementation(
@@ -23,8 +23,8 @@ def resolve_implementation(
     """
     if name == "auto":
         return "xla"
-    if name not in _IMPLEMENTATIONS:
-        known = ["auto", *_IMPLEMENTATIONS]
+    if name != "xla":
+        known = ["auto", "xla"]
         raise InputError(f"unknown attention {name!r}; {did_you_mean(name, known)}")
     return name
 
