@@ -1,0 +1,40 @@
+"""Signs of life during long work, on standard error."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterator
+
+log = logging.getLogger("ddtree_jax")
+
+_SECONDS_BETWEEN_LINES = 30.0
+
+
+@contextlib.contextmanager
+def progress(description: str, total: int, done: int = 0) -> Iterator[Callable[[int, str], None]]:
+    """Yields `show(done, note)`: a bar on a terminal, and an occasional log line elsewhere."""
+    from rich import progress as bars
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    columns = (
+        bars.TextColumn(description, markup=False),
+        bars.BarColumn(),
+        bars.MofNCompleteColumn(),
+        bars.TimeRemainingColumn(),
+        bars.TextColumn("{task.description}", markup=False),
+    )
+    last_line = time.monotonic()
+    with bars.Progress(
+        *columns, console=console, disable=not console.is_terminal, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task("", total=total, completed=done)
+
+        def show(done: int, note: str) -> None:
+            nonlocal last_line
+            bar.update(task, completed=done, description=note)
+            if bar.disable and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+                last_line = time.monotonic()
+                log.info("%s: %d of %d  %s", description, done, total, note)
+
+        yield show
