@@ -1,0 +1,72 @@
+"""Which card a computation is for, and which kernels it can run."""
+
+import re
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ddtree_jax.errors import InputError
+
+HEAD_SIZES = (64, 128, 256)
+_OLDEST_JAX = (0, 11, 2)
+
+# The major compute capabilities that run each kernel. Only 10 has tensor memory.
+KERNELS = {"sm100": (10,), "sm120": (9, 10, 12)}
+
+
+class Card(NamedTuple):
+    """What tiling needs to know of a GPU. `shared_bytes` is the most that one block may use."""
+
+    name: str
+    major: int
+    multiprocessors: int
+    shared_bytes: int
+
+
+H100 = Card("NVIDIA H100", 9, 132, 232_448)
+B200 = Card("NVIDIA B200", 10, 148, 232_448)
+RTX_PRO_6000 = Card("NVIDIA RTX PRO 6000", 12, 188, 101_376)
+
+
+def current_device() -> Any:
+    """The device that JAX compiles for. Under `jax.default_device` it need not be present."""
+    chosen = jax.config.values["jax_default_device"]
+    if chosen is None or isinstance(chosen, str):
+        return jax.local_devices(backend=chosen)[0]
+    return chosen
+
+
+def current_card() -> Card | None:
+    """The NVIDIA GPU that JAX compiles for, if it is one."""
+    device = current_device()
+    capability = re.match(r"(\d+)\.\d", str(getattr(device, "compute_capability", "")))
+    if device.platform not in ("gpu", "cuda") or capability is None:
+        return None
+    major = int(capability[1])
+    shared_bytes = (H100 if major in (9, 10) else RTX_PRO_6000).shared_bytes
+    return Card(device.device_kind, major, device.core_count, shared_bytes)
+
+
+def interpreted_card(kernel: str) -> Card:
+    """The kernel's own card, cut down: the interpreter runs blocks one after another."""
+    return (B200 if kernel == "sm100" else RTX_PRO_6000)._replace(multiprocessors=4)
+
+
+def require_support(
+    kernel: str, card: Card | None, head_size: int, dtype: jax.typing.DTypeLike
+) -> None:
+    """Raises `InputError` unless the kernel runs on the card, or with none in the interpreter."""
+    dtypes = ("bfloat16", "float16") if card else ("bfloat16", "float16", "float32")
+    if jax.__version_info__ < _OLDEST_JAX:
+        need = f"jax 0.11.2 or later, not {jax.__version__}; upgrade jax on Python 3.12"
+    elif card and card.major not in KERNELS[kernel]:
+        capabilities = " or ".join(f"{major}.x" for major in KERNELS[kernel])
+        need = f"compute capability {capabilities}, not the {card.name}'s {card.major}.x; use one"
+    elif head_size > HEAD_SIZES[-1]:
+        need = f"heads of at most {HEAD_SIZES[-1]}, not {head_size}; use another model"
+    elif jnp.dtype(dtype).name not in dtypes:
+        need = f"16-bit operands, not {jnp.dtype(dtype).name}; pass --dtype bfloat16"
+    else:
+        return
+    raise InputError(f"attention {kernel!r} needs {need}, or pass --attention xla")

@@ -1,0 +1,112 @@
+"""The loading warpgroup, and the rings through which it feeds the computing ones."""
+
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from ddtree_jax.pallas.mask import KeyValues
+from ddtree_jax.pallas.schedule import Steps
+from ddtree_jax.pallas.tiling import Tiling
+
+# Shared memory is tiled by this many vectors. TMA counts in whole tiles, so an operand's length
+# and a copy's offset are multiples of it. Past the end, loads give zeros and stores are dropped.
+ALIGNMENT = 8
+_SCRUBBED_AT_ONCE = 32
+
+
+def swizzled(shape: tuple[int, ...], dtype: jax.typing.DTypeLike) -> Any:
+    """Shared memory in the arrangement that TMA writes and the tensor cores read."""
+    tile = (ALIGNMENT, 128 // jnp.dtype(dtype).itemsize)
+    transforms = (plgpu.TilingTransform(tile), plgpu.SwizzleTransform(128))
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+class Ring(NamedTuple):
+    """Key blocks in shared memory; step `i` uses stage `i % stages`.
+
+    A stage's `filled` and `freed` barriers complete in turn, and every thread that waits on one
+    must arrive on the other. So no thread can fall two phases behind and miss a completion.
+    """
+
+    blocks: Any
+    filled: Any
+    freed: Any
+
+    @classmethod
+    def scratch(cls, tiling: Tiling, dtype: jax.typing.DTypeLike) -> Self:
+        return cls(
+            swizzled((tiling.stages, tiling.keys, tiling.head_size), dtype),
+            plgpu.Barrier(num_barriers=tiling.stages),
+            plgpu.Barrier(num_arrivals=tiling.warpgroups, num_barriers=tiling.stages),
+        )
+
+    def claim(self, step: Array) -> tuple[Any, Any]:
+        """For the loader: waits until the stage is free, and returns it and its `filled`."""
+        stage = self._stage(step)
+        pl.when(step >= self.blocks.shape[0])(lambda: plgpu.barrier_wait(self.freed.at[stage]))
+        return self.blocks.at[stage], self.filled.at[stage]
+
+    def acquire(self, step: Array) -> Any:
+        """For a computing warpgroup: waits until the step's block is there, and returns it."""
+        stage = self._stage(step)
+        plgpu.barrier_wait(self.filled.at[stage])
+        return self.blocks.at[stage]
+
+    def release(self, step: Array) -> None:
+        """Lets the loader overwrite the block. The caller's reads of it must have completed."""
+        plgpu.barrier_arrive(self.freed.at[self._stage(step)])
+
+    def _stage(self, step: Array) -> Array:
+        return lax.rem(step, self.blocks.shape[0])
+
+
+def load_key_blocks(
+    steps: Steps, own: KeyValues, context: KeyValues, keys: Ring, values: Ring, landed: Any
+) -> None:
+    """Fills the rings from one head's references. `landed` is a barrier of the loader's own."""
+
+    def copy(step: Array, own_ref: Any, context_ref: Any, block: Any, barrier: Any) -> None:
+        span = pl.ds(pl.multiple_of(steps.offset(step), steps.keys), steps.keys)
+        lax.cond(
+            steps.is_own(step),
+            lambda: plgpu.copy_gmem_to_smem(own_ref.at[span], block, barrier),
+            lambda: plgpu.copy_gmem_to_smem(context_ref.at[span], block, barrier),
+        )
+
+    def load_values(step: Array) -> None:
+        block, filled = values.claim(step)
+
+        def through_registers() -> None:
+            copy(step, own.values, context.values, block, landed)
+            plgpu.barrier_wait(landed)
+            _scrub(block, steps.start - steps.offset(step), steps.end - steps.offset(step))
+            plgpu.barrier_arrive(filled)
+
+        # A dead key's score is replaced, but a dead value is only multiplied by zero, and may be
+        # NaN. The block that holds the context's end comes last, so this wait delays no other.
+        lax.cond(
+            steps.leaves(step, steps.start),
+            through_registers,
+            lambda: copy(step, own.values, context.values, block, filled),
+        )
+
+    # Keys run one step ahead of values, as the next scores are computed before this step's sum.
+    @pl.loop(0, steps.length + 1)
+    def _(step: Array) -> None:
+        pl.when(step < steps.length)(lambda: copy(step, own.keys, context.keys, *keys.claim(step)))
+        pl.when(step > 0)(lambda: load_values(step - 1))
+
+
+def _scrub(block: Any, low: Array, high: Array) -> None:
+    """Zeroes a block's vectors outside `[low, high)`."""
+    layout = plgpu.Layout.MMA_ACC(block.dtype, m_warps=_SCRUBBED_AT_ONCE // 16)
+    for first in range(0, block.shape[0], _SCRUBBED_AT_ONCE):
+        part = block.at[first : first + _SCRUBBED_AT_ONCE]
+        slot = first + plgpu.broadcasted_iota(jnp.int32, part.shape, 0, layout=layout)
+        part[...] = jnp.where((slot >= low) & (slot < high), plgpu.load(part, layout=layout), 0)
+    plgpu.commit_smem()  # Tensor cores and TMA see ordinary stores only after this fence.

@@ -1,0 +1,72 @@
+"""The kernel for cards without tensor memory: `mma.sync`, with every sum in registers."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from ddtree_jax.pallas.kernel import Architecture, Work
+from ddtree_jax.pallas.softmax import Softmax, across
+
+# One layout serves both 16-bit types.
+_SUM = plgpu.Layout.MMA_ACC(jnp.bfloat16)
+_LEFT = plgpu.Layout.MMA_LHS(jnp.bfloat16)
+_RIGHT = plgpu.Layout.MMA_RHS(jnp.bfloat16)
+
+
+def _as_left_operand(weights: Array, dtype: jax.typing.DTypeLike) -> Array:
+    """Rounds a sum and renames its registers. Pallas has no cast between these two layouts.
+
+    Two neighbouring 16 by 8 sums put the same elements in the same threads, in the same order,
+    as one 16 by 16 left operand. That spares the weights a trip through shared memory.
+    """
+    result = plgpu.ShapeDtypeStruct(weights.shape, dtype, layout=_LEFT)
+
+    @plgpu.inline_mgpu(arg_types=(_SUM,), return_type=result)
+    def rename(_: Any, array: Any) -> Any:
+        layout = _LEFT.to_mgpu()
+        rounded = array.astype(mgpu.utils.dtype_to_ir_type(dtype))
+        registers = rounded.registers.reshape(layout.registers_shape(array.shape))
+        return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+
+    return rename(weights)
+
+
+def _attend(work: Work, _: None) -> Softmax:
+    (queries, head_size), dtype = work.tile.shape, work.tile.dtype
+
+    def zeros(width: int) -> Array:
+        return plgpu.layout_cast(jnp.zeros((queries, width), jnp.float32), _SUM)
+
+    def add_product(total: Array, left: Array, right_ref: Any) -> Array:
+        right = plgpu.load(right_ref, layout=_RIGHT)
+        if work.interpreted:
+            return total + jnp.dot(left, right, preferred_element_type=jnp.float32)
+        return plgpu.mma(total, left, right)
+
+    def take_step(step: Array, carry: tuple[Softmax, Array]) -> tuple[Softmax, Array]:
+        softmax, weighted = carry
+        keys = work.keys.acquire(step)
+        query = plgpu.load(work.tile, layout=_LEFT)
+        scores = add_product(zeros(keys.shape[0]), query, keys.transpose((1, 0)))
+        plgpu.commit_smem()  # Without the fence, TMA's next write could overtake these loads.
+        work.keys.release(step)
+
+        softmax, weights, decay = work.weigh(softmax, scores, step)
+        left = weights.astype(dtype) if work.interpreted else _as_left_operand(weights, dtype)
+        weighted = add_product(weighted * across(decay, head_size), left, work.values.acquire(step))
+        plgpu.commit_smem()
+        work.values.release(step)
+        return softmax, weighted
+
+    start = (Softmax.empty(queries, _SUM), zeros(head_size))
+    softmax, weighted = lax.fori_loop(0, work.steps, take_step, start)
+    work.tile[...] = softmax.normalise(weighted).astype(dtype)
+    return softmax
+
+
+ARCHITECTURE = Architecture("sm120", _SUM, lambda tiling, dtype: None, _attend)

@@ -1,0 +1,98 @@
+"""Tile sizes and splits, as a function of the problem's shape and the card.
+
+Words, here and in the kernels:
+
+    queries    a KV head's query heads times the nodes: the rows of one product
+    tile       the queries of one thread block, shared out among its computing warpgroups
+    key block  the keys of one step of the online softmax
+    split      a run of a tile's key blocks that has a thread block of its own
+"""
+
+from typing import NamedTuple
+
+from ddtree_jax.pallas.cards import HEAD_SIZES, Card
+
+_OPERAND_BYTES = 2
+_RESERVED_BYTES = 2048  # For the barriers, and for aligning the rest to 1,024 bytes.
+_MOST_STAGES = 4
+_BLOCK_OVERHEAD_KEYS = 256  # An estimate: starting and ending a thread block, as keys read.
+
+
+class Shape(NamedTuple):
+    """The static sizes of one call, on one device."""
+
+    rows: int
+    heads: int
+    kv_heads: int
+    nodes: int
+    capacity: int
+    head_size: int
+    window: int | None = None
+
+    @property
+    def queries(self) -> int:
+        return self.heads // self.kv_heads * self.nodes
+
+
+class Tiling(NamedTuple):
+    """How a kernel divides its work.
+
+    Attributes:
+        queries: Of one computing warpgroup; fixed by the matrix instruction.
+        warpgroups: That compute. They share the key blocks that one more warpgroup loads.
+        keys: In a key block.
+        head_size: After padding.
+        stages: Key blocks held in shared memory. Fewer than two would deadlock.
+        splits: Of each tile's key blocks.
+    """
+
+    queries: int
+    warpgroups: int
+    keys: int
+    head_size: int
+    stages: int
+    splits: int
+
+    @property
+    def tile(self) -> int:
+        return self.queries * self.warpgroups
+
+    @property
+    def shared_bytes(self) -> int:
+        vectors = self.tile + 2 * self.stages * self.keys
+        return vectors * self.head_size * _OPERAND_BYTES + _RESERVED_BYTES
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def choose_tiling(kernel: str, shape: Shape, card: Card) -> Tiling:
+    """The largest tiles that fit the card, and the splits that should finish soonest."""
+    head_size = min(size for size in HEAD_SIZES if size >= shape.head_size)
+    queries = 128 if kernel == "sm100" else 64
+
+    # A second warpgroup halves the reads of the cache, and its softmax overlaps the first one's
+    # products. With 1 or 3 warpgroups' worth of queries, too much of it would be padding; at the
+    # widest head, two accumulators fit neither the registers nor tensor memory.
+    paired = ceil_div(shape.queries, queries) not in (1, 3) and head_size < 256
+    if kernel == "sm100":
+        keys = 64 if paired or head_size == 256 else 128
+    else:
+        keys = 32 if head_size == 256 else 64
+
+    tiling = Tiling(queries, 2 if paired else 1, keys, head_size, _MOST_STAGES, splits=1)
+    while tiling.shared_bytes > card.shared_bytes:
+        tiling = tiling._replace(stages=tiling.stages - 1)
+
+    tiles = shape.rows * shape.kv_heads * ceil_div(shape.queries, tiling.tile)
+    context = min(shape.capacity, shape.window or shape.capacity)
+    key_blocks = ceil_div(context, keys) + ceil_div(shape.nodes, keys)
+
+    def duration(splits: int) -> int:
+        waves = ceil_div(tiles * splits, card.multiprocessors)
+        return waves * (ceil_div(key_blocks, splits) * keys + _BLOCK_OVERHEAD_KEYS)
+
+    # Past two waves the ragged last one matters less than the partial results to merge.
+    most_splits = min(key_blocks, ceil_div(2 * card.multiprocessors, tiles))
+    return tiling._replace(splits=min(range(1, most_splits + 1), key=duration))

@@ -1,0 +1,96 @@
+"""Compiles for a GPU that is not there. Run as a module, one card to a process.
+
+    python -m tests.pallas.absent_gpu CARD KERNEL SHAPE...
+
+prints one line of JSON for each shape, a JSON list of a dtype and the fields of `Shape`.
+"""
+
+import json
+import os
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import topologies
+
+from ddtree_jax.pallas import KeyValues, TreeMask, cards, tree_attention
+from ddtree_jax.pallas.tiling import Shape
+
+
+def absent_device(card):
+    # XLA's GpuTargetConfigProto, as text. Rates only steer the choice of fusions.
+    limits = {
+        "core_count": card.multiprocessors,
+        "shared_memory_per_block_optin": card.shared_bytes,
+        "shared_memory_per_core": card.shared_bytes + 1024,
+        "shared_memory_per_block": 48 << 10,
+        "registers_per_block_limit": 1 << 16,
+        "registers_per_core_limit": 1 << 16,
+        "threads_per_warp": 32,
+        "threads_per_block_limit": 1024,
+        "threads_per_core_limit": 1536,
+        "block_dim_limit_x": 2**31 - 1,
+        "block_dim_limit_y": 2**16 - 1,
+        "block_dim_limit_z": 2**16 - 1,
+        "device_memory_size": 64 << 30,
+        "l2_cache_size": 48 << 20,
+        "memory_bandwidth": 1 << 41,
+        "fpus_per_core": 128,
+        "clock_rate_ghz": 2,
+    }
+    fields = " ".join(f"{name}: {value}" for name, value in limits.items())
+    capability = f"major: {card.major} feature_extension: ACCELERATED_FEATURES"
+    config = (
+        f'platform_name: "CUDA" device_description_str: "{card.name}" '
+        f"gpu_device_info {{ {fields} cuda_compute_capability {{ {capability} }} }}"
+    )
+    topology = topologies.get_topology_desc(
+        "absent", "cuda", target_config=config, topology="1x1x1"
+    )
+    return topology.devices[0]
+
+
+def compile_kernel(device, kernel, dtype, shape):
+    sharding = jax.NamedSharding(jax.sharding.Mesh([device], "device"), jax.P())
+
+    def array(*sizes, dtype=dtype):
+        return jax.ShapeDtypeStruct((shape.rows, *sizes), dtype, sharding=sharding)
+
+    own = array(shape.kv_heads, 1, shape.nodes, shape.head_size)
+    context = array(shape.kv_heads, shape.capacity, shape.head_size)
+    bound = array(1, dtype=jnp.int32)
+    bits = array(1, shape.nodes, -(-shape.nodes // 32), dtype=jnp.uint32)
+    operands = (
+        array(shape.heads, 1, shape.nodes, shape.head_size),
+        KeyValues(own, own),
+        KeyValues(context, context),
+        TreeMask(bound, bound, array(1, shape.nodes, dtype=jnp.int32), bits, shape.window),
+    )
+    attend = jax.jit(tree_attention, static_argnames="implementation")
+    with tempfile.TemporaryDirectory() as folder, jax.default_device(device):
+        os.environ.update(MOSAIC_GPU_DUMP_TO=folder, MOSAIC_GPU_DUMP_RESOURCES="1")
+        compiled = attend.lower(*operands, implementation=kernel).compile()
+        dumps = "\n".join(path.read_text(errors="replace") for path in Path(folder).iterdir())
+
+    def most(pattern):
+        return max(map(int, re.findall(pattern, dumps)))
+
+    return {
+        "targets": sorted(set(re.findall(r"^\.target (\w+)", dumps, re.MULTILINE))),
+        "products": sorted(set(re.findall(r"\b(tcgen05\.mma|wgmma\.mma|mma\.sync)", dumps))),
+        "uses_tma": "cp.async.bulk.tensor" in dumps,
+        "registers": most(r"Used (\d+) registers"),
+        "spilled_bytes": most(r"(\d+) bytes spill"),
+        "shared_bytes": most(r"smem_bytes = (\d+)"),
+        "temporary_bytes": compiled.memory_analysis().temp_size_in_bytes,
+    }
+
+
+if __name__ == "__main__":
+    card_name, kernel, *shapes = sys.argv[1:]
+    device = absent_device(getattr(cards, card_name))
+    for dtype, *sizes in map(json.loads, shapes):
+        print(json.dumps(compile_kernel(device, kernel, dtype, Shape(*sizes))), flush=True)
