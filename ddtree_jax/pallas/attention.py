@@ -2,49 +2,58 @@
 
 import functools
 import importlib
+import logging
 from collections.abc import Callable, Sequence
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from ddtree_jax.errors import InputError, did_you_mean
-from ddtree_jax.pallas.cards import KERNELS, current_card, interpreted_card, require_support
+from ddtree_jax.pallas.cards import KERNELS, current_card, require_support
+from ddtree_jax.pallas.choice import choose_for_card
 from ddtree_jax.pallas.mask import KeyValues, TreeMask
+from ddtree_jax.pallas.prefill import prefill_attention
 from ddtree_jax.pallas.reference import xla_attention
-from ddtree_jax.pallas.tiling import Shape, Tiling, choose_tiling
 
 
 def resolve_implementation(
     name: str, *, heads: Sequence[tuple[int, int, int]], nodes: int, dtype: jax.typing.DTypeLike
 ) -> str:
-    if name == "auto":
-        return "xla"
-    if name not in ("xla", *KERNELS):
-        known = ["auto", "xla", *KERNELS]
+    """Turns a user's choice, `auto` included, into a name that `tree_attention` takes.
+
+    Runs on the host, before compilation. `heads` lists (query heads, KV heads, head size) on
+    one device, for the target and then for the drafter.
+    """
+    known = ["auto", "xla", *KERNELS]
+    if name not in known:
         raise InputError(f"unknown attention {name!r}; {did_you_mean(name, known)}")
+    card = current_card()
+    if name == "auto":
+        name = choose_for_card(card, heads, nodes, jnp.dtype(dtype).name) if card else "xla"
+    if name in KERNELS:
+        require_support(name, card, max(size for *_, size in heads), dtype)
+        if card is None:
+            _announce_interpreter(name)
+        # Importing Pallas adds settings to jit's cache key. Left until the first trace, it would
+        # make the second call compile everything again.
+        importlib.import_module("ddtree_jax.pallas.launch")
     return name
 
 
-# Jitted so that a model's layers share one trace of the kernel.
-@functools.partial(jax.jit, static_argnames=("kernel", "tiling", "detect_races"))
-def run_kernel(
-    query: Array,
-    own: KeyValues,
-    context: KeyValues,
-    mask: TreeMask,
-    *,
-    kernel: str,
-    tiling: Tiling | None = None,
-    detect_races: bool = False,
-) -> Array:
-    """Runs a kernel on this device's GPU, or with none in the interpreter.
+@functools.cache
+def _announce_interpreter(kernel: str) -> None:
+    logging.getLogger("ddtree_jax").warning(
+        "no NVIDIA GPU: the %s kernel runs in the Pallas interpreter, which is very slow", kernel
+    )
 
-    Tuning and tests pass a `tiling` of their own. `detect_races` is for the interpreter.
-    """
-    rows, heads, blocks, nodes, head_size = query.shape
-    card = current_card()
-    require_support(kernel, card, head_size, query.dtype)
+
+def _kernel_attention(
+    kernel: str, query: Array, own: KeyValues, context: KeyValues, mask: TreeMask
+) -> Array:
+    *_, blocks, _, head_size = query.shape
+    require_support(kernel, current_card(), head_size, query.dtype)
     if blocks != 1:
         raise InputError(f"attention {kernel!r} takes one block a row, not {blocks}; use 'xla'")
     if others := {x.dtype.name for x in jax.tree.leaves((own, context))} - {query.dtype.name}:
@@ -52,29 +61,16 @@ def run_kernel(
             f"attention {kernel!r} got {query.dtype} queries with {others.pop()} keys or values; "
             "cast them to one type"
         )
-
     # Mosaic GPU is slow to import, and older versions of it lack what the kernels use.
-    from jax.experimental.pallas import mosaic_gpu as plgpu
+    from ddtree_jax.pallas.launch import run_kernel
 
-    from ddtree_jax.pallas.kernel import kernel_attention
-
-    _, kv_heads, capacity, _ = context.keys.shape
-    shape = Shape(rows, heads, kv_heads, nodes, capacity, head_size, mask.window)
-    return kernel_attention(
-        query,
-        own,
-        context,
-        mask,
-        architecture=importlib.import_module(f"ddtree_jax.pallas.{kernel}").ARCHITECTURE,
-        tiling=tiling or choose_tiling(kernel, shape, card or interpreted_card(kernel)),
-        interpret=None if card else plgpu.InterpretGPUParams(detect_races=detect_races),
-    )
+    return run_kernel(query, own, context, mask, kernel=kernel)
 
 
 _IMPLEMENTATIONS: dict[str, Callable[..., Array]] = {
     "xla": xla_attention,
-    "prefill": xla_attention,
-    **{kernel: functools.partial(run_kernel, kernel=kernel) for kernel in KERNELS},
+    "prefill": prefill_attention,
+    **{kernel: functools.partial(_kernel_attention, kernel) for kernel in KERNELS},
 }
 
 
@@ -95,9 +91,13 @@ def tree_attention(
         own: The nodes' keys and values, `[rows, kv_heads, blocks, nodes, head_size]`.
         context: Committed keys and values, `[rows, kv_heads, capacity, head_size]`.
         mask: What each query sees.
-        implementation: `xla`, or a kernel's name. Only `xla` can be differentiated.
+        implementation: `xla`, `sm100`, `sm120`, or `prefill` for a chunk of a prompt. Only `xla`
+            can be differentiated, and the kernels take one block a row.
         mesh: Of two axes. Each device attends for its own rows (first axis) and heads (second).
     """
+    if implementation not in _IMPLEMENTATIONS:
+        cure = did_you_mean(implementation, _IMPLEMENTATIONS)
+        raise InputError(f"unknown attention {implementation!r}; {cure}")
     attend = _IMPLEMENTATIONS[implementation]
     if mesh is None or mesh.size == 1:
         return attend(query, own, context, mask)

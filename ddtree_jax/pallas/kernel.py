@@ -23,9 +23,6 @@ from ddtree_jax.pallas.tiling import Tiling, ceil_div
 
 _GRID = ("row", "kv_head", "split", "tile")
 
-# Three warpgroups start with 168 registers a thread; the loader hands over what it does not need.
-_LOADER_REGISTERS, _COMPUTING_REGISTERS = 56, 224
-
 
 class Work(NamedTuple):
     """One computing warpgroup's share of a thread block.
@@ -91,14 +88,10 @@ def _thread_block(
     steps = Steps.of_split(schedule.bounds.at[row, tile], split, tiling)
 
     def load() -> None:
-        if tiling.warpgroups > 1:
-            plgpu.set_max_registers(_LOADER_REGISTERS, action="decrease")
-        sources = jax.tree.map(lambda ref: ref.at[head], (own, context))
-        load_key_blocks(steps, *sources, scratch.keys, scratch.values, scratch.landed)
+        near, far = jax.tree.map(lambda ref: ref.at[head], (own, context))
+        load_key_blocks(steps, near, far, scratch.keys, scratch.values, scratch.landed)
 
     def compute() -> None:
-        if tiling.warpgroups > 1:
-            plgpu.set_max_registers(_COMPUTING_REGISTERS, action="increase")
         queries = pl.ds((tile * tiling.warpgroups + warpgroup) * tiling.queries, tiling.queries)
         mine, filled = scratch.tiles.at[warpgroup], scratch.tiles_filled.at[warpgroup]
         plgpu.copy_gmem_to_smem(query.at[head, queries], mine, filled)

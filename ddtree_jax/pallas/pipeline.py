@@ -22,7 +22,7 @@ _SCRUBBED_AT_ONCE = 32
 def swizzled(shape: tuple[int, ...], dtype: jax.typing.DTypeLike) -> Any:
     """Shared memory in the arrangement that TMA writes and the tensor cores read."""
     tile = (ALIGNMENT, 128 // jnp.dtype(dtype).itemsize)
-    transforms = (plgpu.TilingTransform(tile), plgpu.SwizzleTransform(128))
+    transforms = (plgpu.TilingTransform(tile), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 

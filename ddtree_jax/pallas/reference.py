@@ -52,7 +52,7 @@ def _absorb(
 
 
 def _attend(query: Array, own: KeyValues, context: KeyValues, mask: TreeMask, chunk: int) -> Array:
-    rows, heads, blocks, nodes, head_size = query.shape
+    rows, _, blocks, nodes, head_size = query.shape
     _, kv_heads, capacity, _ = context.keys.shape
     grouped = query.reshape(rows, kv_heads, -1, blocks, nodes, head_size).swapaxes(2, 3)
     first = first_visible_slot(mask)

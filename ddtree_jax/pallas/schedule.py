@@ -133,6 +133,6 @@ def hide(scores: Array, step: Array, steps: Steps, schedule: Schedule, layout: A
 
 
 def _low_bits(count: Array) -> Array:
-    """A word with its lowest `count` bits set, for any `count`. No shift reaches the word's size."""
+    """A word with its lowest `count` bits set, for any `count`. No shift is by 32 or more."""
     shift = jnp.minimum(jnp.maximum(count, 0), WORD_BITS - 1)
     return jnp.where(count >= WORD_BITS, -1, ~(-1 << shift))

@@ -19,7 +19,6 @@ from ddtree_jax.pallas.tiling import Tiling
 
 # A thread holds one query's whole row, so the softmax needs no shuffles.
 _ROW_PER_THREAD = plgpu.Layout.TCGEN05_TMEM_NATIVE
-_COLUMNS_AT_ONCE = 64
 
 
 class _Scratch(NamedTuple):
@@ -47,6 +46,11 @@ def _scratch(tiling: Tiling, dtype: jax.typing.DTypeLike) -> _Scratch:
     )
 
 
+def _chunks(columns: int, width: int) -> list[slice]:
+    """A row is moved a few columns at a time: a second whole one would not fit the registers."""
+    return [slice(first, first + width) for first in range(0, columns, width)]
+
+
 def _read(ref: Any) -> Array:
     value = plgpu.async_load_tmem(ref, layout=_ROW_PER_THREAD)
     plgpu.wait_load_tmem()  # This also joins the four warps, so `ref` may now be overwritten.
@@ -54,13 +58,12 @@ def _read(ref: Any) -> Array:
 
 
 def _attend(work: Work, scratch: _Scratch) -> Softmax:
-    queries, head_size = work.tile.shape
+    (queries, head_size), dtype = work.tile.shape, work.tile.dtype
     keys = work.keys.blocks.shape[1]
     scores_ref = scratch.scores.at[:, pl.ds(work.warpgroup * keys, keys)]
     weights_ref = scratch.weights.at[:, pl.ds(work.warpgroup * keys, keys)]
     weighted_ref = scratch.weighted.at[:, pl.ds(work.warpgroup * head_size, head_size)]
     scored, added = scratch.scored.at[work.warpgroup], scratch.added.at[work.warpgroup]
-    chunks = [pl.ds(i, _COLUMNS_AT_ONCE) for i in range(0, head_size, _COLUMNS_AT_ONCE)]
 
     def start_scoring(step: Array) -> None:
         @pl.when(step < work.steps)
@@ -74,18 +77,18 @@ def _attend(work: Work, scratch: _Scratch) -> Softmax:
         scores = _read(scores_ref)
         start_scoring(step + 1)
         softmax, weights, decay = work.weigh(softmax, scores, step)
-        weights = weights.astype(work.tile.dtype)
 
         # Until the last product is done, the tensor core owns the weights, the values and the sum.
         pl.when(step > 0)(lambda: plgpu.barrier_wait(added))
-        plgpu.async_store_tmem(weights_ref, weights)
+        for chunk in _chunks(keys, 32):
+            plgpu.async_store_tmem(weights_ref.at[:, chunk], weights[:, chunk].astype(dtype))
 
         @pl.when(step > 0)
         def _() -> None:
             work.values.release(step - 1)
-            for chunk in chunks:
+            for chunk in _chunks(head_size, 32):
                 part = weighted_ref.at[:, chunk]
-                plgpu.async_store_tmem(part, _read(part) * across(decay, _COLUMNS_AT_ONCE))
+                plgpu.async_store_tmem(part, _read(part) * across(decay, 32))
 
         plgpu.commit_tmem()
         values = work.values.acquire(step)
@@ -95,8 +98,8 @@ def _attend(work: Work, scratch: _Scratch) -> Softmax:
     start_scoring(jnp.int32(0))
     softmax = lax.fori_loop(0, work.steps, take_step, Softmax.empty(queries, _ROW_PER_THREAD))
     pl.when(work.steps > 0)(lambda: plgpu.barrier_wait(added))
-    for chunk in chunks:
-        output = softmax.normalise(_read(weighted_ref.at[:, chunk])).astype(work.tile.dtype)
+    for chunk in _chunks(head_size, 64):
+        output = softmax.normalise(_read(weighted_ref.at[:, chunk])).astype(dtype)
         # 16 bytes a thread, which the swizzle spreads over all the banks.
         work.tile[:, chunk] = plgpu.layout_cast(output, _ROW_PER_THREAD(8))
     return softmax

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
@@ -18,7 +17,7 @@ _LEFT = plgpu.Layout.MMA_LHS(jnp.bfloat16)
 _RIGHT = plgpu.Layout.MMA_RHS(jnp.bfloat16)
 
 
-def _as_left_operand(weights: Array, dtype: jax.typing.DTypeLike) -> Array:
+def _as_left_operand(weights: Array, dtype: jnp.dtype) -> Array:
     """Rounds a sum and renames its registers. Pallas has no cast between these two layouts.
 
     Two neighbouring 16 by 8 sums put the same elements in the same threads, in the same order,

@@ -8,9 +8,12 @@ Words, here and in the kernels:
     split      a run of a tile's key blocks that has a thread block of its own
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
+
+from jaxtyping import Array
 
 from ddtree_jax.pallas.cards import HEAD_SIZES, Card
+from ddtree_jax.pallas.mask import KeyValues, TreeMask
 
 _OPERAND_BYTES = 2
 _RESERVED_BYTES = 2048  # For the barriers, and for aligning the rest to 1,024 bytes.
@@ -28,6 +31,12 @@ class Shape(NamedTuple):
     capacity: int
     head_size: int
     window: int | None = None
+
+    @classmethod
+    def of(cls, query: Array, context: KeyValues, mask: TreeMask) -> Self:
+        rows, heads, _, nodes, head_size = query.shape
+        _, kv_heads, capacity, _ = context.keys.shape
+        return cls(rows, heads, kv_heads, nodes, capacity, head_size, mask.window)
 
     @property
     def queries(self) -> int:
@@ -68,7 +77,7 @@ def ceil_div(count: int, size: int) -> int:
 
 
 def choose_tiling(kernel: str, shape: Shape, card: Card) -> Tiling:
-    """The largest tiles that fit the card, and the splits that should finish soonest."""
+    """The largest tiles that spill no registers, in as many blocks as keep the card busy."""
     head_size = min(size for size in HEAD_SIZES if size >= shape.head_size)
     queries = 128 if kernel == "sm100" else 64
 
@@ -76,12 +85,17 @@ def choose_tiling(kernel: str, shape: Shape, card: Card) -> Tiling:
     # products. With 1 or 3 warpgroups' worth of queries, too much of it would be padding; at the
     # widest head, two accumulators fit neither the registers nor tensor memory.
     paired = ceil_div(shape.queries, queries) not in (1, 3) and head_size < 256
-    if kernel == "sm100":
-        keys = 64 if paired or head_size == 256 else 128
-    else:
-        keys = 32 if head_size == 256 else 64
 
-    tiling = Tiling(queries, 2 if paired else 1, keys, head_size, _MOST_STAGES, splits=1)
+    # A second accumulator, or a wide one, leaves room for only half as many scores.
+    keys = queries // 2 if paired or head_size == 256 else queries
+
+    tiling = Tiling(queries, 2 if paired else 1, keys, head_size, stages=0, splits=0)
+    return fill_card(tiling, shape, card)
+
+
+def fill_card(tiling: Tiling, shape: Shape, card: Card) -> Tiling:
+    """Sets the most stages that fit, and the splits that should finish soonest."""
+    tiling, keys = tiling._replace(stages=_MOST_STAGES), tiling.keys
     while tiling.shared_bytes > card.shared_bytes:
         tiling = tiling._replace(stages=tiling.stages - 1)
 

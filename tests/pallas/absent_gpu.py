@@ -5,12 +5,13 @@
 prints one line of JSON for each shape, a JSON list of a dtype and the fields of `Shape`.
 """
 
+import contextlib
+import ctypes
 import json
 import os
 import re
 import sys
 import tempfile
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -53,6 +54,20 @@ def absent_device(card):
     return topology.devices[0]
 
 
+@contextlib.contextmanager
+def output_to(file):
+    """Redirects the descriptor, since the compiler prints from C++."""
+    saved = os.dup(1)
+    os.dup2(file.fileno(), 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
 def compile_kernel(device, kernel, dtype, shape):
     sharding = jax.NamedSharding(jax.sharding.Mesh([device], "device"), jax.P())
 
@@ -70,10 +85,11 @@ def compile_kernel(device, kernel, dtype, shape):
         TreeMask(bound, bound, array(1, shape.nodes, dtype=jnp.int32), bits, shape.window),
     )
     attend = jax.jit(tree_attention, static_argnames="implementation")
-    with tempfile.TemporaryDirectory() as folder, jax.default_device(device):
-        os.environ.update(MOSAIC_GPU_DUMP_TO=folder, MOSAIC_GPU_DUMP_RESOURCES="1")
-        compiled = attend.lower(*operands, implementation=kernel).compile()
-        dumps = "\n".join(path.read_text(errors="replace") for path in Path(folder).iterdir())
+    with tempfile.TemporaryFile("w+") as file:
+        with output_to(file), jax.default_device(device):
+            compiled = attend.lower(*operands, implementation=kernel).compile()
+        file.seek(0)
+        dumps = file.read()
 
     def most(pattern):
         return max(map(int, re.findall(pattern, dumps)))
@@ -84,12 +100,14 @@ def compile_kernel(device, kernel, dtype, shape):
         "uses_tma": "cp.async.bulk.tensor" in dumps,
         "registers": most(r"Used (\d+) registers"),
         "spilled_bytes": most(r"(\d+) bytes spill"),
-        "shared_bytes": most(r"smem_bytes = (\d+)"),
+        "shared_bytes": most(r"smem_scratch_bytes=(\d+)"),
+        "tensor_memory_columns": most(r"tmem_scratch_cols=(\d+)"),
         "temporary_bytes": compiled.memory_analysis().temp_size_in_bytes,
     }
 
 
 if __name__ == "__main__":
+    os.environ.update({f"MOSAIC_GPU_DUMP_{name}": "1" for name in ("PTX", "PTXAS", "RESOURCES")})
     card_name, kernel, *shapes = sys.argv[1:]
     device = absent_device(getattr(cards, card_name))
     for dtype, *sizes in map(json.loads, shapes):

@@ -1,0 +1,31 @@
+"""Where each test can run. On a GPU the kernels run on it, and otherwise in the interpreter."""
+
+import importlib.util
+import os
+
+import jax
+import pytest
+
+from ddtree_jax.pallas.cards import KERNELS, current_card
+
+CARD = current_card()
+HAS_KERNELS = jax.__version_info__ >= (0, 11, 2)
+
+needs_kernels = pytest.mark.skipif(not HAS_KERNELS, reason="the kernels need jax 0.11.2")
+needs_no_gpu = pytest.mark.skipif(CARD is not None, reason="this is about machines with no GPU")
+needs_compiler = pytest.mark.skipif(
+    not HAS_KERNELS or importlib.util.find_spec("jax_cuda13_plugin") is None,
+    reason="needs jax 0.11.2 and the package's `kernels` extra",
+)
+slow_without_gpu = pytest.mark.skipif(
+    CARD is None and not os.environ.get("DDTREE_SLOW_TESTS"),
+    reason="slow in the interpreter; set DDTREE_SLOW_TESTS=1",
+)
+
+
+def needs_kernel(kernel):
+    runs = HAS_KERNELS and (CARD is None or CARD.major in KERNELS[kernel])
+    return pytest.mark.skipif(not runs, reason=f"this card or jax cannot run {kernel}")
+
+
+EACH_KERNEL = [pytest.param(kernel, marks=needs_kernel(kernel)) for kernel in KERNELS]

@@ -1,0 +1,118 @@
+"""One suite that every back end inherits, against brute force. Dead slots always hold NaN.
+
+Lengths and trees are traced, so the tests that share a shape share a compilation.
+"""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from ddtree_jax.pallas import tree_attention
+from ddtree_jax.pallas.prefill import library_attention
+from ddtree_jax.pallas.tiling import Shape
+from tests.pallas.conditions import CARD, needs_kernel, slow_without_gpu
+from tests.pallas.problems import assert_solves, brute_force, make_problem, run_watching_for_races
+
+WIDEST = "float16" if CARD else "float32"
+SMALL_TREE = Shape(rows=3, heads=3, kv_heads=1, nodes=7, capacity=256, head_size=64)
+NARROW_WINDOW = Shape(rows=1, heads=1, kv_heads=1, nodes=131, capacity=204, head_size=16, window=5)
+PLAIN_STEP = Shape(rows=1, heads=4, kv_heads=2, nodes=1, capacity=1024, head_size=256, window=200)
+
+
+class Suite:
+    def attend(self, *operands):
+        raise NotImplementedError
+
+    @pytest.mark.parametrize("ends", [(63, 64, 65), (127, 128, 129), (0, 1, 256)])
+    def test_ragged_rows_around_the_edges_of_key_blocks(self, ends):
+        assert_solves(self.attend, make_problem(SMALL_TREE, "bfloat16", ends, seed=ends[0]))
+
+    def test_padded_nodes_and_a_row_that_sees_nothing(self):
+        problem = make_problem(SMALL_TREE, "bfloat16", (0, 0, 9), live_nodes=(0, 3, 5))
+        assert_solves(self.attend, problem)
+
+    def test_ranges_that_start_late(self):
+        problem = make_problem(SMALL_TREE, "bfloat16", (70, 200, 90), starts=(65, 128, 90))
+        assert_solves(self.attend, problem)
+
+    def test_seven_heads_to_a_group_in_a_large_tile(self):
+        shape = Shape(rows=1, heads=7, kv_heads=1, nodes=35, capacity=384, head_size=128)
+        assert_solves(self.attend, make_problem(shape, "float16", 300))
+
+    @pytest.mark.parametrize("two_sided", [False, True])
+    def test_a_window_narrower_than_the_tree_is_deep(self, two_sided):
+        problem = make_problem(NARROW_WINDOW, WIDEST, 130, two_sided=two_sided)
+        assert np.ptp(problem.mask.positions) > NARROW_WINDOW.window
+        assert_solves(self.attend, problem)
+
+    @pytest.mark.parametrize("end", [0, 455])
+    def test_a_plain_step_with_wide_heads(self, end):
+        assert_solves(self.attend, make_problem(PLAIN_STEP, WIDEST, end))
+
+    @slow_without_gpu
+    @pytest.mark.parametrize(
+        "shape",
+        [Shape(1, 1, 1, 1025, 128, 64), Shape(1, 2, 1, 9, 131_072, 64, None if CARD else 300)],
+        ids=["tree", "context"],
+    )
+    def test_the_largest(self, shape):
+        assert_solves(self.attend, make_problem(shape, "float16", shape.capacity - 3))
+
+    @slow_without_gpu
+    @pytest.mark.parametrize("seed", range(6))
+    def test_random_shapes(self, seed):
+        rng = np.random.default_rng(seed)
+        group, nodes, capacity = (int(rng.integers(1, most)) for most in (9, 80, 600))
+        head_size, window = (64, 128, 256, 80)[seed % 4], (None, 33, 150)[seed % 3]
+        shape = Shape(2, 2 * group, 2, nodes, capacity, head_size, window)
+        ends = rng.integers(capacity + 1, size=2)
+        problem = make_problem(shape, "bfloat16", ends, starts=ends // 5, seed=seed)
+        assert_solves(self.attend, problem)
+
+
+class KernelSuite(Suite):
+    def attend(self, *operands):
+        return run_watching_for_races(*operands, kernel=self.kernel)
+
+    def test_blocks_behind_the_window_are_not_read(self):
+        problem = make_problem(PLAIN_STEP, WIDEST, 512 + 199)
+        problem.context.values[:, :, :512] = np.nan  # Live, so the kernel would not zero them.
+        assert_solves(self.attend, problem)
+
+    def test_each_device_attends_for_its_own_heads(self):
+        if jax.device_count() < 2:
+            pytest.skip("needs two devices")
+        mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:2], (1, 2)), ("data", "model"))
+        attend = jax.jit(functools.partial(tree_attention, implementation=self.kernel, mesh=mesh))
+        problem = make_problem(Shape(1, 4, 2, 3, 32, 64), "float16", 20)
+        output = attend(*problem)
+        assert output.addressable_shards[0].data.shape[1] == 2
+        np.testing.assert_allclose(np.asarray(output, float), brute_force(problem), atol=3e-3)
+
+
+class TestXla(Suite):
+    attend = staticmethod(jax.jit(tree_attention))
+
+
+class TestPrefill(Suite):
+    """On a GPU, what prefill really uses. Elsewhere, what it hands to cuDNN goes to XLA."""
+
+    attend = staticmethod(
+        jax.jit(
+            functools.partial(tree_attention, implementation="prefill")
+            if CARD
+            else functools.partial(library_attention, library="xla")
+        )
+    )
+
+
+@needs_kernel("sm100")
+class TestSm100(KernelSuite):
+    kernel = "sm100"
+
+
+@needs_kernel("sm120")
+class TestSm120(KernelSuite):
+    kernel = "sm120"

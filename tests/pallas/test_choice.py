@@ -1,0 +1,184 @@
+"""Choosing an implementation. A made-up card and a scripted trial process stand in for a GPU."""
+
+import json
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from ddtree_jax.errors import InputError
+from ddtree_jax.pallas import (
+    attention,
+    choice,
+    measure,
+    prefill,
+    resolve_implementation,
+    tree_attention,
+)
+from ddtree_jax.pallas.cards import B200, H100, RTX_PRO_6000, Card
+from ddtree_jax.pallas.reference import xla_attention
+from ddtree_jax.pallas.tiling import Shape, choose_tiling
+from tests.pallas.conditions import needs_kernels, needs_no_gpu
+from tests.pallas.problems import assert_solves, make_problem
+
+GOOD = {"error": 0.004, "seconds": 1.0, "xla_seconds": 3.0}
+TINY = Shape(2, 2, 1, 3, 64, 64)
+
+
+def resolve(name="auto", head_size=128, dtype="bfloat16"):
+    return resolve_implementation(name, heads=[(32, 8, head_size)], nodes=65, dtype=dtype)
+
+
+def forget():
+    """As a new process would."""
+    for cached in (choice._remembered_trial, choice._say_once, attention._announce_interpreter):
+        cached.cache_clear()
+
+
+@pytest.fixture
+def pretend(monkeypatch, tmp_path):
+    monkeypatch.setenv("DDTREE_CACHE", str(tmp_path))
+
+    def on(card, trial=GOOD):
+        script = trial if isinstance(trial, str) else f"print({json.dumps(trial)!r})"
+        monkeypatch.setattr(attention, "current_card", lambda: card)
+        monkeypatch.setattr(choice, "_TRIAL_COMMAND", [sys.executable, "-S", "-c", script])
+        forget()
+
+    return on
+
+
+def test_with_no_gpu_auto_is_xla_and_says_nothing(pretend, caplog):
+    pretend(None)
+    assert (resolve(), caplog.text) == ("xla", "")
+
+
+@needs_kernels
+def test_with_no_gpu_a_named_kernel_says_that_it_is_interpreted(pretend, caplog):
+    pretend(None)
+    assert resolve("sm100", dtype="float32") == "sm100"
+    assert "interpreter" in caplog.text
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    ("card", "kernel"), [(B200, "sm100"), (RTX_PRO_6000, "sm120"), (H100, "sm120")]
+)
+def test_auto_takes_a_kernel_that_passed_and_remembers_it(pretend, card, kernel):
+    pretend(card)
+    assert resolve() == kernel
+    pretend(card, "raise SystemExit(1)")
+    assert resolve() == kernel
+    pretend(card._replace(name="another"), "raise SystemExit(1)")
+    assert resolve() == "xla"
+
+
+@needs_kernels
+def test_another_jax_or_a_damaged_record_means_a_new_trial(pretend, monkeypatch, tmp_path):
+    pretend(H100, GOOD | {"error": 1.0})
+    assert resolve() == "xla"
+    [record] = tmp_path.rglob("*.json")
+    record.write_text("{}")
+    pretend(H100)
+    assert resolve() == "sm120"
+    monkeypatch.setattr(jax, "__version__", "99.0")
+    pretend(H100, GOOD | {"error": 1.0})
+    assert resolve() == "xla"
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    ("trial", "reason"),
+    [
+        (GOOD | {"seconds": 6.0}, "2.00 times as long"),
+        ({"error": float("inf")}, "wrong answer"),
+        ("raise SystemExit(134)", "status 134"),
+        ("import time; time.sleep(600)", "did not finish"),
+    ],
+)
+def test_auto_passes_over_a_bad_kernel_and_says_why(pretend, monkeypatch, caplog, trial, reason):
+    if "sleep" in trial:
+        monkeypatch.setattr(choice, "_TRIAL_SECONDS", 0.1)
+    for _ in ("measured", "remembered"):
+        pretend(RTX_PRO_6000, trial)
+        caplog.clear()
+        assert resolve() == "xla"
+        assert reason in caplog.text
+
+
+@needs_kernels
+def test_a_b200_tries_the_other_kernel_before_xla(pretend):
+    pretend(B200, f"import sys; assert 'sm120' in sys.argv[1]; print({json.dumps(GOOD)!r})")
+    assert resolve() == "sm120"
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    ("card", "options", "reason"),
+    [
+        (Card("NVIDIA A100", 8, 108, 166_912), {}, "A100"),
+        (H100, {"dtype": "float32"}, "--dtype bfloat16"),
+        (H100, {"head_size": 512}, "at most 256"),
+    ],
+)
+def test_a_named_kernel_refuses_where_auto_falls_back(pretend, caplog, card, options, reason):
+    pretend(card)
+    with pytest.raises(InputError, match=reason):
+        resolve("sm120", **options)
+    assert resolve(**options) == "xla"
+    assert reason in caplog.text
+
+
+def test_an_old_jax_is_named(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
+    with pytest.raises(InputError, match=r"needs jax 0\.11\.2"):
+        resolve("sm120")
+
+
+@pytest.mark.parametrize("name", ["sm110", "prefill"])
+def test_an_unknown_name_is_refused(name):
+    with pytest.raises(InputError, match="unknown attention"):
+        resolve(name)
+
+
+@needs_kernels
+def test_a_kernel_refuses_operands_that_it_cannot_take():
+    query, own, context, mask = make_problem(TINY, "float16", 9)
+    with pytest.raises(InputError, match="one block"):
+        tree_attention(query.repeat(2, axis=2), own, context, mask, implementation="sm120")
+    with pytest.raises(InputError, match="one type"):
+        tree_attention(query.astype(jnp.bfloat16), own, context, mask, implementation="sm120")
+
+
+@pytest.mark.parametrize(("kernel", "card"), [("sm100", B200), ("sm120", RTX_PRO_6000)])
+def test_the_trial_meets_every_tiling_that_decoding_can(kernel, card):
+    heads = [(28, 4, 128), (16, 16, 64)]
+
+    def tilings(shapes):
+        return {choose_tiling(kernel, shape, card)._replace(splits=1) for shape in shapes}
+
+    met = [Shape(1, q, kv, nodes, 512, size) for q, kv, size in heads for nodes in range(1, 300)]
+    assert tilings(met) == tilings(choice._trial_shapes(heads, 16))
+
+
+@needs_kernels
+@pytest.mark.parametrize("forgets_own", [False, True])
+def test_the_trial_times_only_a_right_answer(monkeypatch, forgets_own):
+    from ddtree_jax.pallas import trial
+
+    def stand_in(query, own, context, mask, kernel):
+        return xla_attention(query, own, context, mask.replace(bits=mask.bits * (not forgets_own)))
+
+    monkeypatch.setattr(trial, "run_kernel", jax.jit(stand_in, static_argnames="kernel"))
+    monkeypatch.setattr(measure, "_MOST_LAYERS", 2)
+    result = trial.try_kernel("sm120", [TINY], "bfloat16")
+    assert (result["error"] > measure.MOST_ERROR) == forgets_own
+    assert ("seconds" in result) != forgets_own
+
+
+@needs_no_gpu
+def test_prefill_says_so_when_cudnn_refuses(monkeypatch, caplog):
+    monkeypatch.setattr(prefill, "current_card", lambda: H100)
+    assert_solves(jax.jit(prefill.prefill_attention), make_problem(TINY, "float16", (9, 0)))
+    assert "prefill uses XLA" in caplog.text

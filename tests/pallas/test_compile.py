@@ -1,0 +1,97 @@
+"""What the interpreter cannot see: layouts, instructions, registers and memory."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from ddtree_jax.pallas import cards
+from ddtree_jax.pallas.tiling import Shape
+from tests.pallas.conditions import needs_compiler, needs_kernels, slow_without_gpu
+
+QWEN3_8B = Shape(rows=1, heads=32, kv_heads=8, nodes=64, capacity=32_768, head_size=128)
+SHAPES = {
+    "Qwen3-8B": [("bfloat16", QWEN3_8B)],
+    "Qwen3.6": [("bfloat16", Shape(1, 24, 4, 65, 32_768, 256))],
+    "plain step": [("bfloat16", QWEN3_8B._replace(nodes=1))],
+    "heads of 64": [("float16", Shape(2, 14, 2, 257, 32_768, 64, window=4096))],
+    "others": [
+        ("bfloat16", QWEN3_8B._replace(nodes=65)),
+        ("bfloat16", QWEN3_8B._replace(nodes=16, window=2048)),
+        ("float16", QWEN3_8B._replace(rows=4, nodes=1025, capacity=131_072)),
+        ("bfloat16", Shape(1, 9, 3, 16, 32_768, 64)),
+        ("bfloat16", Shape(1, 16, 2, 1, 32_768, 256)),
+    ],
+}
+MODELS = ["Qwen3-8B", "Qwen3.6"]
+BUILDS = {
+    "B200": ("sm100", "sm_100a", "tcgen05.mma"),
+    "RTX_PRO_6000": ("sm120", "sm_120a", "mma.sync"),
+    "H100": ("sm120", "sm_90a", "mma.sync"),
+}
+
+
+def run_absent(*arguments):
+    """In a new process: the first architecture that a process compiles for sticks."""
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.pallas.absent_gpu", *arguments],
+        cwd=Path(__file__).parents[2],
+        env={**os.environ, "JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    ("card", "names"),
+    [
+        ("B200", [*MODELS, "plain step", "heads of 64"]),
+        ("RTX_PRO_6000", [*MODELS, "plain step", "heads of 64"]),
+        ("H100", MODELS),
+        pytest.param("H100", ["plain step", "heads of 64"], marks=slow_without_gpu),
+        *(pytest.param(card, ["others"], marks=slow_without_gpu) for card in BUILDS),
+    ],
+)
+def test_each_kernel_compiles_to_a_cubin_that_fits(card, names):
+    kernel, target, product = BUILDS[card]
+    cases = [case for name in names for case in SHAPES[name]]
+    reports = run_absent(card, kernel, *(json.dumps([dtype, *shape]) for dtype, shape in cases))
+    for (_, shape), report in zip(cases, reports, strict=True):
+        print(card, shape, report)
+        assert report["targets"] == [target]
+        assert report["products"] == [product]
+        assert report["uses_tma"]
+        assert report["shared_bytes"] + 2048 <= getattr(cards, card).shared_bytes  # With barriers.
+        assert report["tensor_memory_columns"] <= 512
+        assert report["spilled_bytes"] == 0 or shape.head_size > 128
+        keys_bytes = 2 * shape.rows * shape.kv_heads * shape.capacity * shape.head_size
+        assert report["temporary_bytes"] < keys_bytes, "the cache was copied"
+
+
+@needs_kernels
+def test_a_sum_and_a_left_operand_keep_their_elements_in_the_same_registers():
+    """The premise of sm120's renaming, which the interpreter skips and any compiler accepts."""
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    def by_thread(layout, shape=(64, 64)):
+        elements = np.arange(np.prod(shape))
+        strides = np.array(layout.tiling.tile_strides((shape[1], 1))) * elements.itemsize
+        tiled = np.lib.stride_tricks.as_strided(elements, layout.tiling.tile_shape(shape), strides)
+        threads = (*layout.partitioned_warp_dims, *layout.partitioned_lane_dims)
+        return np.moveaxis(tiled, threads, range(len(threads))).reshape(128, -1)
+
+    sums, left = (
+        by_thread(layout(jnp.bfloat16).to_mgpu())
+        for layout in (plgpu.Layout.MMA_ACC, plgpu.Layout.MMA_LHS)
+    )
+    np.testing.assert_array_equal(sums, left)
+    # PTX's m16n8k16: thread 0 holds rows 0 and 8 of columns 0 and 1, then of columns 8 and 9.
+    assert left[0, :8].tolist() == [0, 1, 512, 513, 8, 9, 520, 521]
