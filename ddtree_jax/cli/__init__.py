@@ -1,0 +1,41 @@
+"""The `ddtree` command. Each subcommand parses, calls and prints, and imports JAX late."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+import tyro
+
+from ddtree_jax.cli.console import report, say
+from ddtree_jax.cli.export import Export
+from ddtree_jax.cli.generate import Generate
+from ddtree_jax.cli.train import Train
+from ddtree_jax.errors import InputError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 2 for a user's mistake, 130 if interrupted."""
+    command = tyro.extras.subcommand_cli_from_dict(
+        {"generate": Generate, "train": Train, "export": Export},
+        prog="ddtree",
+        description="Speculative decoding with DFlash drafters and DDTree draft trees.",
+        args=arguments,
+        config=(tyro.conf.FlagCreatePairsOff,),
+    )
+    try:
+        with report():
+            return int(command.run())
+    except InputError as error:
+        say(f"ddtree: error: {' '.join(str(error).split())}")
+        return 2
+    except KeyboardInterrupt:
+        say("ddtree: interrupted")
+        return 130
+    except BrokenPipeError:
+        # Python flushes standard output once more on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        say(f"ddtree: error: {where}{error.strerror or error}; mend that and run the command again")
+        return 2

@@ -1,0 +1,119 @@
+"""What every command shares: messages on standard error, and JAX's settings."""
+
+import contextlib
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterator
+from typing import Annotated
+
+from tyro.conf import arg
+
+from ddtree_jax.errors import InputError
+from ddtree_jax.files import cache_folder
+from ddtree_jax.progress import log
+
+Text = Annotated[str | None, arg(metavar="TEXT")]
+Count = Annotated[int | None, arg(metavar="N")]
+Model = Annotated[str | None, arg(metavar="ID_OR_FOLDER")]
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def inert(text: str) -> str:
+    """Shows control characters, so that a model's text cannot steer a terminal."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+class _Terminal(logging.Handler):
+    """Debug records are passing notes: shown on a terminal only, and wiped by the next output."""
+
+    note = ""
+    mid_line = False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno > logging.DEBUG:
+            warning = "ddtree: warning: " if record.levelno >= logging.WARNING else ""
+            say(warning + record.getMessage())
+        elif sys.stderr.isatty() and sys.stderr is sys.__stderr__:  # a progress bar replaces it
+            self.wipe()
+            # After a streamed answer, only a few columns are known to be free.
+            self.note = " ..." if self.mid_line else f"{record.getMessage()} ..."
+            print(f"\x1b[2m{self.note}\x1b[0m", end="", file=sys.stderr, flush=True)
+
+    def wipe(self) -> None:
+        if self.note:
+            print("\b" * len(self.note) + "\x1b[K", end="", file=sys.stderr, flush=True)
+            self.note = ""
+
+
+_terminal = _Terminal()
+
+
+def say(message: str) -> None:
+    """A line on standard error."""
+    _terminal.wipe()
+    print("\n" * _terminal.mid_line + inert(message), file=sys.stderr, flush=True)
+    _terminal.mid_line = False
+
+
+def write(text: str) -> None:
+    """A result, or a piece of one, on standard output."""
+    if text:
+        _terminal.wipe()
+        print(inert(text) if sys.stdout.isatty() else text, end="", flush=True)
+        _terminal.mid_line = sys.stdout.isatty() and not text.endswith("\n")
+
+
+@contextlib.contextmanager
+def report() -> Iterator[None]:
+    """Shows the package's log."""
+    level = log.level
+    log.addHandler(_terminal)
+    log.setLevel(logging.DEBUG)
+    try:
+        yield
+    finally:
+        _terminal.wipe()
+        log.removeHandler(_terminal)
+        log.setLevel(level)
+
+
+def start_jax() -> None:
+    """Keeps compiled programs between runs, and joins the other hosts if there are any."""
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    log.debug("Starting JAX")
+    import jax
+
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    if coordinator := os.environ.get("DDTREE_COORDINATOR"):
+        _join(coordinator)
+
+
+def _join(coordinator: str) -> None:
+    import jax
+
+    if coordinator == "auto":
+        jax.distributed.initialize()
+        return
+    try:
+        index, count = map(int, os.environ["DDTREE_PROCESS"].split("/"))
+    except (KeyError, ValueError) as error:
+        raise InputError("set DDTREE_PROCESS to INDEX/COUNT, such as 0/2") from error
+    jax.distributed.initialize(
+        coordinator,
+        count,
+        index,
+        coordinator_bind_address=coordinator,
+        cluster_detection_method="deactivate",
+    )
+
+
+def parse_mesh(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"\s*(\d+)\s*,\s*(\d+)\s*", text)):
+        raise InputError(f"--mesh cannot be {text!r}; write DATA,MODEL, such as 1,2")
+    return int(match[1]), int(match[2])

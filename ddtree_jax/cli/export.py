@@ -1,0 +1,32 @@
+"""`ddtree export`."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated
+
+from tyro.conf import Positional, arg
+
+from ddtree_jax.cli.console import Count, say, start_jax, write
+
+
+@dataclasses.dataclass(frozen=True)
+class Export:
+    """Write a checkpoint of a run as a drafter in z-lab's format, with a model card.
+
+    Attributes:
+        folder: The run, as given to `ddtree train --output`.
+        output: A new folder for the drafter.
+        step: Which checkpoint; the latest if left out.
+    """
+
+    folder: Positional[Annotated[Path, arg(metavar="RUN")]]
+    output: Annotated[Path, arg(metavar="FOLDER")]
+    step: Count = None
+
+    def run(self) -> int:
+        start_jax()
+        from ddtree_jax.training.export import export
+
+        say(f"Exported step {export(self.folder, self.output, self.step)}")
+        write(f"{self.output}\n")
+        return 0

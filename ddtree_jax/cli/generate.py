@@ -1,0 +1,199 @@
+"""`ddtree generate`."""
+
+import dataclasses
+import json
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from tyro.conf import Positional, UseAppendAction, arg
+
+from ddtree_jax.cli.console import Count, Model, Text, parse_mesh, say, start_jax, write
+from ddtree_jax.errors import InputError, did_you_mean
+from ddtree_jax.files.prompts import Row, read_prompts
+from ddtree_jax.progress import log
+
+if TYPE_CHECKING:
+    from ddtree_jax.decode.engine import Engine
+    from ddtree_jax.decode.reply import Reply, Update
+
+_SETTINGS = (
+    *("max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop", "repetition_penalty"),
+    *("frequency_penalty", "presence_penalty", "system", "thinking", "raw"),
+)
+_JSON_KEYS = (
+    *("token_ids", "text", "finish_reason", "error", "rounds", "predicted", "budgets", "shape"),
+    *("attention", "first_token_seconds", "decode_seconds"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Generate:
+    """Answer prompts with exactly the target's tokens, only sooner.
+
+    Attributes:
+        prompt: A message to answer.
+        prompts: Many prompts: JSON Lines, JSON, CSV, TSV or text; - is standard input.
+        field: The key or column of that file that holds the prompt.
+        target: The model whose output is wanted; SmolLM2-135M-Instruct if left out.
+        drafter: A DFlash drafter for it; the bundled one if left out.
+        system: A system message.
+        thinking: Turn the chat template's thinking on.
+        raw: Use no chat template.
+        method: One token a pass, the drafter's first choices, or a tree of its guesses.
+        budget: Draft nodes in every round. If left out, the fastest is found while decoding.
+        shape: How the tree is grown.
+        block_size: A shorter block than the drafter's own.
+        max_new_tokens: 256 if left out.
+        temperature: 0 is greedy.
+        top_k: Sample among this many best tokens; 0 is all.
+        top_p: Sample among the best tokens that together have this probability.
+        seed: Fixes the sampled tokens, for every method and batch size.
+        samples: Answers for each prompt.
+        stop: End an answer before this text. May be repeated.
+        repetition_penalty: Above 1, shrinks the logits of tokens in the prompt or the answer.
+        frequency_penalty: Subtracted from a logit for each use of its token in the answer.
+        presence_penalty: Subtracted from a logit if its token is in the answer.
+        dtype: The arithmetic; float32 on a CPU and bfloat16 elsewhere if left out.
+        batch_size: Rows decoded together.
+        disable_batch_threshold: Do not speculate above this many live rows; 0 always does.
+        attention: auto, xla, sm100 or sm120. With no GPU, a kernel runs in the interpreter.
+        mesh: How many devices split the rows, and how many split the weights.
+        json: Print a line of JSON for each answer, in input order.
+    """
+
+    prompt: Positional[Annotated[str | None, arg(metavar="PROMPT")]] = None
+    prompts: Annotated[str | None, arg(metavar="FILE")] = None
+    field: Annotated[str | None, arg(metavar="NAME")] = None
+    target: Model = None
+    drafter: Model = None
+    system: Text = None
+    thinking: bool = False
+    raw: bool = False
+    method: Literal["plain", "chain", "tree"] = "tree"
+    budget: Count = None
+    shape: Annotated[str, arg(metavar="NAME")] = "best-first"
+    block_size: Count = None
+    max_new_tokens: Count = None
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    seed: int = 0
+    samples: int = 1
+    stop: UseAppendAction[Annotated[tuple[str, ...], arg(metavar="TEXT")]] = ()
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    dtype: Literal["float32", "bfloat16"] | None = None
+    batch_size: int = 1
+    disable_batch_threshold: Count = None
+    attention: Annotated[str, arg(metavar="NAME")] = "auto"
+    mesh: Annotated[str, arg(metavar="DATA,MODEL")] = "1,1"
+    json: bool = False
+
+    def run(self) -> int:
+        rows = self._rows()
+        start_jax()
+        import jax
+
+        from ddtree_jax.decode import generation
+
+        settings = {name: getattr(self, name) for name in _SETTINGS}
+        requests = generation.requests_for((row.prompt for row in rows), self.samples, **settings)
+        engine = self._engine()
+        streaming = len(requests) == 1 and not self.json
+        speaks = jax.process_index() == 0
+        updates = generation.updates(
+            engine, requests, generation.STREAMING_ROUNDS if streaming else 8
+        )
+        totals = _Totals()
+        for index, reply in enumerate(
+            generation.in_order(totals.watch(updates, streaming and speaks))
+        ):
+            if reply.error:
+                where = rows[index // self.samples].where
+                say(f"ddtree: error: {where}{': ' * bool(where)}{reply.error}")
+            if speaks:
+                write(self._format(reply, streaming, len(requests)))
+        if totals.tokens and speaks:
+            say(totals.summary(self.batch_size > 1 and len(requests) > 1))
+        return 2 if totals.failures else 0
+
+    def _rows(self) -> list[Row]:
+        if self.prompt is not None and self.prompts is None:
+            if not self.prompt:
+                raise InputError("the prompt is empty; give some text")
+            return [Row(self.prompt, "")]
+        if self.prompt is None and self.prompts is not None:
+            return read_prompts(self.prompts, self.field)
+        raise InputError('give either a prompt, as in ddtree generate "Hello", or --prompts FILE')
+
+    def _engine(self) -> "Engine":
+        from ddtree_jax.decode.engine import Engine
+        from ddtree_jax.decode.planner import check_budget, default_policy
+        from ddtree_jax.decode.policies import Adaptive, BatchThreshold
+        from ddtree_jax.models import loading
+        from ddtree_jax.tree import BestFirst, Chain
+
+        shapes = {"best-first": BestFirst, "chain": Chain}
+        if self.shape not in shapes:
+            raise InputError(f"unknown shape {self.shape!r}; {did_you_mean(self.shape, shapes)}")
+        budget = None if self.budget is None else check_budget(self.budget)
+        threshold = self.disable_batch_threshold
+        if threshold is not None and threshold < 0:
+            raise InputError(f"--disable-batch-threshold cannot be {threshold}; use 0 or more")
+        name = self.target or loading.DEFAULT_TARGET
+        drafter_name = None if self.method == "plain" else loading.find_drafter(self.drafter, name)
+        if drafter_name is not None:
+            loading.read_drafter_config(drafter_name)  # refused before the target is downloaded
+
+        log.debug("Loading %s", name)
+        target = loading.load_target(name, dtype=self.dtype, mesh=parse_mesh(self.mesh))
+        drafter = None if drafter_name is None else loading.load_drafter(drafter_name, target)
+        if drafter and self.block_size is not None:
+            drafter = drafter.with_block_size(self.block_size)
+        tree = shapes["chain" if self.method == "chain" else self.shape](budget)
+        policy = default_policy(drafter, tree)
+        if threshold is not None:
+            if isinstance(policy, Adaptive):
+                policy = Adaptive(tuple(budget for budget in policy.budgets if budget))
+            policy = BatchThreshold(threshold, policy)
+        options: dict[str, Any] = {"batch_size": self.batch_size, "attention": self.attention}
+        return Engine(target, drafter, tree=tree, policy=policy, **options)
+
+    def _format(self, reply: "Reply", streamed: bool, count: int) -> str:
+        if self.json:
+            return json.dumps({key: getattr(reply, key) for key in _JSON_KEYS}) + "\n"
+        if reply.error:
+            return ""
+        if reply.text is None:
+            return " ".join(map(str, reply.token_ids)) + "\n"
+        return "\n" if streamed else reply.text + "\n" * min(count, 2)
+
+
+@dataclasses.dataclass
+class _Totals:
+    tokens: int = 0
+    round_tokens: int = 0
+    rounds: int = 0
+    seconds: float = 0.0
+    failures: int = 0
+
+    def watch(self, updates: Iterable["Update"], echo: bool) -> Iterator["Update"]:
+        for update in updates:
+            self.tokens += len(update.token_ids)
+            if echo:
+                write(update.text)
+            else:
+                log.debug("%d tokens", self.tokens)
+            if reply := update.reply:
+                self.round_tokens += sum(reply.rounds)
+                self.rounds += len(reply.rounds)
+                self.seconds += reply.decode_seconds
+                self.failures += reply.error is not None
+            yield update
+
+    def summary(self, batched: bool) -> str:
+        if not self.rounds:
+            return f"{self.tokens} token(s), all from the prefill"
+        speed = f"{self.round_tokens / self.seconds:.1f} tokens/s{' for each row' * batched}"
+        return f"{self.tokens} tokens, {speed}, acceptance length {self.round_tokens / self.rounds:.2f}"

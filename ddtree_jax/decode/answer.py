@@ -1,0 +1,84 @@
+"""The host's record of one request in flight."""
+
+import numpy as np
+
+from ddtree_jax.decode.reply import FinishReason, Reply, Transcript, Update
+from ddtree_jax.decode.request import Job
+from ddtree_jax.decode.state import Sequences, Status
+from ddtree_jax.models.tokenizer import Tokenizer
+
+_NOT_FINITE = "the target's logits are not finite; check its weights, or use --dtype float32"
+
+
+class Answer:
+    """Follows one row from step to step, and applies what only the host can: stop strings."""
+
+    def __init__(self, ticket: int, job: Job, tokenizer: Tokenizer | None, now: float) -> None:
+        self.ticket = ticket
+        self.job = job
+        self.finish_reason: FinishReason | None = None
+        self.error: str | None = None
+        self.token_ids: list[int] = []
+        self.rounds: list[int] = []
+        self._predicted: list[float] = []
+        self._budgets: list[int] = []
+        self._transcript = Transcript(tokenizer, job.stop_strings) if tokenizer else None
+        self._reported = 0
+        self._submitted = self._first_token = self._last_token = now
+
+    def follow(self, sequences: Sequences, row: int, budget: int, now: float) -> None:
+        """Catches up with a row, whose new rounds all had `budget`."""
+        if not self.token_ids:
+            self._first_token = now
+        self._last_token = now
+        status = Status(int(sequences.status[row]))
+        tokens = sequences.answer(row)
+        for count in range(len(self.token_ids) + 1, len(tokens) + 1):
+            self.token_ids.append(tokens[count - 1])
+            is_stop_token = status == Status.STOP and count == len(tokens)
+            if self._transcript and not is_stop_token:
+                self._transcript.add(tokens[count - 1])
+                if self._transcript.stopped:
+                    status = Status.STOP
+                    break
+
+        # A stop string may have cut the row's last rounds short.
+        unexplained = len(self.token_ids) - 1 - sum(self.rounds)
+        while unexplained > 0:
+            index = len(self.rounds)
+            self.rounds.append(min(int(sequences.rounds[row, index]), unexplained))
+            self._predicted.append(float(sequences.predicted[row, index]))
+            self._budgets.append(budget)
+            unexplained -= self.rounds[-1]
+
+        if status == Status.NOT_FINITE:
+            self.fail(_NOT_FINITE)
+        elif status != Status.RUNNING:
+            self.finish_reason = "stop" if status == Status.STOP else "length"
+
+    def fail(self, error: str) -> None:
+        self.finish_reason, self.error = "error", error
+
+    def update(self, shape: str, attention: str, features: np.ndarray | None = None) -> Update:
+        """What is new since the last update."""
+        new, self._reported = self.token_ids[self._reported :], len(self.token_ids)
+        text = self._transcript.take(self.finish_reason is not None) if self._transcript else ""
+        if self.finish_reason is None:
+            return Update(self.ticket, new, text, None)
+        cached = len(self.job.prompt_ids) + len(self.token_ids) - 1
+        reply = Reply(
+            token_ids=self.token_ids,
+            text=self._transcript.text if self._transcript else None,
+            finish_reason=self.finish_reason,
+            error=self.error,
+            rounds=self.rounds,
+            predicted=self._predicted,
+            budgets=self._budgets,
+            shape=shape,
+            attention=attention,
+            first_token_seconds=self._first_token - self._submitted,
+            decode_seconds=self._last_token - self._first_token,
+            prompt_ids=list(self.job.prompt_ids),
+            features=None if features is None else features[:cached].copy(),
+        )
+        return Update(self.ticket, new, text, reply)

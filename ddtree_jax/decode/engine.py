@@ -1,0 +1,223 @@
+"""Continuous batching: a small host loop around the compiled `prefill` and `run`."""
+
+import collections
+import itertools
+from collections.abc import Sequence
+
+from ddtree_jax.decode.answer import Answer
+from ddtree_jax.decode.batch import Batch, is_prefilled
+from ddtree_jax.decode.planner import Planner, default_policy
+from ddtree_jax.decode.policies import Policy
+from ddtree_jax.decode.reply import Update
+from ddtree_jax.decode.request import Job, Prompt, Request, is_integer, prepare
+from ddtree_jax.decode.sampling import Stages
+from ddtree_jax.decode.state import State, Status, capacity_for
+from ddtree_jax.errors import InputError
+from ddtree_jax.models.drafter import Drafter
+from ddtree_jax.models.drafter_config import check_pair
+from ddtree_jax.models.mesh import DATA, MODEL
+from ddtree_jax.models.target import Target
+from ddtree_jax.pallas import resolve_implementation
+from ddtree_jax.progress import log
+from ddtree_jax.tree import BestFirst, Shape
+
+MAX_BATCH_SIZE = 4096
+
+# A longer prompt is read over several steps, so that it does not stall the running rows.
+_CHUNKS_PER_STEP = 8
+DEFAULT_TREE = BestFirst()
+
+
+class Engine:
+    """Takes requests as they arrive, and keeps up to `batch_size` of them decoding.
+
+    A request's tokens depend on nothing but the request. Use an engine from one thread.
+
+    Args:
+        target: The model whose output is wanted.
+        drafter: None for plain decoding.
+        tree: How trees are grown; None for plain decoding.
+        policy: Chooses the budget. By default it is the tree's own, or adaptive if it has none.
+        batch_size: The most rows decoded together.
+        attention: `auto`, `xla`, `sm100` or `sm120`.
+        keep_features: Target layers whose outputs each reply should carry.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        drafter: Drafter | None = None,
+        *,
+        tree: Shape | None = DEFAULT_TREE,
+        policy: Policy | None = None,
+        batch_size: int = 1,
+        attention: str = "auto",
+        keep_features: Sequence[int] = (),
+    ) -> None:
+        if not is_integer(batch_size) or not 1 <= batch_size <= MAX_BATCH_SIZE:
+            raise InputError(f"the batch size cannot be {batch_size!r}; use 1 to {MAX_BATCH_SIZE}")
+        if tree is not None and not isinstance(tree, Shape):
+            raise InputError(f"tree cannot be {tree!r}; use a shape such as BestFirst(budget=15)")
+        if drafter is None or tree is None:
+            drafter = tree = None
+        else:
+            check_pair(drafter.config, target.config)
+        policy = policy or default_policy(drafter, tree)
+        target = target.replace(attention=_resolve_attention(attention, target, drafter, tree))
+        self._target, self._drafter, self._tree, self._batch_size = (
+            target,
+            drafter,
+            tree,
+            batch_size,
+        )
+        self._planner = Planner(target, drafter, tree, policy) if drafter and tree else None
+        self._batch = Batch(target, drafter, tuple(keep_features))
+        self._tickets = itertools.count()
+        self._capacity = 0
+        self._waiting: collections.OrderedDict[int, Answer] = collections.OrderedDict()
+        self._prefilling: State | None = None  # of the first waiting request
+        self._rows: list[Answer | None] = []
+        self._updates: list[Update] = []
+        self._warned_of_thinking = False
+
+    @property
+    def unfinished(self) -> int:
+        """How many requests have yet to get their last update."""
+        unreported = sum(update.reply is not None for update in self._updates)
+        return len(self._waiting) + len(self._live()) + unreported
+
+    def submit(self, request: Request | Prompt) -> int:
+        """Queues a request, and returns its ticket. A bad one fails alone, in the next step."""
+        request = request if isinstance(request, Request) else Request(request)
+        ticket, error = next(self._tickets), None
+        try:
+            job = prepare(self._target, request)
+        except InputError as refusal:
+            job, error = Job(request, (), 0, (), ()), str(refusal)
+        answer = Answer(ticket, job, self._target.tokenizer, self._batch.now())
+        if error:
+            answer.fail(error)
+            self._report(answer)
+        else:
+            self._warn_of_thinking(request)
+            self._waiting[ticket] = answer
+            self._capacity = max(self._capacity, capacity_for(job.size))
+        return ticket
+
+    def cancel(self, ticket: int) -> None:
+        """Ends a request with the tokens that it has. Does nothing if it has ended already."""
+        if ticket == next(iter(self._waiting), None):
+            self._prefilling = None
+        answer = self._waiting.pop(ticket, None)
+        for row, running in self._live():
+            if running.ticket == ticket:
+                answer, self._rows[row] = running, None
+                self._batch.release(row)
+        if answer:
+            answer.finish_reason = "cancelled"
+            self._report(answer)
+
+    def step(self, max_rounds: int = 8) -> list[Update]:
+        """Fills the free rows, then decodes until a row can be refilled or `max_rounds` are done."""
+        was_idle = not self._live()
+        self._admit()
+        # First tokens go out before any round is compiled or run.
+        if self._live() and not (was_idle and self._updates):
+            self._decode(max_rounds)
+        if not self._live():
+            self._batch.clear()
+            self._rows = []
+            if self._planner and not self._waiting:
+                self._planner.save()
+        updates, self._updates = self._updates, []
+        return updates
+
+    def _live(self) -> list[tuple[int, Answer]]:
+        return [(row, answer) for row, answer in enumerate(self._rows) if answer]
+
+    def _wanted_rows(self) -> int:
+        """The power of two that holds every request, so that a thin batch costs little."""
+        requests = min(len(self._live()) + len(self._waiting), self._batch_size)
+        rows = min(1 << (requests - 1).bit_length(), self._batch_size)
+        return rows + -rows % self._target.mesh.shape[DATA]
+
+    def _reshape(self) -> None:
+        live, size = self._live(), (self._wanted_rows(), self._capacity)
+        if size == self._batch.size:
+            return
+        self._batch.check_fits(*size)
+        if live:
+            idle = size[0] - len(live)
+            self._batch.resize([row for row, _ in live] + [-1] * idle, self._capacity)
+            self._rows = [*(answer for _, answer in live), *[None] * idle]
+
+    def _admit(self) -> None:
+        while self._waiting and len(self._live()) < self._batch_size:
+            self._reshape()
+            answer = next(iter(self._waiting.values()))
+            single, self._prefilling = self._prefilling, None
+            if single is None or single.capacity != self._capacity:
+                single = self._batch.start(answer.job, self._capacity)
+            single, sequences = self._batch.prefill(single, _CHUNKS_PER_STEP)
+            if not is_prefilled(sequences):
+                self._prefilling = single
+                return
+            answer.follow(sequences, 0, 0, self._batch.now())
+            if answer.finish_reason is None and not self._live():
+                self._batch.adopt(single, self._wanted_rows())
+                self._rows = [answer, *[None] * (self._wanted_rows() - 1)]
+            elif answer.finish_reason is None:
+                row = self._rows.index(None)
+                self._batch.insert(row, single)
+                self._rows[row] = answer
+            del self._waiting[answer.ticket]
+            self._report(answer, 0, single)
+
+    def _decode(self, max_rounds: int) -> None:
+        self._reshape()
+        live, rows = self._live(), len(self._rows)
+        budget = self._planner.choose(len(live), rows) if self._planner else 0
+        shape = self._tree.replace(budget=budget) if self._tree and budget else None
+        stages = Stages.of(answer.job.request for _, answer in live)
+        started = self._batch.now()
+        sequences = self._batch.run(shape, stages, max_rounds, len(live) if self._waiting else 1)
+        now = self._batch.now()
+
+        lengths, rounds = [], 0
+        for row, answer in live:
+            new = sequences.rounds[row, len(answer.rounds) : sequences.round_count[row]].tolist()
+            lengths, rounds = lengths + new, max(rounds, len(new))
+            answer.follow(sequences, row, budget, now)
+            self._report(answer, row)
+            if answer.finish_reason:
+                self._rows[row] = None
+                if sequences.status[row] == Status.RUNNING:
+                    self._batch.release(row)
+        if self._planner:
+            self._planner.observe(rows, budget, lengths, rounds, now - started)
+
+    def _report(self, answer: Answer, row: int | None = None, single: State | None = None) -> None:
+        done = row is not None and answer.finish_reason
+        features = self._batch.features(row or 0, single) if done else None
+        shape = self._tree.name if self._tree else "plain"
+        self._updates.append(answer.update(shape, self._target.attention, features))
+
+    def _warn_of_thinking(self, request: Request) -> None:
+        drafter = self._drafter
+        mismatch = drafter and request.thinking and not drafter.config.thinking
+        if mismatch and not self._warned_of_thinking:
+            self._warned_of_thinking = True
+            log.warning(
+                "thinking is on, and the drafter is not known to be trained with it; the output "
+                "stays exact, but acceptance may fall by more than half"
+            )
+
+
+def _resolve_attention(
+    name: str, target: Target, drafter: Drafter | None, tree: Shape | None
+) -> str:
+    parts = target.mesh.shape[MODEL]
+    stacks = [target.config, *([drafter.config.stack] if drafter else [])]
+    heads = [(s.heads // parts, max(1, s.kv_heads // parts), s.head_size) for s in stacks]
+    nodes = 1 if tree is None else 1 + (tree.budget or 63)
+    return resolve_implementation(name, heads=heads, nodes=nodes, dtype=target.dtype)

@@ -1,0 +1,120 @@
+"""What a round costs and what it yields, learnt from the rounds that were run."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ddtree_jax.errors import InputError
+from ddtree_jax.files.storage import read_json, write_json
+
+_COSTS_VERSION = 1
+_KEPT_TIMINGS = 9
+
+# A round's share of the evidence halves in this many rounds, plain ones included.
+_HALF_LIFE = 128
+# The first guess at accepted drafts for each unit of `_reach`, and how many rounds it is worth.
+_FIRST_RATE, _FIRST_WEIGHT = 0.8, 4.0
+# How many rounds at one budget it takes to outweigh the common curve.
+_CURVE_WEIGHT = 128.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Costs:
+    """Seconds for a round, by the batch's rows and the budget.
+
+    Attributes:
+        free_tokens: About how many tokens a pass takes before arithmetic, not memory, bounds it.
+            It shapes the guess at what has not been timed.
+        timings: The latest few.
+    """
+
+    free_tokens: float
+    timings: Mapping[tuple[int, int], tuple[float, ...]] = dataclasses.field(default_factory=dict)
+
+    def seconds(self, rows: int, budget: int) -> float:
+        """The median of the timings, or a guess scaled to the most similar round that has some."""
+        if not self.timings:
+            return self._guess(rows, budget)
+        nearest = min(
+            self.timings,
+            key=lambda key: (
+                abs(math.log(key[0] / rows)),
+                abs(math.log((key[1] + 1) / (budget + 1))),
+            ),
+        )
+        scale = self._guess(rows, budget) / self._guess(*nearest)
+        return statistics.median_low(self.timings[nearest]) * scale
+
+    def _guess(self, rows: int, budget: int) -> float:
+        def one_pass(tokens: int) -> float:
+            return math.hypot(1, tokens / self.free_tokens)
+
+        return one_pass(rows * (budget + 1)) + (0.15 * one_pass(rows * 8) if budget else 0)
+
+    def after(self, rows: int, budget: int, seconds: float) -> "Costs":
+        latest = (*self.timings.get((rows, budget), ()), seconds)[-_KEPT_TIMINGS:]
+        return Costs(self.free_tokens, {**self.timings, (rows, budget): latest})
+
+    def save(self, path: Path) -> None:
+        timings = [
+            {"rows": rows, "budget": budget, "seconds": seconds}
+            for (rows, budget), seconds in sorted(self.timings.items())
+        ]
+        table = {"version": _COSTS_VERSION, "free_tokens": self.free_tokens, "timings": timings}
+        write_json(path, table)
+
+    @classmethod
+    def load(cls, path: Path) -> "Costs":
+        table = read_json(path)
+        try:
+            timings = {
+                (int(entry["rows"]), int(entry["budget"])): tuple(map(float, entry["seconds"]))
+                for entry in table["timings"]
+            }
+            positive = all(min(rows, *seconds) > 0 for (rows, _), seconds in timings.items())
+            if table["version"] == _COSTS_VERSION and positive and table["free_tokens"] > 0:
+                return cls(table["free_tokens"], timings)
+        except (KeyError, TypeError, ValueError):
+            pass
+        raise InputError(f"{path} is not a cost table of format {_COSTS_VERSION}; measure it again")
+
+
+@dataclasses.dataclass(frozen=True)
+class Acceptance:
+    """Acceptance lengths by budget.
+
+    One curve with a learnt height serves all budgets, and a budget's own rounds correct it.
+    Evidence fades, so after a stretch of plain decoding the estimate drifts back to a hopeful
+    one, and speculation gets another try.
+
+    Attributes:
+        depth: The most drafts that a round can accept.
+        seen: For each budget, faded counts of rounds and of accepted drafts.
+    """
+
+    depth: int
+    seen: Mapping[int, tuple[float, float]] = dataclasses.field(default_factory=dict)
+
+    def length(self, budget: int) -> float:
+        accepted = sum(drafts for _, drafts in self.seen.values())
+        reach = sum(rounds * _reach(size) for size, (rounds, _) in self.seen.items())
+        rate = (accepted + _FIRST_RATE * _FIRST_WEIGHT) / (reach + _FIRST_WEIGHT)
+        curve = min(rate * _reach(budget), budget, self.depth)
+        rounds, drafts = self.seen.get(budget, (0.0, 0.0))
+        return 1 + (drafts + curve * _CURVE_WEIGHT) / (rounds + _CURVE_WEIGHT)
+
+    def after(self, budget: int, lengths: Sequence[int], rounds: int) -> "Acceptance":
+        """Adds the `lengths` that all rows committed in `rounds` rounds of the batch."""
+        fade = 0.5 ** (rounds / _HALF_LIFE)
+        seen = {size: (n * fade, drafts * fade) for size, (n, drafts) in self.seen.items()}
+        if budget:
+            n, drafts = seen.get(budget, (0.0, 0.0))
+            seen[budget] = (n + len(lengths), drafts + sum(lengths) - len(lengths))
+        return Acceptance(self.depth, seen)
+
+
+def _reach(budget: int) -> float:
+    """Roughly how accepted drafts grow with the budget of a best-first tree."""
+    return float(math.log1p(budget) ** 0.65)

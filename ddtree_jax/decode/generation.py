@@ -1,0 +1,110 @@
+"""Answers to a list of prompts, whole or as they grow."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ddtree_jax.decode.engine import DEFAULT_TREE, Engine
+from ddtree_jax.decode.policies import Policy
+from ddtree_jax.decode.reply import Reply, Update
+from ddtree_jax.decode.request import Prompt, Request, check_settings, is_integer
+from ddtree_jax.errors import InputError, did_you_mean
+from ddtree_jax.models.drafter import Drafter
+from ddtree_jax.models.target import Target
+from ddtree_jax.progress import log
+from ddtree_jax.tree import Shape
+
+MAX_SAMPLES = 65_536
+STREAMING_ROUNDS = 2
+
+
+def generate(
+    target: Target,
+    drafter: Drafter | None,
+    prompts: Iterable[Request | Prompt],
+    *,
+    tree: Shape | None = DEFAULT_TREE,
+    policy: Policy | None = None,
+    batch_size: int = 1,
+    attention: str = "auto",
+    samples: int = 1,
+    **settings: Any,
+) -> list[Reply]:
+    """Answers prompts with exactly the target's tokens, in the order given.
+
+    Args:
+        target, drafter, tree, policy, batch_size, attention: As for `Engine`.
+        prompts: Each is text, chat messages, token ids, or a `Request` with its own settings.
+        samples: Replies for each prompt, next to each other in the result.
+        **settings: Fields of `Request`, such as `max_new_tokens`, `temperature` and `seed`.
+
+    Raises:
+        InputError: If every request fails. If only some do, their replies say why.
+    """
+    engine = Engine(
+        target, drafter, tree=tree, policy=policy, batch_size=batch_size, attention=attention
+    )
+    replies = list(in_order(updates(engine, requests_for(prompts, samples, **settings))))
+    failures = [(index, reply.error) for index, reply in enumerate(replies) if reply.error]
+    if failures and len(failures) == len(replies):
+        raise InputError(failures[0][1])
+    for index, error in failures:
+        log.warning("request %d failed: %s", index, error)
+    return replies
+
+
+def stream(
+    target: Target,
+    drafter: Drafter | None,
+    prompt: Request | Prompt,
+    *,
+    tree: Shape | None = DEFAULT_TREE,
+    policy: Policy | None = None,
+    attention: str = "auto",
+    **settings: Any,
+) -> Iterator[Update]:
+    """As `generate` for one prompt, but yields the answer in pieces. The last has the `Reply`."""
+    engine = Engine(target, drafter, tree=tree, policy=policy, attention=attention)
+    for update in updates(engine, requests_for([prompt], **settings), STREAMING_ROUNDS):
+        if update.reply and update.reply.error:
+            raise InputError(update.reply.error)
+        yield update
+
+
+def requests_for(
+    prompts: Iterable[Request | Prompt], samples: int = 1, **settings: Any
+) -> list[Request]:
+    if isinstance(prompts, str | Request):
+        raise InputError("prompts must be a list; put a single prompt in brackets")
+    if not is_integer(samples) or not 1 <= samples <= MAX_SAMPLES:
+        raise InputError(f"samples cannot be {samples!r}; use 1 to {MAX_SAMPLES}")
+    known = {field.name for field in dataclasses.fields(Request)} - {"prompt"}
+    if unknown := sorted(set(settings) - known):
+        raise InputError(f"unknown setting {unknown[0]!r}; {did_you_mean(unknown[0], known)}")
+    check_settings(Request("", **settings))
+    requests = [p if isinstance(p, Request) else Request(p, **settings) for p in prompts]
+    return [
+        dataclasses.replace(request, sample=request.sample + sample) if sample else request
+        for request in requests
+        for sample in range(samples)
+    ]
+
+
+def updates(engine: Engine, requests: Iterable[Request], max_rounds: int = 8) -> Iterator[Update]:
+    """Submits everything at once, so that the cache is sized once, and steps until it is done."""
+    for request in requests:
+        engine.submit(request)
+    while engine.unfinished:
+        yield from engine.step(max_rounds)
+
+
+def in_order(updates: Iterable[Update]) -> Iterator[Reply]:
+    """Each reply of a new engine, as soon as it and all earlier ones are complete."""
+    done: dict[int, Reply] = {}
+    following = 0
+    for update in updates:
+        if update.reply:
+            done[update.ticket] = update.reply
+        while following in done:
+            yield done.pop(following)
+            following += 1

@@ -1,0 +1,96 @@
+"""The two compiled loops: over the chunks of a prompt, and over rounds."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array
+
+from ddtree_jax.decode.round import append, block_mask, choose_tokens, decode_round, keep
+from ddtree_jax.decode.state import State, Status, place
+from ddtree_jax.models.drafter import Drafter
+from ddtree_jax.models.layers import Path
+from ddtree_jax.models.mesh import on_cpu
+from ddtree_jax.models.target import Target
+from ddtree_jax.tree import Shape, Tree
+
+UNLIMITED = 2**31 - 1
+
+
+def run(
+    target: Target,
+    drafter: Drafter | None,
+    state: State,
+    shape: Shape | None,
+    max_rounds: ArrayLike = UNLIMITED,
+    min_running: ArrayLike = 1,
+) -> State:
+    """Decodes until `max_rounds` are done, or fewer than `min_running` rows are left.
+
+    Both may be traced. Under `jit`, donate `state`, so that the caches are updated in place.
+    """
+    return _repeat(
+        lambda state: place(target, decode_round(target, drafter, state, shape)),
+        lambda state: state.sequences.running.sum() >= min_running,
+        state,
+        max_rounds,
+    )
+
+
+def prefill(
+    target: Target,
+    drafter: Drafter | None,
+    state: State,
+    max_chunks: ArrayLike = UNLIMITED,
+    chunk_size: int | None = None,
+) -> State:
+    """Reads the prompts into the caches, and chooses the first token of each answer.
+
+    It takes `chunk_size` tokens at a time, so one program serves prompts of every length, in
+    memory that is linear in it. Call it again if `max_chunks` leave a prompt unfinished.
+    """
+    # A CPU pays for every padded token; an accelerator needs many to be kept busy.
+    size = chunk_size or (32 if on_cpu(target.mesh) else 512)
+    target = target.replace(attention="prefill")
+    return _repeat(
+        lambda state: place(target, _prefill_chunk(target, drafter, state, size)),
+        lambda state: (state.sequences.status == Status.PREFILLING).any(),
+        state,
+        max_chunks,
+    )
+
+
+def _repeat(
+    step: Callable[[State], State], go_on: Callable[[State], Array], state: State, most: ArrayLike
+) -> State:
+    _, state = lax.while_loop(
+        lambda carry: (carry[0] < most) & go_on(carry[1]),
+        lambda carry: (carry[0] + 1, step(carry[1])),
+        (0, state),
+    )
+    return state
+
+
+def _prefill_chunk(target: Target, drafter: Drafter | None, state: State, size: int) -> State:
+    """A chunk is a chain of nodes that are all accepted."""
+    sequences = state.sequences
+    start, prefilling = sequences.length, sequences.status == Status.PREFILLING
+    nodes = jnp.broadcast_to(jnp.arange(size), (state.rows, size))
+    tokens = jnp.take_along_axis(sequences.tokens, start[:, None] + nodes, axis=1, mode="clip")
+    passed = target(
+        tokens, state.cache, block_mask(start, nodes, nodes[..., None] >= nodes[:, None])
+    )
+    count = jnp.where(prefilling, jnp.minimum(sequences.prompt_length - start, size), 0)
+    state = keep(target, drafter, state, passed, Path(nodes, count, start))
+
+    # Where the prompt ends, its last token acts as a root, and the choice there starts the answer.
+    ended = prefilling & (start + count == sequences.prompt_length)
+    last = Path(jnp.maximum(count - 1, 0)[:, None], count, start)
+    tree = jax.vmap(Tree.root_only)(last.gather(tokens)[:, 0])
+    length = start + count - ended
+    first = choose_tokens(target, state, tree, last.gather(passed.outputs[-1]), length)
+    return state.replace(
+        sequences=append(sequences.replace(length=length), first, ended.astype(jnp.int32))
+    )

@@ -1,0 +1,81 @@
+"""Asks a policy for each step's budget, and keeps the estimates that it decides by."""
+
+import contextlib
+import hashlib
+import os
+import platform
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from ddtree_jax.decode.estimates import Acceptance, Costs
+from ddtree_jax.decode.policies import Adaptive, FixedBudget, Policy, Situation
+from ddtree_jax.decode.request import is_integer
+from ddtree_jax.errors import InputError
+from ddtree_jax.files import cache_folder
+from ddtree_jax.models.drafter import Drafter
+from ddtree_jax.models.mesh import on_cpu
+from ddtree_jax.models.target import Target
+from ddtree_jax.tree import Chain, Shape
+
+MAX_BUDGET = 1024
+
+
+def check_budget(budget: int) -> int:
+    if not is_integer(budget) or not 0 <= budget <= MAX_BUDGET:
+        raise InputError(f"the budget cannot be {budget!r}; use 0 to {MAX_BUDGET} draft nodes")
+    return int(budget)
+
+
+def default_policy(drafter: Drafter | None, shape: Shape | None) -> Policy:
+    if drafter is None or shape is None:
+        return FixedBudget(0)
+    if shape.budget is not None:
+        return FixedBudget(check_budget(shape.budget))
+    return FixedBudget(drafter.config.block_size - 1) if isinstance(shape, Chain) else Adaptive()
+
+
+class Planner:
+    """Round costs outlive it, in a file for this machine, these models and this shape."""
+
+    def __init__(self, target: Target, drafter: Drafter, shape: Shape, policy: Policy) -> None:
+        self._policy = policy
+        self._steps = 0
+        self._path = _costs_path(target, drafter, shape)
+        self.acceptance = Acceptance(drafter.config.block_size - 1)
+        self.costs = Costs(free_tokens=6 if on_cpu(target.mesh) else 200)
+        with contextlib.suppress(InputError):
+            self.costs = Costs.load(self._path)
+
+    def choose(self, live_rows: int, rows: int) -> int:
+        situation = Situation(live_rows, rows, self._steps, self.costs, self.acceptance)
+        self._steps += 1
+        budget = check_budget(self._policy(situation))
+        if jax.process_count() > 1:
+            from jax.experimental.multihost_utils import broadcast_one_to_all
+
+            # Each process has its own timings, and all must run the same program.
+            budget = int(broadcast_one_to_all(np.int32(budget)))
+        return budget
+
+    def observe(
+        self, rows: int, budget: int, lengths: Sequence[int], rounds: int, seconds: float
+    ) -> None:
+        if rounds:
+            self.costs = self.costs.after(rows, budget, seconds / rounds)
+            self.acceptance = self.acceptance.after(budget, lengths, rounds)
+
+    def save(self) -> None:
+        # A read-only cache folder only means that the next run starts from guesses.
+        with contextlib.suppress(OSError):
+            self.costs.save(self._path)
+
+
+def _costs_path(target: Target, drafter: Drafter, shape: Shape) -> Path:
+    machine = (platform.node(), os.cpu_count(), target.mesh.local_devices[0].device_kind)
+    sizes = [(x.shape, x.dtype.name) for x in jax.tree.leaves((target, drafter))]
+    program = (jax.__version__, target.attention, target.mesh.devices.shape, shape.name)
+    identity = repr((machine, sizes, program, drafter.config.block_size))
+    return cache_folder() / "costs" / f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}.json"

@@ -1,0 +1,72 @@
+"""Policies: what budget the next few rounds get. The choice never changes the tokens."""
+
+import dataclasses
+from collections.abc import Callable
+
+from ddtree_jax.decode.estimates import Acceptance, Costs
+
+
+@dataclasses.dataclass(frozen=True)
+class Situation:
+    """What a policy may look at.
+
+    Attributes:
+        live_rows: Requests that are being decoded.
+        rows: The size of the compiled batch that holds them.
+        steps: How many times the engine has asked before.
+    """
+
+    live_rows: int
+    rows: int
+    steps: int
+    costs: Costs
+    acceptance: Acceptance
+
+    def speed(self, budget: int) -> float:
+        """The tokens per second that each row can expect."""
+        return self.acceptance.length(budget) / self.costs.seconds(self.rows, budget)
+
+
+Policy = Callable[[Situation], int]
+"""Returns a budget; 0 is plain decoding. Each budget that it returns is compiled once."""
+
+
+@dataclasses.dataclass(frozen=True)
+class FixedBudget:
+    budget: int
+
+    def __call__(self, situation: Situation) -> int:
+        return self.budget
+
+
+@dataclasses.dataclass(frozen=True)
+class Adaptive:
+    """The budget, plain decoding included, with the most expected tokens per second.
+
+    Attributes:
+        budgets: The choices. Few, since each one that is used must be compiled.
+        probe_every: Once in this many steps a close rival runs instead, so that its cost is known.
+        probe_margin: How much slower than the best a rival may be expected to be.
+    """
+
+    budgets: tuple[int, ...] = (0, 3, 7, 15, 31, 63, 127, 255)
+    probe_every: int = 24
+    probe_margin: float = 0.3
+
+    def __call__(self, situation: Situation) -> int:
+        best, *others = sorted(self.budgets, key=situation.speed, reverse=True)
+        probes, phase = divmod(situation.steps + 1, self.probe_every)
+        floor = (1 - self.probe_margin) * situation.speed(best)
+        rivals = [budget for budget in others[:2] if situation.speed(budget) > floor]
+        return rivals[(probes - 1) % len(rivals)] if rivals and phase == 0 else best
+
+
+@dataclasses.dataclass(frozen=True)
+class BatchThreshold:
+    """SGLang's rule: no speculation above `threshold` live rows. 0 means always speculate."""
+
+    threshold: int
+    otherwise: Policy
+
+    def __call__(self, situation: Situation) -> int:
+        return 0 if 0 < self.threshold < situation.live_rows else self.otherwise(situation)

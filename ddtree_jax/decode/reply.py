@@ -1,0 +1,116 @@
+"""An answer: as it grows on the host, and when it is done."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from ddtree_jax.models.tokenizer import Tokenizer
+
+FinishReason = Literal["stop", "length", "cancelled", "error"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Reply:
+    """The answer to one request.
+
+    Attributes:
+        token_ids: New tokens only, ending with the stop token if there is one.
+        text: Without the stop token or stop string. None if the target has no tokenizer.
+        error: Why the request failed, if `finish_reason` is `error`.
+        rounds: Tokens committed in each round. The first token is the prefill's, and in none.
+        predicted: For each round, the length that the drafter expected of its whole tree.
+        budgets: For each round, the draft nodes that it was allowed.
+        shape, attention: What was really used.
+        first_token_seconds: From submission to the first token, without compilation.
+        decode_seconds: From the first token to the last, without compilation.
+        features: `[tokens - 1, layers, hidden]`, of prompt and answer, if the engine keeps any.
+    """
+
+    token_ids: list[int]
+    text: str | None
+    finish_reason: FinishReason
+    error: str | None
+    rounds: list[int]
+    predicted: list[float]
+    budgets: list[int]
+    shape: str
+    attention: str
+    first_token_seconds: float
+    decode_seconds: float
+    prompt_ids: list[int] = dataclasses.field(repr=False)
+    features: np.ndarray | None = dataclasses.field(repr=False, compare=False)
+
+    @property
+    def acceptance_length(self) -> float:
+        """Tokens for each round, or tau; 1 if there was no round."""
+        return acceptance_length([self])
+
+    @property
+    def tokens_per_second(self) -> float:
+        return sum(self.rounds) / self.decode_seconds if self.rounds else 0.0
+
+
+def acceptance_length(replies: Sequence[Reply]) -> float:
+    """All tokens over all rounds."""
+    rounds = [count for reply in replies for count in reply.rounds]
+    return sum(rounds) / len(rounds) if rounds else 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Update:
+    """What one step of the engine added to one answer.
+
+    Attributes:
+        ticket: What `Engine.submit` returned for the request.
+        text: The pieces of one answer join up to its `Reply.text`.
+        reply: Set in the request's last update.
+    """
+
+    ticket: int
+    token_ids: list[int]
+    text: str
+    reply: Reply | None
+
+
+class Transcript:
+    """The text of an answer, a token at a time. It never takes back what it has given out."""
+
+    def __init__(self, tokenizer: Tokenizer, stop_strings: Sequence[str]) -> None:
+        self.text = ""
+        self.stopped = False
+        self._tokenizer = tokenizer
+        self._stop_strings = stop_strings
+        self._given = 0
+        # A token's text can depend on the one before, so the last settled ones are decoded again.
+        self._settled: list[int] = []
+        self._open: list[int] = []
+        self._settled_length = 0
+
+    def add(self, token: int) -> None:
+        self._open.append(token)
+        known = len(self._tokenizer.decode(self._settled))
+        piece = self._tokenizer.decode(self._settled + self._open)[known:]
+        searched = self._settled_length
+        self.text = self.text[:searched] + piece
+        found = [self.text.find(stop, max(0, searched - len(stop))) for stop in self._stop_strings]
+        if starts := [start for start in found if start >= 0]:
+            self.text, self.stopped = self.text[: min(starts)], True
+        elif not piece.endswith("\N{REPLACEMENT CHARACTER}"):
+            self._settled, self._open, self._settled_length = self._open, [], len(self.text)
+
+    def take(self, final: bool) -> str:
+        """The text since the last call, less a part of a character or of a stop string."""
+        end = len(self.text)
+        if not final:
+            settled = self.text[: self._settled_length]
+            held = [
+                length
+                for stop in self._stop_strings
+                for length in range(1, len(stop))
+                if settled.endswith(stop[:length])
+            ]
+            end = len(settled) - max(held, default=0)
+        piece, self._given = self.text[self._given : end], max(end, self._given)
+        return piece

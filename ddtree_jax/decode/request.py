@@ -1,0 +1,175 @@
+"""What a user asks for, and the checks that it must pass before anything is compiled."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+from ddtree_jax.errors import InputError
+from ddtree_jax.models.target import Target
+from ddtree_jax.models.tokenizer import Message
+
+Prompt = str | Sequence[int] | Sequence[Message]
+
+DEFAULT_MAX_NEW_TOKENS = 256
+MAX_STOP_IDS = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """A prompt and how to answer it.
+
+    Attributes:
+        prompt: A user's message, a list of chat messages, or token ids, which are used as given.
+        max_new_tokens: 256 if None. An answer also ends where the model's context does.
+        temperature: 0 is greedy.
+        top_k: Samples among this many best tokens; 0 is all.
+        top_p: Samples among the best tokens that together have this much probability.
+        seed, sample: With the prompt's ids, they fix the sampling noise.
+        repetition_penalty: Shrinks the logits of tokens in the prompt or the answer.
+        frequency_penalty: Subtracted from a logit for each use of its token in the answer.
+        presence_penalty: Subtracted from a logit if its token is in the answer.
+        stop: The answer ends before the first of these strings.
+        stop_ids: The answer ends with the first of these tokens; the target's own if None.
+        system: A system message.
+        thinking: Passed to the chat template as `enable_thinking`.
+        raw: Skips the chat template.
+    """
+
+    prompt: Prompt
+    _: dataclasses.KW_ONLY
+    max_new_tokens: int | None = None
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    seed: int = 0
+    sample: int = 0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    stop: str | Sequence[str] = ()
+    stop_ids: Sequence[int] | None = None
+    system: str | None = None
+    thinking: bool = False
+    raw: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """A request that has passed its checks, with the defaults filled in."""
+
+    request: Request
+    prompt_ids: tuple[int, ...]
+    limit: int
+    stop_ids: tuple[int, ...]
+    stop_strings: tuple[str, ...]
+
+    @property
+    def size(self) -> int:
+        """The most tokens that its row will hold."""
+        return len(self.prompt_ids) + self.limit
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def check_settings(request: Request) -> None:
+    """The checks that need no model."""
+
+    def within(value: Any, low: float, high: float) -> bool:
+        return isinstance(value, numbers.Real) and low <= float(value) <= high
+
+    def counts(value: Any, low: int, high: float = math.inf) -> bool:
+        return is_integer(value) and low <= value <= high
+
+    limit, stops = request.max_new_tokens, _stop_strings(request)
+    for name, valid, cure in (
+        ("max_new_tokens", limit is None or counts(limit, 1), "a whole number from 1"),
+        ("temperature", within(request.temperature, 0, 1e6), "a number from 0 to 1e6"),
+        ("top_k", counts(request.top_k, 0, 2**31 - 1), "a count of tokens, or 0 for all"),
+        ("top_p", within(request.top_p, 1e-30, 1), "a number above 0 and up to 1"),
+        ("seed", is_integer(request.seed), "a whole number"),
+        ("sample", counts(request.sample, 0), "a whole number from 0"),
+        ("repetition_penalty", within(request.repetition_penalty, 1e-3, 1e3), "0.001 to 1000"),
+        ("frequency_penalty", within(request.frequency_penalty, -2, 2), "-2 to 2"),
+        ("presence_penalty", within(request.presence_penalty, -2, 2), "-2 to 2"),
+        ("stop", all(isinstance(s, str) and s for s in stops), "strings that are not empty"),
+    ):
+        if not valid:
+            raise InputError(f"{name} cannot be {getattr(request, name)!r}; use {cure}")
+    if request.raw and (request.system is not None or request.thinking):
+        raise InputError("a raw prompt has no chat template for system or thinking; drop one")
+
+
+def prepare(target: Target, request: Request) -> Job:
+    check_settings(request)
+    context = target.config.context_length
+    ids = _checked_ids(target, _encode(target, request), "the prompt")
+    if not ids:
+        raise InputError("the prompt is empty; give some text or at least one token id")
+    if len(ids) >= context:
+        raise InputError(
+            f"the prompt has {len(ids)} tokens, and the model's context holds {context} with the "
+            "answer; shorten it"
+        )
+    if (request.max_new_tokens or 0) > context:
+        raise InputError(
+            f"max_new_tokens is {request.max_new_tokens}, and the model's context holds {context}; "
+            f"use at most {context - len(ids)}"
+        )
+    stop_ids = target.stop_ids
+    if request.stop_ids is not None:
+        stop_ids = _checked_ids(target, request.stop_ids, "stop_ids")
+    if len(stop_ids) > MAX_STOP_IDS:
+        raise InputError(f"there are {len(stop_ids)} stop ids; use at most {MAX_STOP_IDS}")
+    if request.stop and target.tokenizer is None:
+        raise InputError("the target has no tokenizer to find stop strings with; use stop ids")
+    limit = min(request.max_new_tokens or DEFAULT_MAX_NEW_TOKENS, context - len(ids))
+    return Job(request, ids, limit, stop_ids, _stop_strings(request))
+
+
+def _stop_strings(request: Request) -> tuple[str, ...]:
+    return (request.stop,) if isinstance(request.stop, str) else tuple(request.stop)
+
+
+def _checked_ids(target: Target, values: Any, what: str) -> tuple[int, ...]:
+    ids = values.tolist() if hasattr(values, "tolist") else values
+    vocab = target.config.vocab_size
+    for token in ids:
+        if not is_integer(token) or not 0 <= token < vocab:
+            raise InputError(f"{what} has the token id {token!r}; use ids from 0 to {vocab - 1}")
+    return tuple(map(int, ids))
+
+
+def _encode(target: Target, request: Request) -> Sequence[int]:
+    prompt = request.prompt
+    if not hasattr(prompt, "__len__") or isinstance(prompt, Mapping | bytes):
+        raise InputError(
+            f"a prompt cannot be of type {type(prompt).__name__}; use text, a list of messages or "
+            "a list of token ids"
+        )
+    if len(prompt) == 0 or (isinstance(prompt, str) and not request.raw and prompt.isspace()):
+        return []
+    if not isinstance(prompt[0], str | Mapping):
+        return cast(Sequence[int], prompt)
+    if target.tokenizer is None:
+        raise InputError(
+            f"{target.name} has no tokenizer; give token ids, as `input_ids` in a prompt file"
+        )
+    if request.raw:
+        if not isinstance(prompt, str):
+            raise InputError("messages need the chat template; give text, or do not ask for raw")
+        return target.tokenizer.encode(prompt)
+    messages: list[Any] = (
+        [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    )
+    if not all(
+        isinstance(m, Mapping) and isinstance(m.get("content"), str) and "role" in m
+        for m in messages
+    ):
+        raise InputError("a message is malformed; give each a `role` and a text `content`")
+    if request.system is not None and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": request.system})
+    return target.tokenizer.encode_chat(messages, request.thinking)

@@ -1,0 +1,139 @@
+"""The round: draft, build, verify, commit. Pure functions over a batch of rows."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from ddtree_jax.decode.sampling import choose
+from ddtree_jax.decode.state import Sequences, State, Status
+from ddtree_jax.models.drafter import Drafter
+from ddtree_jax.models.layers import Path
+from ddtree_jax.models.target import Pass, Target
+from ddtree_jax.pallas import TreeMask, pack_bits
+from ddtree_jax.tree import Draft, Shape, Tree, accepted_path
+
+
+class Verdict(NamedTuple):
+    """What the target made of each row's tree.
+
+    Attributes:
+        choice: Its next token after each node; -1 where its logits are not finite.
+        path: The accepted nodes, from the root down.
+        passed: What the caches need of each node.
+    """
+
+    choice: Int[Array, "rows nodes"]
+    path: Path
+    passed: Pass
+
+
+def decode_round(
+    target: Target, drafter: Drafter | None, state: State, shape: Shape | None
+) -> State:
+    """One round. With no drafter, no shape or a budget of 0, it is a step of plain decoding."""
+    if drafter is None or shape is None or shape.budget == 0:
+        tree = jax.vmap(Tree.root_only)(state.sequences.root)
+    else:
+        tree = build(shape, draft(target, drafter, state, slots=shape.budget))
+    verdict = verify(target, state, tree)
+    return commit(target, drafter, state, tree, verdict)
+
+
+def draft(target: Target, drafter: Drafter, state: State, slots: int | None = None) -> Draft:
+    """Runs the drafter on the whole block, and its head on the first `slots` slots."""
+    sequences = state.sequences
+    root, anchor = sequences.root, _live_length(sequences)[:, None]
+    hidden = drafter(target, state.context, root[:, None], anchor, jnp.zeros_like(anchor))
+    return Draft(root, sequences.generated, drafter.logits(target, hidden[:, 0, :slots]))
+
+
+def build(shape: Shape, drafts: Draft) -> Tree:
+    """Grows each row's tree."""
+    return jax.vmap(shape)(drafts)
+
+
+def verify(target: Target, state: State, tree: Tree) -> Verdict:
+    """Runs the target once on all nodes, and follows its choices down each tree."""
+    sequences = state.sequences
+    mask = block_mask(_live_length(sequences), tree.depth, jax.vmap(Tree.ancestors)(tree))
+    passed = target(tree.token, state.cache, mask)
+    choice = choose_tokens(target, state, tree, passed.outputs[-1], sequences.length)
+    nodes, count = jax.vmap(accepted_path)(tree, choice)
+    return Verdict(choice, Path(nodes, count, sequences.length), passed)
+
+
+def commit(
+    target: Target, drafter: Drafter | None, state: State, tree: Tree, verdict: Verdict
+) -> State:
+    """Appends the target's choices along each accepted path, up to a stop or the limit."""
+    before = state.sequences
+    offered = jnp.where(before.running, verdict.path.count, 0)
+    after = append(before, verdict.path.gather(verdict.choice), offered)
+    count = after.length - before.length
+    entry = Path(jnp.zeros_like(count)[:, None], jnp.minimum(count, 1), before.round_count)
+    after = after.replace(
+        rounds=entry.write(before.rounds, count[:, None]),
+        predicted=entry.write(before.predicted, jax.vmap(Tree.predicted_length)(tree)[:, None]),
+        round_count=before.round_count + entry.count,
+    )
+    path = verdict.path._replace(count=count)
+    return keep(target, drafter, state, verdict.passed, path).replace(sequences=after)
+
+
+def _live_length(sequences: Sequences) -> Int[Array, " rows"]:
+    """A row that has ended reads no context."""
+    return jnp.where(sequences.running, sequences.length, 0)
+
+
+def block_mask(
+    length: Int[Array, " rows"],
+    depth: Int[Array, "rows nodes"],
+    visible: Bool[Array, "rows nodes nodes"],
+) -> TreeMask:
+    """For one block in each row, which sees the row's first `length` tokens."""
+    end = length[:, None]
+    return TreeMask(jnp.zeros_like(end), end, (end + depth)[:, None], pack_bits(visible)[:, None])
+
+
+def choose_tokens(
+    target: Target, state: State, tree: Tree, hidden: Array, root_position: Int[Array, " rows"]
+) -> Int[Array, "rows nodes"]:
+    tokens, prompt_length = state.sequences.tokens, state.sequences.prompt_length
+    logits = target.logits(hidden)
+    return jax.vmap(choose)(logits, state.sampling, tree, tokens, prompt_length, root_position)
+
+
+def keep(target: Target, drafter: Drafter | None, state: State, passed: Pass, path: Path) -> State:
+    """Adds a path's nodes to the caches."""
+    state = state.replace(cache=target.commit(state.cache, passed, path))
+    if drafter is not None:
+        features = passed.features(drafter.config.feature_layers)
+        state = state.replace(context=drafter.commit(state.context, features, path))
+    if state.features is not None:
+        features = path.gather(passed.features(state.kept_layers))
+        state = state.replace(features=path.write(state.features, features))
+    return state
+
+
+def append(
+    sequences: Sequences, tokens: Int[Array, "rows path"], offered: Int[Array, " rows"]
+) -> Sequences:
+    """Takes the first `offered` tokens of each row, or fewer if the answer ends among them."""
+    taken = jnp.arange(1, tokens.shape[1] + 1)
+    room = (sequences.limit - sequences.generated)[:, None]
+    is_stop = (tokens[..., None] == sequences.stop_ids[:, None]).any(-1)
+    status = jnp.select(
+        [tokens < 0, is_stop, taken >= room],
+        [Status.NOT_FINITE, Status.STOP, Status.LENGTH],
+        Status.RUNNING,
+    )
+    last = jnp.argmax((status != Status.RUNNING) | (taken >= offered[:, None]), axis=1)
+    status = jnp.take_along_axis(status, last[:, None], axis=1)[:, 0]
+    count = jnp.where(offered > 0, last + (status != Status.NOT_FINITE), 0)
+    return sequences.replace(
+        tokens=Path(tokens, count, sequences.length + 1).write(sequences.tokens, tokens),
+        length=sequences.length + count,
+        status=jnp.where(offered > 0, status, sequences.status),
+    )

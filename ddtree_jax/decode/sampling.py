@@ -1,0 +1,160 @@
+"""The target's choice of a token, which never depends on the draft.
+
+Sampling is Gumbel-max, with noise that is a function of the request's key, the position in the
+answer and the token id. So every tree, and plain decoding, draw the same tokens.
+"""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from ddtree_jax.decode.request import Job, Request
+from ddtree_jax.tree import Tree
+
+Logits = Float[Array, "nodes vocab"]
+
+
+class Stages(NamedTuple):
+    """The work that some row of a batch needs. The rest is not compiled."""
+
+    noise: bool = False
+    top_k: bool = False
+    top_p: bool = False
+    penalties: bool = False
+
+    @classmethod
+    def of(cls, requests: Iterable[Request]) -> "Stages":
+        needs = [
+            (
+                r.temperature > 0,
+                r.temperature > 0 and r.top_k > 0,
+                r.temperature > 0 and r.top_p < 1,
+                bool(r.repetition_penalty != 1 or r.frequency_penalty or r.presence_penalty),
+            )
+            for r in requests
+        ]
+        return cls(*map(any, zip(*needs, strict=True)))
+
+
+class Sampling(struct.PyTreeNode):
+    """The settings of `Request`, as arrays with an entry for each row."""
+
+    key: UInt32[Array, "*rows 2"]
+    temperature: Float[Array, " *rows"]
+    top_k: Int[Array, " *rows"]
+    top_p: Float[Array, " *rows"]
+    repetition_penalty: Float[Array, " *rows"]
+    frequency_penalty: Float[Array, " *rows"]
+    presence_penalty: Float[Array, " *rows"]
+    stages: Stages = struct.field(pytree_node=False)
+
+    @classmethod
+    def of(cls, jobs: Sequence[Job]) -> "Sampling":
+        def column(name: str, dtype: type = np.float32) -> Array:
+            return jnp.asarray(np.array([getattr(job.request, name) for job in jobs], dtype))
+
+        return cls(
+            key=jnp.asarray(np.stack([_key(job) for job in jobs])),
+            temperature=column("temperature"),
+            top_k=column("top_k", np.int32),
+            top_p=column("top_p"),
+            repetition_penalty=column("repetition_penalty"),
+            frequency_penalty=column("frequency_penalty"),
+            presence_penalty=column("presence_penalty"),
+            stages=Stages.of(job.request for job in jobs),
+        )
+
+
+def _key(job: Job) -> np.ndarray:
+    numbers = (job.request.seed, job.request.sample, *job.prompt_ids)
+    digest = hashlib.blake2b(" ".join(map(str, numbers)).encode(), digest_size=8).digest()
+    return np.frombuffer(digest, "<u4")
+
+
+def gumbel_noise(
+    key: UInt32[Array, "2"], positions: Int[Array, " positions"], vocab: int
+) -> Float[Array, "positions vocab"]:
+    typed = jax.random.wrap_key_data(key, impl="threefry2x32")
+    return jax.vmap(
+        lambda position: jax.random.gumbel(jax.random.fold_in(typed, position), (vocab,), "float32")
+    )(positions)
+
+
+def choose(
+    logits: Logits,
+    sampling: Sampling,
+    tree: Tree,
+    tokens: Int[Array, " capacity"],
+    prompt_length: Int[Array, ""],
+    root_position: Int[Array, ""],
+) -> Int[Array, " nodes"]:
+    """The token that follows each node of one row's tree; -1 where the logits allow none."""
+    stages = sampling.stages
+    usable = jnp.isfinite(logits.max(-1))
+    if stages.penalties:
+        logits = _penalise(logits, sampling, tree, tokens, prompt_length, root_position)
+    if stages.noise:
+        sampled = sampling.temperature > 0
+        # Shifted first, so that a tiny temperature overflows only downwards.
+        shifted = logits - logits.max(-1, keepdims=True)
+        scaled = shifted / jnp.where(sampled, jnp.maximum(sampling.temperature, 1e-30), 1)
+        if stages.top_k:
+            kept = _best_until(scaled, jnp.ones_like(scaled), sampling.top_k)
+            scaled = jnp.where(kept | (sampling.top_k == 0), scaled, -jnp.inf)
+        if stages.top_p:
+            kept = _best_until(scaled, jax.nn.softmax(scaled), sampling.top_p)
+            scaled = jnp.where(kept | (sampling.top_p >= 1), scaled, -jnp.inf)
+        positions = root_position + 1 - prompt_length + jnp.arange(tree.max_depth + 1)
+        noise = gumbel_noise(sampling.key, positions, logits.shape[-1])[tree.depth]
+        logits = jnp.where(sampled, scaled + noise, logits)
+    return jnp.where(usable, jnp.argmax(logits, axis=-1), -1)
+
+
+def _penalise(
+    logits: Logits,
+    sampling: Sampling,
+    tree: Tree,
+    tokens: Int[Array, " capacity"],
+    prompt_length: Int[Array, ""],
+    root_position: Int[Array, ""],
+) -> Logits:
+    """As in vLLM. A node's ancestors count as part of its answer; its siblings do not."""
+    positions = jnp.arange(len(tokens))
+
+    def counts(ids: Array, counted: Array) -> Array:
+        return jnp.zeros(logits.shape[-1]).at[ids].add(counted)
+
+    in_prompt = counts(tokens, positions < prompt_length)
+    committed = counts(tokens, (positions >= prompt_length) & (positions <= root_position))
+    drafted = jax.vmap(counts, (None, 0))(tree.token, tree.ancestors() & (tree.depth > 0))
+    in_answer = committed + drafted
+    repetition = jnp.where(in_prompt + in_answer > 0, sampling.repetition_penalty, 1)
+    logits = jnp.where(logits > 0, logits / repetition, logits * repetition)
+    return (
+        logits
+        - sampling.frequency_penalty * in_answer
+        - sampling.presence_penalty * (in_answer > 0)
+    )
+
+
+def _best_until(scores: Logits, weights: Logits, goal: Array) -> Bool[Array, "nodes vocab"]:
+    """The fewest best tokens whose weights sum to `goal`, and any that tie with the last.
+
+    Finds the cut-off a bit at a time, which costs far less than sorting the vocabulary. Scores
+    are at most 0, so the bits of their magnitudes order them.
+    """
+    rank = lax.bitcast_convert_type(jnp.abs(scores), jnp.int32)
+
+    def refine(step: Array, cut: Array) -> Array:
+        trial = cut | (1 << (30 - step))
+        short = jnp.where(rank < trial, weights, 0).sum(-1, keepdims=True) < goal
+        return jnp.where(short, trial, cut)
+
+    return rank <= lax.fori_loop(0, 31, refine, jnp.zeros_like(rank[:, :1]))

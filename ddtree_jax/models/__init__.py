@@ -1,0 +1,1 @@
+"""Targets and drafters: their layers, caches and checkpoints."""

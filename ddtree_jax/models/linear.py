@@ -1,0 +1,61 @@
+"""The one helper for products with a weight."""
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from ddtree_jax.models.mesh import on_cpu
+from ddtree_jax.models.weights import Scope
+
+_FEW_TOKENS = 64
+
+
+class Linear(struct.PyTreeNode):
+    """`x @ weight.T + bias`, summed in float32."""
+
+    weight: Float[Array, "outputs inputs"]
+    bias: Float[Array, " outputs"] | None = None
+    cpu: bool = struct.field(pytree_node=False, default=False)
+
+    @classmethod
+    def declare(
+        cls, scope: Scope, outputs: int, inputs: int, split: int | None = None, bias: bool = False
+    ) -> "Linear":
+        bias_split = 0 if split == 0 else None
+        return cls(
+            weight=scope.tensor("weight", outputs, inputs, split=split),
+            bias=scope.tensor("bias", outputs, split=bias_split, fill=0.0) if bias else None,
+            cpu=on_cpu(scope.mesh),
+        )
+
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[0]
+
+    def take(self, outputs: Int[Array, " kept"]) -> "Linear":
+        """The same map, for only some of its outputs."""
+        taken: Linear = jax.tree.map(lambda x: x[outputs], self)
+        return taken
+
+    def __call__(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens outputs"]:
+        return self.in_float32(x).astype(x.dtype)
+
+    def in_float32(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens outputs"]:
+        weight = self.weight.astype(x.dtype)
+        flat = x.reshape(-1, x.shape[-1])
+        if self.cpu and len(flat) <= _FEW_TOKENS:
+            # XLA's CPU product repacks its right operand on every call, so the small operand goes
+            # there. The barriers keep the compiler from folding the transposes back in.
+            columns = lax.optimization_barrier(flat.T)
+            product = lax.optimization_barrier(_dot(weight, columns)).T
+        else:
+            product = _dot(flat, weight.T)
+        product = product.reshape(*x.shape[:-1], -1)
+        return product if self.bias is None else product + self.bias
+
+
+def _dot(left: Array, right: Array) -> Array:
+    # Without a precision, a float32 product on an NVIDIA GPU is TF32.
+    return jnp.dot(left, right, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32)

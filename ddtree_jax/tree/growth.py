@@ -1,0 +1,99 @@
+"""The best paths under a scoring rule, found a depth at a time and without a heap.
+
+No child outscores its parent. So each of the `budget` best paths is among the `budget` best of
+its depth, and keeping that many at every depth loses nothing.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from ddtree_jax.tree.record import Tree
+
+
+class Frontier(NamedTuple):
+    """The paths kept at one depth, best first."""
+
+    tokens: Int[Array, "paths depth_plus_1"]  # from the root down
+    log_prob: Float[Array, " paths"]
+
+
+Children = Callable[[int, Frontier], tuple[Array, Array]]
+"""Given a depth and the paths that end there, the tokens that may follow and their
+log-probabilities: both `[paths, width]`, or both `[width]` and best first if the same for all.
+"""
+
+
+def _pairs(paths: int, width: int, keep: int, shared: bool) -> tuple[np.ndarray, ...]:
+    """Indices of the (path, child) pairs that can be among the best `keep`."""
+    rank = np.outer(np.arange(1, paths + 1), np.arange(1, width + 1))
+    # With shared children, `i * j` pairs are at least as good as the i-th path's j-th child.
+    return np.nonzero(rank <= keep if shared else rank)
+
+
+def _deepen(
+    frontier: Frontier, tokens: Array, log_probs: Array, keep: int
+) -> tuple[Frontier, Int[Array, " paths"]]:
+    """The next frontier, and where in this one each of its paths comes from."""
+    shared = tokens.ndim == 1
+    path, child = _pairs(len(frontier.log_prob), tokens.shape[-1], keep, shared)
+    pair = child if shared else (path, child)
+    # Whatever the rule returns, no child may sort before its parent: not NaN, nor 0.0 after -0.0.
+    step = jnp.where(log_probs >= 0, 0.0, jnp.where(jnp.isnan(log_probs), -jnp.inf, log_probs))
+    log_prob, best = lax.top_k(frontier.log_prob[path] + step[pair], min(keep, len(path)))
+    source = jnp.asarray(path, jnp.int32)[best]
+    paths = jnp.column_stack([frontier.tokens[source], tokens[pair][best]])
+    return Frontier(paths, log_prob), source
+
+
+def grow(
+    root: Int[Array, ""], children: Children, *, budget: int, depth: int, beam: int | None = None
+) -> Tree:
+    """The `budget` most probable paths, in descending score, shallower first among equals.
+
+    Every prefix of the result is the best tree of its size. If fewer than `budget` paths are
+    possible, the rest of the nodes are padding.
+
+    Args:
+        root: The token of node 0.
+        children: The scoring rule.
+        budget: Draft nodes, not counting the root.
+        depth: The longest path allowed.
+        beam: Keeps at most this many paths at each depth, and so gives up exactness.
+    """
+    depth = min(depth, budget)
+    if depth == 0:
+        return Tree.root_only(root)
+
+    frontier = Frontier(root[None, None], jnp.zeros(1, jnp.float32))
+    levels = [(root[None], jnp.zeros(1, jnp.int32), jnp.zeros(1, jnp.int32), frontier.log_prob)]
+    offset = 0  # of the frontier, in the concatenation of all levels
+    for level in range(depth):
+        # A node at depth `level + 1` shares the budget with its ancestors.
+        keep = min(beam or budget, budget - level)
+        paths = len(frontier.log_prob)
+        frontier, source = _deepen(frontier, *children(level, frontier), keep)
+        depths = jnp.full_like(source, level + 1)
+        levels.append((frontier.tokens[:, -1], offset + source, depths, frontier.log_prob))
+        offset += paths
+
+    token, parent, depths, log_prob = map(jnp.concatenate, zip(*levels, strict=True))
+    padding = max(0, budget + 1 - len(token))
+    log_prob, chosen = lax.top_k(
+        jnp.pad(log_prob, (0, padding), constant_values=-jnp.inf), budget + 1
+    )
+    valid = log_prob > -jnp.inf
+    chosen = jnp.where(valid, chosen, 0)
+    new_parent = jnp.argmax(parent[chosen][:, None] == chosen, axis=1)
+    return Tree(
+        token=token[chosen],
+        parent=new_parent.at[0].set(-1),
+        depth=jnp.where(valid, depths[chosen], 1),
+        log_prob=log_prob,
+        valid=valid,
+        max_depth=depth,
+    )
