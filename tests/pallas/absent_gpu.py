@@ -2,11 +2,13 @@
 
     python -m tests.pallas.absent_gpu CARD KERNEL SHAPE...
 
-prints one line of JSON for each shape, a JSON list of a dtype and the fields of `Shape`.
+prints one line of JSON for each shape, a JSON list of a dtype and the fields of `Shape`. The word
+`loop` in place of a shape lowers the whole decode loop instead.
 """
 
 import contextlib
 import ctypes
+import functools
 import json
 import os
 import re
@@ -17,8 +19,16 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import topologies
 
+import ddtree_jax as dd
+from ddtree_jax.decode.loop import run
+from ddtree_jax.decode.state import new_state
+from ddtree_jax.models.drafter import Drafter
+from ddtree_jax.models.families import declare_target
+from ddtree_jax.models.mesh import DATA, MODEL
+from ddtree_jax.models.weights import Scope, abstract
 from ddtree_jax.pallas import KeyValues, TreeMask, cards, tree_attention
 from ddtree_jax.pallas.tiling import Shape
+from tests.pallas.conditions import QWEN3
 
 
 def absent_device(card):
@@ -106,9 +116,34 @@ def compile_kernel(device, kernel, dtype, shape):
     }
 
 
+def lower_decode_loop(device, kernel):
+    mesh = jax.sharding.Mesh([[device]], (DATA, MODEL))
+    loaded = dd.load_target(QWEN3 / "target", dtype="bfloat16")
+    loaded_drafter = dd.load_drafter(QWEN3 / "drafter", loaded)
+    state = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(mesh, jax.P())),
+        new_state(loaded, loaded_drafter, [[1, 2, 3]]),
+    )
+    skeletons = (
+        declare_target(json.loads((QWEN3 / "target/config.json").read_text()), Scope(mesh)),
+        Drafter.declare(loaded_drafter.config, Scope(mesh)),
+    )
+    target, drafter = abstract(skeletons, mesh, jnp.bfloat16)
+    loop = jax.jit(functools.partial(run, shape=dd.BestFirst(budget=15)))
+    with tempfile.TemporaryFile() as file, output_to(file), jax.default_device(device):
+        text = loop.lower(target.replace(attention=kernel), drafter, state).as_text()
+    calls = re.findall(r'custom_call @"?([\w.]+)', text)
+    return {"custom_calls": calls, "named": f"tree_attention_{kernel}" in text}
+
+
 if __name__ == "__main__":
     os.environ.update({f"MOSAIC_GPU_DUMP_{name}": "1" for name in ("PTX", "PTXAS", "RESOURCES")})
     card_name, kernel, *shapes = sys.argv[1:]
     device = absent_device(getattr(cards, card_name))
-    for dtype, *sizes in map(json.loads, shapes):
-        print(json.dumps(compile_kernel(device, kernel, dtype, Shape(*sizes))), flush=True)
+    for shape in shapes:
+        if shape == "loop":
+            report = lower_decode_loop(device, kernel)
+        else:
+            dtype, *sizes = json.loads(shape)
+            report = compile_kernel(device, kernel, dtype, Shape(*sizes))
+        print(json.dumps(report), flush=True)

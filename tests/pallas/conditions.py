@@ -2,12 +2,14 @@
 
 import importlib.util
 import os
+from pathlib import Path
 
 import jax
 import pytest
 
 from ddtree_jax.pallas.cards import KERNELS, current_card
 
+QWEN3 = Path(__file__).parents[1] / "fixtures/qwen3"
 CARD = current_card()
 HAS_KERNELS = jax.__version_info__ >= (0, 11, 2)
 

@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from ddtree_jax.pallas import KeyValues, TreeMask
-from tests.pallas.conditions import CARD
 
 TOLERANCE = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2.5e-2}
 
@@ -104,14 +103,14 @@ def assert_solves(attend, problem):
     )
 
 
-def run_watching_for_races(*operands, **options):
-    """jax 0.11.2 only records a race, in a private module; later versions raise."""
+def interpret_watching_for_races(kernel, tiling, operands):
+    """For the worker. jax 0.11.2 only records a race, in a private module; later versions raise."""
     from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call as interpreter
 
-    from ddtree_jax.pallas.launch import run_kernel
+    from ddtree_jax.pallas.launch import interpret
 
     interpreter.reset_gpu_interpret_mode_state()
-    output = np.asarray(run_kernel(*operands, detect_races=True, **options))
-    if CARD is None and interpreter.get_races().races_found:
+    output = interpret(kernel, tiling, operands, detect_races=True)
+    if interpreter.get_races().races_found:
         raise RuntimeError("RACE DETECTED")
     return output

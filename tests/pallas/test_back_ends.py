@@ -10,10 +10,17 @@ import numpy as np
 import pytest
 
 from ddtree_jax.pallas import tree_attention
+from ddtree_jax.pallas.cards import interpreted_card
 from ddtree_jax.pallas.prefill import library_attention
-from ddtree_jax.pallas.tiling import Shape
+from ddtree_jax.pallas.tiling import Shape, choose_tiling
+from ddtree_jax.pallas.worker import call_in_worker
 from tests.pallas.conditions import CARD, needs_kernel, slow_without_gpu
-from tests.pallas.problems import assert_solves, brute_force, make_problem, run_watching_for_races
+from tests.pallas.problems import (
+    assert_solves,
+    brute_force,
+    interpret_watching_for_races,
+    make_problem,
+)
 
 WIDEST = "float16" if CARD else "float32"
 SMALL_TREE = Shape(rows=3, heads=3, kv_heads=1, nodes=7, capacity=256, head_size=64)
@@ -73,8 +80,13 @@ class Suite:
 
 
 class KernelSuite(Suite):
-    def attend(self, *operands):
-        return run_watching_for_races(*operands, kernel=self.kernel)
+    def attend(self, query, own, context, mask):
+        if CARD:
+            return tree_attention(query, own, context, mask, implementation=self.kernel)
+        shape = Shape.of(query, context, mask)
+        tiling = choose_tiling(self.kernel, shape, interpreted_card(self.kernel))
+        operands = (query, own, context, mask)
+        return call_in_worker(interpret_watching_for_races, self.kernel, tiling, operands)
 
     def test_blocks_behind_the_window_are_not_read(self):
         problem = make_problem(PLAIN_STEP, WIDEST, 512 + 199)

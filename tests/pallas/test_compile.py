@@ -76,6 +76,15 @@ def test_each_kernel_compiles_to_a_cubin_that_fits(card, names):
         assert report["temporary_bytes"] < keys_bytes, "the cache was copied"
 
 
+@needs_compiler
+@pytest.mark.parametrize("card", ["B200", pytest.param("RTX_PRO_6000", marks=slow_without_gpu)])
+def test_the_decode_loop_holds_the_kernel_and_never_calls_the_host(card):
+    [report] = run_absent(card, BUILDS[card][0], "loop")
+    assert report["named"]
+    assert sum("mosaic_gpu" in call for call in report["custom_calls"]) >= 2  # Target and drafter.
+    assert not [call for call in report["custom_calls"] if "callback" in call]
+
+
 @needs_kernels
 def test_a_sum_and_a_left_operand_keep_their_elements_in_the_same_registers():
     """The premise of sm120's renaming, which the interpreter skips and any compiler accepts."""

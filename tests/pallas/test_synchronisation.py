@@ -8,8 +8,9 @@ import jax
 import pytest
 
 from ddtree_jax.pallas.tiling import Shape, Tiling
+from ddtree_jax.pallas.worker import call_in_worker
 from tests.pallas.conditions import needs_kernels, needs_no_gpu, slow_without_gpu
-from tests.pallas.problems import assert_solves, make_problem, run_watching_for_races
+from tests.pallas.problems import assert_solves, interpret_watching_for_races, make_problem
 
 pytestmark = [needs_kernels, needs_no_gpu]
 
@@ -25,7 +26,7 @@ WAITS = {
 QUICK = {"sm100": ["sm100:scored", "sm100:added"], "sm120": ["pipeline:values freed"]}
 
 
-def attend_without(monkeypatch, kernel, dropped):
+def attend_without(kernel, dropped):
     """Three steps through two stages, the last one ragged. Returns the file of each wait."""
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -38,20 +39,23 @@ def attend_without(monkeypatch, kernel, dropped):
             wait(barrier)
         files.append(Path(inspect.currentframe().f_back.f_code.co_filename).stem)
 
-    monkeypatch.setattr(plgpu, "barrier_wait", wait_unless_dropped)
     tiling = Tiling(128 if kernel == "sm100" else 64, 1, 64, 64, stages=2, splits=1)
     # A function of its own, so that jit neither finds nor keeps a trace.
     afresh = functools.partial(launch.kernel_attention)
-    static = ("architecture", "tiling", "interpret")
-    monkeypatch.setattr(launch, "_kernel", jax.jit(afresh, static_argnames=static))
-    attend = functools.partial(run_watching_for_races, kernel=kernel, tiling=tiling)
-    assert_solves(attend, make_problem(Shape(1, 1, 1, 3, 128, 64), "float32", 100))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plgpu, "barrier_wait", wait_unless_dropped)
+        static = ("architecture", "tiling", "interpret")
+        patch.setattr(launch, "_kernel", jax.jit(afresh, static_argnames=static))
+        problem = make_problem(Shape(1, 1, 1, 3, 128, 64), "float32", 100)
+        assert_solves(
+            lambda *operands: interpret_watching_for_races(kernel, tiling, operands), problem
+        )
     return files
 
 
 @pytest.mark.parametrize("kernel", WAITS)
-def test_the_list_of_waits_is_whole_and_with_all_of_them_there_is_no_race(monkeypatch, kernel):
-    assert attend_without(monkeypatch, kernel, None) == [w.split(":")[0] for w in WAITS[kernel]]
+def test_the_list_of_waits_is_whole_and_with_all_of_them_there_is_no_race(kernel):
+    assert call_in_worker(attend_without, kernel, None) == [w.split(":")[0] for w in WAITS[kernel]]
 
 
 @pytest.mark.parametrize(
@@ -62,6 +66,6 @@ def test_the_list_of_waits_is_whole_and_with_all_of_them_there_is_no_race(monkey
         for wait in waits
     ],
 )
-def test_a_missing_wait_is_noticed(monkeypatch, kernel, wait):
-    with pytest.raises(Exception, match=r"RACE DETECTED|(?i:barrier.*phase|phase.*barrier)"):
-        attend_without(monkeypatch, kernel, WAITS[kernel].index(wait))
+def test_a_missing_wait_is_noticed(kernel, wait):
+    with pytest.raises(RuntimeError, match=r"RACE DETECTED|(?i:barrier.*phase|phase.*barrier)"):
+        call_in_worker(attend_without, kernel, WAITS[kernel].index(wait))

@@ -1,0 +1,72 @@
+"""A second process, for the Pallas interpreter.
+
+Each interpreted warpgroup blocks one of XLA's threads while it waits at a barrier. XLA starts one
+thread for each core, so on a small machine the caller's own process would deadlock. The
+interpreter's state is also global, and the devices of a mesh would trample it.
+"""
+
+import atexit
+import functools
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+_XLA_THREADS = 8
+_LOCK = threading.Lock()
+
+
+def call_in_worker(function: Callable[..., Any], *arguments: Any) -> Any:
+    """One call at a time. The function must be importable, and its result made of host values."""
+    with _LOCK:
+        worker = _worker()
+        try:
+            pickle.dump((function, arguments), worker.stdin)
+            worker.stdin.flush()
+            result, failure = pickle.load(worker.stdout)
+        except BaseException:  # Interrupted, or it died: either way the pipes are out of step.
+            _worker.cache_clear()
+            worker.kill()
+            raise
+    if failure:
+        raise RuntimeError(f"the Pallas interpreter failed:\n{failure}")
+    return result
+
+
+@functools.cache
+def _worker() -> Any:
+    settings = {
+        "JAX_PLATFORMS": "cpu",
+        "PJRT_NPROC": str(_XLA_THREADS),
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+    worker = subprocess.Popen(
+        [sys.executable, "-c", f"import {__name__} as worker; worker._serve()"],
+        env=os.environ | settings,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        start_new_session=True,  # Ctrl-C is the caller's to handle.
+    )
+    atexit.register(lambda: (worker.kill(), worker.wait()))
+    return worker
+
+
+def _serve() -> None:
+    """Until the caller closes the pipe, as it does by ending."""
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # Whatever is printed must not be taken for a reply.
+    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+        function, arguments = pickle.load(sys.stdin.buffer)
+        # A failed kernel leaves its error in the thread, for the next one to trip over.
+        with ThreadPoolExecutor(1) as pool:
+            call = pool.submit(function, *arguments)
+        if error := call.exception():
+            pickle.dump((None, "".join(traceback.format_exception(error))), replies)
+        else:
+            pickle.dump((call.result(), None), replies)
+        replies.flush()

@@ -1,0 +1,41 @@
+"""Real decoding through each kernel."""
+
+import json
+
+import pytest
+
+import ddtree_jax as dd
+from tests.pallas.conditions import CARD, EACH_KERNEL, QWEN3, slow_without_gpu
+
+pytestmark = pytest.mark.parametrize("kernel", EACH_KERNEL)
+DTYPE = "bfloat16" if CARD else "float32"
+
+
+def test_the_first_rounds_of_a_conformance_case(kernel):
+    """`predicted` depends on the drafter's attention, and on the target's through its features."""
+    target = dd.load_target(QWEN3 / "target", dtype=DTYPE)
+    drafter = dd.load_drafter(QWEN3 / "drafter", target)
+    prompt = json.loads((QWEN3 / "prompts.jsonl").read_text().splitlines()[0])["input_ids"]
+    expected = json.loads((QWEN3 / "expected.json").read_text())["rows"][0]
+    tree = dd.BestFirst(budget=63)
+    [reply] = dd.generate(target, drafter, [prompt], tree=tree, attention=kernel, max_new_tokens=5)
+    assert reply.attention == kernel
+    assert list(reply.token_ids) == expected["token_ids"][:5]
+    assert list(reply.rounds) == expected["rounds"]["tree:63"][:2]
+    wanted = expected["predicted"]["tree:63"][:2]
+    assert list(reply.predicted) == pytest.approx(wanted, abs=2e-3 if DTYPE == "float32" else 0.1)
+
+
+@pytest.mark.hub
+@slow_without_gpu
+def test_smollm2_decodes_as_with_xla(kernel):
+    try:
+        target = dd.load_target(dtype=DTYPE)
+    except dd.InputError as unreachable:
+        pytest.skip(str(unreachable))
+    prompts = ["What is the capital of France?"]
+    [ours], [theirs] = (
+        dd.generate(target, None, prompts, attention=name, max_new_tokens=3)
+        for name in (kernel, "xla")
+    )
+    assert (ours.attention, ours.token_ids) == (kernel, theirs.token_ids)
