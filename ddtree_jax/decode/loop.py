@@ -90,7 +90,12 @@ def _prefill_chunk(target: Target, drafter: Drafter | None, state: State, size: 
     last = Path(jnp.maximum(count - 1, 0)[:, None], count, start)
     tree = jax.vmap(Tree.root_only)(last.gather(tokens)[:, 0])
     length = start + count - ended
-    first = choose_tokens(target, state, tree, last.gather(passed.outputs[-1]), length)
+    first = lax.cond(
+        ended.any(),
+        lambda hidden: choose_tokens(target, state, tree, hidden, length),
+        lambda _: jnp.zeros_like(tree.token),
+        last.gather(passed.outputs[-1]),
+    )
     return state.replace(
         sequences=append(sequences.replace(length=length), first, ended.astype(jnp.int32))
     )

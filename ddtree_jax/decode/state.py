@@ -153,7 +153,7 @@ def _allocate(
         sampling,
         cache=target.empty_cache(rows, capacity),
         context=drafter.empty_context(rows, capacity, target.dtype) if drafter else (),
-        features=jnp.zeros(features, jnp.bfloat16) if kept_layers else None,
+        features=jnp.zeros(features, target.dtype) if kept_layers else None,
         kept_layers=kept_layers,
     )
     return place(target, state)

@@ -1,0 +1,25 @@
+"""Training a drafter: `train` does all of it, and `train_step` is one pure step."""
+
+from ddtree_jax.training.batches import Batch, pack_rows
+from ddtree_jax.training.corpus import Document
+from ddtree_jax.training.loop import train
+from ddtree_jax.training.losses import Decayed, DPace, Scores
+from ddtree_jax.training.recipe import Recipe, read_recipe
+from ddtree_jax.training.setup import new_drafter
+from ddtree_jax.training.step import Objective, TrainState, train_step
+
+__all__ = [
+    "Batch",
+    "DPace",
+    "Decayed",
+    "Document",
+    "Objective",
+    "Recipe",
+    "Scores",
+    "TrainState",
+    "new_drafter",
+    "pack_rows",
+    "read_recipe",
+    "train",
+    "train_step",
+]

@@ -1,0 +1,130 @@
+"""Rows of packed documents with their anchors. A batch is a function of the seed and the step."""
+
+import bisect
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from ddtree_jax.training.corpus import Corpus, Document, anchor_positions
+from ddtree_jax.training.features import FeatureCache
+from ddtree_jax.training.recipe import BatchRecipe
+
+
+class Batch(NamedTuple):
+    """The input of one step.
+
+    Attributes:
+        starts: The slot at which each token's document begins. Padding is a document of its own.
+        anchors: The slots of the blocks' roots, padded with -1.
+        features: The drafter's layers and then the last; if None, the step runs the target.
+        vocabulary: The token ids that the softmax is taken over; all if None.
+    """
+
+    tokens: Int[Array | np.ndarray, "rows length"]
+    is_answer: Bool[Array | np.ndarray, "rows length"]
+    starts: Int[Array | np.ndarray, "rows length"]
+    anchors: Int[Array | np.ndarray, "rows blocks"]
+    features: Float[Array | np.ndarray, "rows length layers hidden"] | None = None
+    vocabulary: Int[Array | np.ndarray, " kept"] | None = None
+
+
+def pack_rows(
+    rows: Sequence[Sequence[Document]], length: int, anchors: int, random: np.random.Generator
+) -> Batch:
+    """Lays each row's documents end to end, cut at `length`, and draws up to `anchors` roots."""
+    batch = Batch(
+        tokens=np.zeros((len(rows), length), np.int32),
+        is_answer=np.zeros((len(rows), length), bool),
+        starts=np.zeros((len(rows), length), np.int32),
+        anchors=np.full((len(rows), anchors), -1, np.int32),
+    )
+    tokens, is_answer, starts, drawn = map(np.asarray, batch[:4])
+    for row, documents in enumerate(rows):
+        start, candidates = 0, []
+        for document in documents:
+            size = min(len(document.tokens), length - start)
+            tokens[row, start : start + size] = document.tokens[:size]
+            is_answer[row, start : start + size] = document.is_answer[:size]
+            candidates += (start + anchor_positions(document.is_answer[:size])).tolist()
+            start += size
+            starts[row, start:] = start
+        chosen = np.sort(random.permutation(candidates)[:anchors])
+        drawn[row, : len(chosen)] = chosen
+    return batch
+
+
+class Batches:
+    """Each epoch shuffles the documents and packs them afresh.
+
+    Args:
+        documents: Those of the corpus to train on.
+        vocabulary: How many token ids a step's softmax keeps; all if None.
+    """
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        documents: np.ndarray,
+        cache: FeatureCache | None,
+        recipe: BatchRecipe,
+        vocabulary: int | None,
+        seed: int,
+    ) -> None:
+        self._corpus, self._documents, self._cache = corpus, documents, cache
+        self._recipe, self._vocabulary, self._seed = recipe, vocabulary, seed
+        self._epoch = functools.lru_cache(2)(self._pack_epoch)
+        self._first_rows = [0]  # of each epoch
+
+    def documents(self, step: int) -> list[list[int]]:
+        """For each row of a step, its documents' numbers in the corpus."""
+        count = self._recipe.rows * self._recipe.accumulate
+        return [self._row(step * count + row) for row in range(count)]
+
+    def __getitem__(self, step: int) -> Batch:
+        rows = self.documents(step)
+        batch = self.assemble(
+            rows, self._recipe.anchors, np.random.default_rng([self._seed, 1, step])
+        )
+        if self._vocabulary is None or self._vocabulary >= len(self._corpus.counts):
+            return batch
+        # The batch's own tokens come first, so that copying a rare one is learnt too.
+        priority = self._corpus.counts.astype(np.float64)
+        priority[batch.tokens] += priority.max() + 1
+        kept = np.argsort(-priority, kind="stable")[: self._vocabulary]
+        return batch._replace(vocabulary=kept.astype(np.int32))
+
+    def assemble(
+        self, rows: Sequence[Sequence[int]], anchors: int, random: np.random.Generator
+    ) -> Batch:
+        length = self._recipe.row_length
+        batch = pack_rows([[self._corpus[d] for d in row] for row in rows], length, anchors, random)
+        if self._cache is None:
+            return batch
+        features = [
+            np.concatenate([self._cache.read(self._corpus, d) for d in row])[:length]
+            for row in rows
+        ]
+        padded = [np.pad(x, [(0, length - len(x)), (0, 0), (0, 0)]) for x in features]
+        return batch._replace(features=np.stack(padded))
+
+    def _row(self, number: int) -> list[int]:
+        while self._first_rows[-1] <= number:
+            epoch = len(self._first_rows) - 1
+            self._first_rows.append(self._first_rows[-1] + len(self._epoch(epoch)))
+        epoch = bisect.bisect_right(self._first_rows, number) - 1
+        return self._epoch(epoch)[number - self._first_rows[epoch]]
+
+    def _pack_epoch(self, epoch: int) -> list[list[int]]:
+        rows: list[list[int]] = []
+        room = 0
+        for document in np.random.default_rng([self._seed, 0, epoch]).permutation(self._documents):
+            size = self._corpus.length[document]
+            if size > room:
+                rows.append([])
+                room = self._recipe.row_length
+            rows[-1].append(int(document))
+            room -= size
+        return rows

@@ -1,0 +1,118 @@
+"""The documents that a drafter learns from, in shards of token ids.
+
+A shard is named by a digest of the rows that it was made from. So a killed run, a longer prompt
+file and another run all reuse the shards that exist.
+"""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError, safe_open
+
+from ddtree_jax.errors import InputError
+from ddtree_jax.files import write_atomically
+from ddtree_jax.models.target import Target
+
+CORPUS_VERSION = 1
+SHARD_DOCUMENTS = 64
+
+
+class Document(NamedTuple):
+    """Token ids, and which of them are an answer's. Only those are ever labels."""
+
+    tokens: np.ndarray
+    is_answer: np.ndarray
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def identity(target: Target) -> dict[str, str]:
+    """Tells targets apart by content, whatever their names, arithmetic and mesh."""
+    norms = [target.norm, *(layer.mlp_norm for layer in target.layers)]
+    samples = [*(norm.weight for norm in norms), target.embed(np.arange(16))]
+    rounded = [np.asarray(x).astype(jax.numpy.bfloat16).tobytes().hex() for x in samples]
+    backend = target.tokenizer.backend if target.tokenizer else None
+    return {
+        "target": digest(rounded),
+        "tokenizer": digest(backend and [backend.get_vocab(), backend.chat_template]),
+    }
+
+
+def shard_path(folder: Path, name: str) -> Path:
+    return folder / f"{name}.safetensors"
+
+
+def write_shard(folder: Path, name: str, documents: Sequence[Document]) -> None:
+    arrays = {
+        "tokens": np.concatenate([d.tokens for d in documents]).astype(np.int32),
+        "is_answer": np.concatenate([d.is_answer for d in documents]),
+        "lengths": np.array([len(d.tokens) for d in documents], np.int32),
+    }
+    write_atomically(shard_path(folder, name), safetensors.numpy.save(arrays))
+
+
+def read_part(path: Path, name: str, part: slice = slice(None)) -> np.ndarray:
+    """The file is closed again, so memory does not grow with what has been read."""
+    try:
+        with safe_open(path, "numpy") as file:
+            return np.array(file.get_slice(name)[part])
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"{path} is damaged ({error}); delete it, and it is made again") from error
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    """An index of some shards. The tokens stay on disk.
+
+    Attributes:
+        shard, offset, length: For each document, its shard and where in it the document lies.
+        first_anchor: For each document, its first token that can be a root; -1 if none can.
+        counts: How often each token id occurs.
+    """
+
+    folder: Path
+    shards: tuple[str, ...]
+    shard: np.ndarray
+    offset: np.ndarray
+    length: np.ndarray
+    first_anchor: np.ndarray
+    counts: np.ndarray
+
+    @classmethod
+    def open(cls, folder: Path, shards: Sequence[str], vocab_size: int) -> "Corpus":
+        index, counts = [], np.zeros(vocab_size, np.int64)
+        for number, name in enumerate(shards):
+            path = shard_path(folder, name)
+            lengths, is_answer = read_part(path, "lengths"), read_part(path, "is_answer")
+            counts += np.bincount(read_part(path, "tokens"), minlength=vocab_size)
+            for end, length in zip(lengths.cumsum(), lengths, strict=True):
+                anchors = anchor_positions(is_answer[end - length : end])
+                index.append((number, end - length, length, anchors[0] if len(anchors) else -1))
+        shard, offset, length, first_anchor = np.array(index, np.int64).T
+        return cls(folder, tuple(shards), shard, offset, length, first_anchor, counts)
+
+    def __len__(self) -> int:
+        return len(self.length)
+
+    def __getitem__(self, document: int) -> Document:
+        name, part = self.locate(document)
+        path = shard_path(self.folder, name)
+        return Document(read_part(path, "tokens", part), read_part(path, "is_answer", part))
+
+    def locate(self, document: int) -> tuple[str, slice]:
+        start = int(self.offset[document])
+        return self.shards[self.shard[document]], slice(start, start + int(self.length[document]))
+
+
+def anchor_positions(is_answer: np.ndarray) -> np.ndarray:
+    """A root is a token of an answer, and not its last."""
+    return np.flatnonzero(is_answer[:-1] & is_answer[1:])

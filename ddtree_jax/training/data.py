@@ -1,0 +1,87 @@
+"""A run's data: the corpus, its split, and batches on the devices."""
+
+import collections
+import concurrent.futures
+import dataclasses
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from ddtree_jax.errors import InputError
+from ddtree_jax.models.drafter_config import DrafterConfig
+from ddtree_jax.models.mesh import DATA, replicate, sharding
+from ddtree_jax.models.target import Target
+from ddtree_jax.progress import log
+from ddtree_jax.training.answering import Source, build_corpus
+from ddtree_jax.training.batches import Batch, Batches
+from ddtree_jax.training.corpus import Corpus
+from ddtree_jax.training.features import FeatureCache, training_layers
+from ddtree_jax.training.recipe import Recipe
+
+
+@dataclasses.dataclass(frozen=True)
+class Data:
+    batches: Batches
+    held_out: np.ndarray
+    mesh: Mesh
+
+    def from_step(self, first: int, last: int) -> Iterator[Batch]:
+        """The next batches are read while the caller works on this one."""
+        with concurrent.futures.ThreadPoolExecutor(1) as reader:
+            ahead: collections.deque[Any] = collections.deque()
+            for step in range(first, last + 2):
+                if step < last:
+                    ahead.append(reader.submit(self.batches.__getitem__, step))
+                if step >= first + 2:
+                    yield self.place(ahead.popleft().result())
+
+    def place(self, batch: Batch) -> Batch:
+        """Splits the rows over the data axis."""
+        rows: Batch = jax.tree.map(
+            lambda x: jax.make_array_from_callback(
+                x.shape, sharding(self.mesh, x.shape, DATA), x.__getitem__
+            ),
+            batch._replace(vocabulary=None),
+        )
+        return rows._replace(vocabulary=replicate(batch.vocabulary, self.mesh))
+
+    def held_out_batches(self, anchors: int) -> Iterator[Batch]:
+        for document in self.held_out:
+            yield self.batches.assemble([[document]], anchors, np.random.default_rng(0))
+
+
+def prepare_data(
+    target: Target, config: DrafterConfig, recipe: Recipe, sources: Sequence[Source], run: Path
+) -> Data:
+    settings, cache = recipe.corpus, None
+    if settings.cache_features:
+        layers = training_layers(config.feature_layers, target.config.depth)
+        cache = FeatureCache.claim(
+            Path(settings.features_folder or run / "features"), target, layers
+        )
+    folder = Path(settings.folder or run / "corpus")
+    corpus = build_corpus(target, sources, folder, settings.batch_size, cache)
+    usable = _usable_documents(corpus, recipe.batch.row_length)
+    count = min(settings.held_out, len(usable) // 4)
+    # The same documents whatever the seed, so that runs can be compared.
+    held_out = usable[np.linspace(0, len(usable) - 1, count).astype(int)]
+    trained = np.setdiff1d(usable, held_out)
+    batches = Batches(corpus, trained, cache, recipe.batch, recipe.loss.vocabulary, recipe.seed)
+    return Data(batches, held_out, target.mesh)
+
+
+def _usable_documents(corpus: Corpus, row_length: int) -> np.ndarray:
+    usable = (corpus.first_anchor >= 0) & (corpus.first_anchor + 1 < row_length)
+    if not usable.any():
+        raise InputError(
+            "the corpus has nothing to learn from: no answer has two tokens; give other prompts"
+        )
+    if not usable.all():
+        log.warning("left out %d of %d rows: no answer of two tokens", (~usable).sum(), len(corpus))
+    if cut := (corpus.length > row_length).sum():
+        log.warning("%d of %d rows are cut to row_length = %d", cut, len(corpus), row_length)
+    return np.flatnonzero(usable)

@@ -1,0 +1,95 @@
+"""A trained drafter as a folder in z-lab's format, with a card that says how it was made."""
+
+import contextlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from ddtree_jax.errors import InputError
+from ddtree_jax.files.storage import read_json, replacing_folder, write_atomically
+from ddtree_jax.models.drafter import Drafter
+from ddtree_jax.models.drafter_config import parse_drafter_config
+from ddtree_jax.models.loading import save_drafter
+from ddtree_jax.models.mesh import make_mesh
+from ddtree_jax.training.recipe import Recipe, flatten
+from ddtree_jax.training.run_folder import Checkpoints, read_metrics, stored_recipe
+from ddtree_jax.training.setup import abstract_state, make_optimiser
+
+_CARD = """\
+---
+base_model: {target}
+tags: [dflash, speculative-decoding]
+---
+
+# DFlash drafter for {target}
+
+A {layers}-layer DFlash drafter (arXiv 2602.06036) of {parameters:.1f}M parameters, with a block of {block}.
+It borrows the target's embedding and head. `ddtree train` trained it for {step} steps.
+{acceptance}
+## Use
+
+```sh
+ddtree generate --target {target} --drafter DRAFTER "Hello"
+python -m sglang.launch_server --model-path {target} --speculative-algorithm DFLASH \\
+    --speculative-draft-model-path DRAFTER --speculative-num-draft-tokens {block}
+vllm serve {target} \\
+    --speculative-config '{{"method": "dflash", "model": "DRAFTER", "num_speculative_tokens": {drafts}}}'
+```
+
+## Recipe
+
+```toml
+{recipe}
+```
+"""
+# Paths on the trainer's machine mean nothing to the card's reader.
+_LOCAL_KEYS = ("prompts", "corpus.folder", "corpus.features_folder")
+
+
+def write_drafter(
+    folder: Path, drafter: Drafter, recipe: Recipe, record: Mapping[str, Any]
+) -> None:
+    """`record` is the line of the run's metrics for the drafter's step."""
+    acceptance = ""
+    if "tau_tree" in record:
+        acceptance = (
+            f"\nOn held-out answers it commits {record['tau_chain']:.2f} tokens a round as a chain, "
+            f"and {record['tau_tree']:.2f} as a tree of 15 nodes.\n"
+        )
+    settings = {k: v for k, v in flatten(recipe).items() if v is not None and k not in _LOCAL_KEYS}
+    card = _CARD.format(
+        target=recipe.target,
+        layers=len(drafter.layers),
+        parameters=sum(x.size for x in jax.tree.leaves(drafter)) / 1e6,
+        block=drafter.config.block_size,
+        drafts=drafter.config.block_size - 1,
+        step=record["step"],
+        acceptance=acceptance,
+        recipe="\n".join(f"{key} = {json.dumps(value)}" for key, value in settings.items()),
+    )
+    with replacing_folder(folder) as scratch:
+        save_drafter(drafter, scratch)
+        write_atomically(scratch / "README.md", card)
+
+
+def export(run: Path, output: Path, step: int | None = None) -> int:
+    """Writes the drafter of a run's checkpoint, by default the latest, and returns its step."""
+    recipe = stored_recipe(run)
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise InputError(f"{output} is not an empty folder; remove it, or choose another --output")
+    with contextlib.closing(Checkpoints(run)) as checkpoints:
+        if not checkpoints.steps:
+            raise InputError(f"{run} has no checkpoint yet; train for longer")
+        step = checkpoints.steps[-1] if step is None else step
+        if step not in checkpoints.steps:
+            kept = " or ".join(map(str, checkpoints.steps))
+            raise InputError(f"{run} has no checkpoint of step {step}; use {kept}")
+        config, mesh = parse_drafter_config(read_json(run / "drafter-config.json")), make_mesh()
+        optimiser = make_optimiser(recipe.optimiser, recipe.steps)
+        state = checkpoints.load(step, abstract_state(config, optimiser, mesh))
+    records = {record["step"]: record for record in read_metrics(run)}
+    write_drafter(output, state.drafter, recipe, records.get(step, {"step": step}))
+    return step

@@ -1,0 +1,100 @@
+"""The target's features of whole documents: computed in the step, or from a cache on disk."""
+
+import dataclasses
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+from jaxtyping import Array, Float, Int
+
+from ddtree_jax.decode.round import block_mask
+from ddtree_jax.errors import InputError
+from ddtree_jax.files.storage import claim_folder, write_atomically
+from ddtree_jax.models.target import Target
+from ddtree_jax.progress import log, progress
+from ddtree_jax.training.corpus import Corpus, identity, read_part, shard_path
+
+CACHE_VERSION = 1
+_LENGTH_STEP = 128
+
+
+def training_layers(feature_layers: Sequence[int], target_depth: int) -> tuple[int, ...]:
+    """The drafter's layers, then the last one, from which the target's own logits come."""
+    return (*feature_layers, target_depth - 1)
+
+
+def compute_features(
+    target: Target,
+    tokens: Int[Array, "rows length"],
+    starts: Int[Array, "rows length"],
+    layers: tuple[int, ...],
+) -> Float[Array, "rows length layers hidden"]:
+    """For packed rows, where `starts` gives the slot at which each token's document begins."""
+    slots = jnp.arange(tokens.shape[1])
+    visible = (slots <= slots[:, None]) & (slots >= starts[..., None])
+    mask = block_mask(jnp.zeros(len(tokens), jnp.int32), slots - starts, visible)
+    passed = target.replace(attention="xla")(tokens, target.empty_cache(len(tokens), 0), mask)
+    return passed.features(layers)
+
+
+_compute_features = jax.jit(compute_features, static_argnames="layers")
+
+
+@dataclasses.dataclass(frozen=True)
+class FeatureCache:
+    """For each shard of a corpus, a file of the same name with its features in bfloat16."""
+
+    folder: Path
+    layers: tuple[int, ...]
+
+    @classmethod
+    def claim(cls, folder: Path, target: Target, layers: tuple[int, ...]) -> "FeatureCache":
+        claim_folder(folder, "features", CACHE_VERSION, identity(target) | {"layers": layers})
+        return cls(folder, layers)
+
+    def announce(self, target: Target, tokens: int) -> None:
+        """Says how much is about to be written, and refuses what the disk cannot hold."""
+        size = tokens * len(self.layers) * target.config.hidden_size * 2 / 1e9
+        free = shutil.disk_usage(self.folder).free / 1e9
+        if size > free:
+            raise InputError(
+                f"the feature cache needs up to {size:.1f} GB, and {self.folder} has {free:.1f} GB "
+                "free; make room, or set cache_features = false"
+            )
+        log.info("Writing up to %.2f GB of features to %s", size, self.folder)
+
+    def write(self, shard: str, features: Sequence[np.ndarray]) -> None:
+        """Takes each document's features but its last token's, which nothing reads."""
+        padded = [np.pad(x.astype(jnp.bfloat16), [(0, 1), (0, 0), (0, 0)]) for x in features]
+        content = safetensors.numpy.save({"features": np.concatenate(padded)})
+        write_atomically(shard_path(self.folder, shard), content)
+
+    def read(self, corpus: Corpus, document: int) -> np.ndarray:
+        shard, part = corpus.locate(document)
+        return read_part(shard_path(self.folder, shard), "features", part)
+
+    def fill(self, target: Target, corpus: Corpus) -> None:
+        """Computes the shards that were not written along with the target's answers."""
+        missing = [
+            number
+            for number, name in enumerate(corpus.shards)
+            if not shard_path(self.folder, name).exists()
+        ]
+        if not missing:
+            return
+        self.announce(target, int(corpus.length[np.isin(corpus.shard, missing)].sum()))
+        with progress("Features", len(missing)) as show:
+            for done, number in enumerate(missing, 1):
+                documents = np.flatnonzero(corpus.shard == number)
+                features = [self._compute(target, corpus[index].tokens) for index in documents]
+                self.write(corpus.shards[number], features)
+                show(done, "shards")
+
+    def _compute(self, target: Target, tokens: np.ndarray) -> np.ndarray:
+        row = np.pad(tokens, (0, -len(tokens) % _LENGTH_STEP))[None]
+        features = _compute_features(target, row, np.zeros_like(row), self.layers)
+        return np.asarray(features)[0, : len(tokens) - 1].astype(jnp.bfloat16)

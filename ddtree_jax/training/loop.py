@@ -1,0 +1,201 @@
+"""From prompts to a drafter, in a run that can be stopped and started again."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from ddtree_jax.errors import InputError
+from ddtree_jax.files.prompts import read_prompts
+from ddtree_jax.files.storage import write_json
+from ddtree_jax.models.loading import load_target
+from ddtree_jax.models.mesh import sharding
+from ddtree_jax.models.target import Target
+from ddtree_jax.progress import log, progress
+from ddtree_jax.training import run_folder, setup
+from ddtree_jax.training.acceptance import acceptance_lengths
+from ddtree_jax.training.answering import read_sources
+from ddtree_jax.training.corpus import digest, identity
+from ddtree_jax.training.data import Data, prepare_data
+from ddtree_jax.training.export import write_drafter
+from ddtree_jax.training.losses import Loss
+from ddtree_jax.training.recipe import Recipe
+from ddtree_jax.training.step import Metrics, TrainState
+from ddtree_jax.tree import BestFirst, Chain
+
+MAX_SKIPPED_STEPS = 8
+
+_SHAPES = {"tau_chain": Chain(), "tau_tree": BestFirst(15)}
+
+
+def train(
+    recipe: Recipe,
+    output: str | os.PathLike[str],
+    *,
+    mesh: tuple[int, int] = (1, 1),
+    loss: Loss | None = None,
+) -> Path:
+    """Trains a drafter, or goes on from the last checkpoint in `output`.
+
+    Args:
+        recipe: From `read_recipe`.
+        output: The run's folder.
+        mesh: How many devices split the rows, and how many split the target.
+        loss: Replaces the recipe's.
+
+    Returns:
+        The folder of the drafter that did best on the held-out answers.
+    """
+    run = Path(output)
+    if not recipe.prompts:
+        raise InputError("there is nothing to train on; give --prompts FILE")
+    if recipe.batch.rows % max(mesh[0], 1):
+        raise InputError(
+            f"a data axis of {mesh[0]} does not divide batch.rows = {recipe.batch.rows}; change one"
+        )
+    rows = [row for path in recipe.prompts for row in read_prompts(path, recipe.field)]
+    log.debug("Loading %s", recipe.target)
+    target = load_target(recipe.target, mesh=mesh)
+    config = setup.drafter_config(target, recipe.drafter, recipe.corpus.thinking)
+    sources = read_sources(target, rows, recipe.corpus, recipe.batch.row_length)
+    optimiser = setup.make_optimiser(recipe.optimiser, recipe.steps)
+    objective = setup.make_objective(recipe, target)
+    objective = dataclasses.replace(objective, loss=loss or objective.loss)
+    abstract = setup.abstract_state(config, optimiser, target.mesh)
+
+    with run_folder.locked(run):
+        inputs = identity(target) | {"prompts": digest([row.prompt for row in rows])}
+        run_folder.claim_run(run, recipe, inputs)
+        write_json(run / "drafter-config.json", json.loads(config.text))
+        data = prepare_data(target, config, recipe, sources, run)
+        with contextlib.closing(run_folder.Checkpoints(run)) as checkpoints:
+            if done := max(checkpoints.steps, default=0):
+                log.info("Going on from step %d of %d", done, recipe.steps)
+                state = checkpoints.load(done, abstract)
+            else:
+                first = data.place(data.batches[0])
+                state = setup.first_state(target, config, recipe, optimiser, first)
+            step = setup.compiled_step(target, abstract, optimiser, objective)
+            _take_steps(target, state, step, data, recipe, run, checkpoints, done)
+    return run / "drafter"
+
+
+def _take_steps(
+    target: Target,
+    state: TrainState,
+    take_step: Callable[..., tuple[TrainState, Metrics]],
+    data: Data,
+    recipe: Recipe,
+    run: Path,
+    checkpoints: run_folder.Checkpoints,
+    done: int,
+) -> None:
+    history = run_folder.rewind_metrics(run, done)
+    best = max((record.get("tau_tree", 0.0) for record in history), default=0.0)
+    skipped, tau = 0, ""
+    log.debug("Compiling the step")
+    with _deferred_signals() as interrupted, progress("Training", recipe.steps, done) as show:
+        started = time.perf_counter()
+        for step, batch in enumerate(data.from_step(done, recipe.steps), done + 1):
+            state, metrics = take_step(target, state, batch)
+            metrics = jax.device_get(metrics)
+            record = _record(step, metrics, time.perf_counter() - started)
+            skipped = 0 if metrics.finite else skipped + 1
+            if skipped:
+                record["skipped_documents"] = _report_skip(data, step, skipped)
+
+            last = step == recipe.steps
+            if last or step % recipe.evaluate_every == 0:
+                record |= _evaluate(target, state, data, recipe)
+                if "tau_tree" in record:
+                    tau = f", tau {record['tau_chain']:.2f} chain, {record['tau_tree']:.2f} tree"
+                    log.info("Step %d%s", step, tau)
+                if record.get("tau_tree", 0.0) >= best:
+                    best = record.get("tau_tree", 0.0)
+                    _keep(target, state, recipe, run, record)
+            run_folder.append_metrics(run, record)
+            # The checkpoint comes last: whatever it makes a resumed run skip is already on disk.
+            stopping = interrupted()
+            if last or stopping or step % recipe.save_every == 0:
+                checkpoints.save(step, state)
+            if stopping and not last:
+                log.info("Saved step %d; run the same command to go on", step)
+                raise KeyboardInterrupt
+            show(step, f"loss {metrics.loss:.3f}, {record['tokens_per_second']:.0f} tokens/s{tau}")
+            started = time.perf_counter()
+
+
+def _record(step: int, metrics: Metrics, seconds: float) -> dict[str, Any]:
+    return {
+        "step": step,
+        "loss": float(metrics.loss) if metrics.finite else None,
+        "accuracy": [round(float(share), 4) for share in metrics.accuracy],
+        "gradient_norm": float(metrics.gradient_norm) if metrics.finite else None,
+        "tokens_per_second": round(int(metrics.labels) / seconds, 1),
+    }
+
+
+def _report_skip(data: Data, step: int, in_a_row: int) -> list[int]:
+    documents = sorted({d for row in data.batches.documents(step - 1) for d in row})
+    log.warning("skipped step %d, which is not finite; it holds documents %s", step, documents)
+    if in_a_row == MAX_SKIPPED_STEPS:
+        raise InputError(
+            f"{in_a_row} steps in a row were not finite, and changed no weight; train into a new "
+            'folder with a lower optimiser.learning_rate, or with optimiser.dtype = "float32"'
+        )
+    return documents
+
+
+def _evaluate(target: Target, state: TrainState, data: Data, recipe: Recipe) -> dict[str, float]:
+    if not len(data.held_out):
+        return {}
+    anchors = recipe.batch.row_length
+    if not recipe.corpus.keep_answers:
+        anchors = min(anchors, recipe.corpus.max_new_tokens)
+    drafter = jax.tree.map(lambda x: x.astype(target.dtype), state.drafter)
+    return acceptance_lengths(target, drafter, data.held_out_batches(anchors), _SHAPES)
+
+
+def _keep(
+    target: Target, state: TrainState, recipe: Recipe, run: Path, record: dict[str, Any]
+) -> None:
+    drafter = jax.device_put(state.drafter, sharding(target.mesh, ()))
+    if jax.process_index() == 0:
+        write_drafter(run / "drafter", drafter, recipe, record)
+
+
+@contextlib.contextmanager
+def _deferred_signals() -> Iterator[Callable[[], bool]]:
+    """Yields whether any process has had a Ctrl-C or SIGTERM. A second one acts at once."""
+    received = threading.Event()
+    in_charge = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if in_charge else ()
+
+    def restore() -> None:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+    def defer(*_: Any) -> None:
+        received.set()
+        restore()
+
+    def anywhere() -> bool:
+        if jax.process_count() == 1:
+            return received.is_set()
+        return bool(multihost_utils.process_allgather(np.array(received.is_set())).any())
+
+    handlers = {number: signal.signal(number, defer) for number in numbers}
+    try:
+        yield anywhere
+    finally:
+        restore()
