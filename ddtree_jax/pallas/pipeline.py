@@ -57,9 +57,11 @@ class Ring(NamedTuple):
         plgpu.barrier_wait(self.filled.at[stage])
         return self.blocks.at[stage]
 
-    def release(self, step: Array) -> None:
+    def release(self, step: Array, steps: Array) -> None:
         """Lets the loader overwrite the block. The caller's reads of it must have completed."""
-        plgpu.barrier_arrive(self.freed.at[self._stage(step)])
+        # Every completion must be awaited, and nobody waits for a stage after its last use.
+        reused = step + self.blocks.shape[0] < steps
+        pl.when(reused)(lambda: plgpu.barrier_arrive(self.freed.at[self._stage(step)]))
 
     def _stage(self, step: Array) -> Array:
         return lax.rem(step, self.blocks.shape[0])

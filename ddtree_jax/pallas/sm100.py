@@ -73,7 +73,7 @@ def _attend(work: Work, scratch: _Scratch) -> Softmax:
 
     def take_step(step: Array, softmax: Softmax) -> Softmax:
         plgpu.barrier_wait(scored)
-        work.keys.release(step)
+        work.keys.release(step, work.steps)
         scores = _read(scores_ref)
         start_scoring(step + 1)
         softmax, weights, decay = work.weigh(softmax, scores, step)
@@ -85,7 +85,7 @@ def _attend(work: Work, scratch: _Scratch) -> Softmax:
 
         @pl.when(step > 0)
         def _() -> None:
-            work.values.release(step - 1)
+            work.values.release(step - 1, work.steps)
             for chunk in _chunks(head_size, 32):
                 part = weighted_ref.at[:, chunk]
                 plgpu.async_store_tmem(part, _read(part) * across(decay, 32))

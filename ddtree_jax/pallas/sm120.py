@@ -53,13 +53,13 @@ def _attend(work: Work, _: None) -> Softmax:
         query = plgpu.load(work.tile, layout=_LEFT)
         scores = add_product(zeros(keys.shape[0]), query, keys.transpose((1, 0)))
         plgpu.commit_smem()  # Without the fence, TMA's next write could overtake these loads.
-        work.keys.release(step)
+        work.keys.release(step, work.steps)
 
         softmax, weights, decay = work.weigh(softmax, scores, step)
         left = weights.astype(dtype) if work.interpreted else _as_left_operand(weights, dtype)
         weighted = add_product(weighted * across(decay, head_size), left, work.values.acquire(step))
         plgpu.commit_smem()
-        work.values.release(step)
+        work.values.release(step, work.steps)
         return softmax, weighted
 
     start = (Softmax.empty(queries, _SUM), zeros(head_size))

@@ -111,13 +111,14 @@ class TestXla(Suite):
 class TestPrefill(Suite):
     """On a GPU, what prefill really uses. Elsewhere, what it hands to cuDNN goes to XLA."""
 
-    attend = staticmethod(
-        jax.jit(
-            functools.partial(tree_attention, implementation="prefill")
-            if CARD
-            else functools.partial(library_attention, library="xla")
-        )
-    )
+    @staticmethod
+    @jax.jit
+    def attend(query, own, context, mask):
+        if CARD:
+            return tree_attention(query, own, context, mask, implementation="prefill")
+        # On a CPU, older versions of `jax.nn.dot_product_attention` refuse float16.
+        wide = jax.tree.map(lambda x: x.astype("float32"), (query, own, context))
+        return library_attention(*wide, mask, library="xla").astype(query.dtype)
 
 
 @needs_kernel("sm100")

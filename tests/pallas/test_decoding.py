@@ -5,12 +5,19 @@ import json
 import pytest
 
 import ddtree_jax as dd
-from tests.pallas.conditions import CARD, EACH_KERNEL, QWEN3, slow_without_gpu
+from tests.pallas.conditions import CARD, EACH_KERNEL, QWEN3, needs_kernel, slow_without_gpu
 
-pytestmark = pytest.mark.parametrize("kernel", EACH_KERNEL)
 DTYPE = "bfloat16" if CARD else "float32"
 
 
+# The test of gpu_check.py runs the loop through sm120.
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        pytest.param("sm100", marks=needs_kernel("sm100")),
+        pytest.param("sm120", marks=[needs_kernel("sm120"), slow_without_gpu]),
+    ],
+)
 def test_the_first_rounds_of_a_conformance_case(kernel):
     """`predicted` depends on the drafter's attention, and on the target's through its features."""
     target = dd.load_target(QWEN3 / "target", dtype=DTYPE)
@@ -27,6 +34,7 @@ def test_the_first_rounds_of_a_conformance_case(kernel):
 
 
 @pytest.mark.hub
+@pytest.mark.parametrize("kernel", EACH_KERNEL)
 @slow_without_gpu
 def test_smollm2_decodes_as_with_xla(kernel):
     try:

@@ -1,0 +1,89 @@
+"""The shapes that gpu_check.py measures, and what each must cost at least.
+
+Run alone, it prints the table of calculated bytes and operations in docs/kernels.md.
+"""
+
+import json
+from typing import Any
+
+from ddtree_jax.pallas.cards import B200, RTX_PRO_6000
+from ddtree_jax.pallas.tiling import Shape, Tiling, ceil_div, choose_tiling
+
+DTYPE, _OPERAND_BYTES = "bfloat16", 2
+
+# Nodes, context and rows, with Qwen3-8B's heads. Most telling first, in case time runs out.
+_SIZES = [
+    (64, 8192, 1),
+    (1, 8192, 1),
+    (16, 8192, 1),
+    (256, 8192, 1),
+    (1024, 8192, 1),
+    (64, 1024, 1),
+    (64, 32_768, 1),
+    (64, 8192, 8),
+    (64, 8192, 32),
+    (1, 32_768, 32),
+]
+SHAPES = [Shape(rows, 32, 8, nodes, context, 128) for nodes, context, rows in _SIZES]
+TINY_SHAPES = [Shape(1, 2, 1, 5, 64, 64)]
+
+
+def emit(kind: str, shape: Shape | None = None, **fields: Any) -> None:
+    """Hands one record to gpu_check.py at once, so that a later crash does not lose it."""
+    sizes = {"nodes": shape.nodes, "context": shape.capacity, "rows": shape.rows} if shape else {}
+    print(json.dumps({"kind": kind, **sizes, **fields}), flush=True)
+
+
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0][:300]
+
+
+def least_bytes(shape: Shape) -> int:
+    """Every key, value, query and output, once. The whole capacity is live."""
+    vectors = 2 * shape.kv_heads * (shape.capacity + shape.nodes) + 2 * shape.heads * shape.nodes
+    return shape.rows * vectors * shape.head_size * _OPERAND_BYTES
+
+
+def least_operations(shape: Shape) -> int:
+    """Two products, for queries that see the context and themselves."""
+    return 4 * shape.rows * shape.heads * shape.nodes * (shape.capacity + 1) * shape.head_size
+
+
+def requested_bytes(shape: Shape, tiling: Tiling) -> int:
+    """At most, by the kernel and the merge, of L2 or of memory. Each tile reads every key."""
+    tiles = ceil_div(shape.queries, tiling.tile)
+    # Each split reads the queries and writes an output; a merge reads those and writes one more.
+    passes = 2 if tiling.splits == 1 else 3 * tiling.splits + 1
+    vectors = 2 * tiles * (shape.capacity + shape.nodes) + passes * shape.queries
+    return shape.rows * shape.kv_heads * vectors * tiling.head_size * _OPERAND_BYTES
+
+
+def issued_operations(shape: Shape, tiling: Tiling) -> int:
+    """At most, padding included."""
+    queries = ceil_div(shape.queries, tiling.tile) * tiling.tile
+    blocks = ceil_div(shape.capacity, tiling.keys) + ceil_div(shape.nodes, tiling.keys)
+    return 4 * shape.rows * shape.kv_heads * queries * blocks * tiling.keys * tiling.head_size
+
+
+def cost_table() -> str:
+    header = ["nodes", "context", "rows", "least MB", "least GFLOP"]
+    cards = {"sm100": B200, "sm120": RTX_PRO_6000}
+    header += [f"{kernel} {what}" for kernel in cards for what in ("blocks", "bytes", "operations")]
+    lines = [header, ["--:"] * len(header)]
+    for shape in SHAPES:
+        cells = [f"{size:,}" for size in (shape.nodes, shape.capacity, shape.rows)]
+        cells += [f"{least_bytes(shape) / 1e6:,.1f}", f"{least_operations(shape) / 1e9:.2f}"]
+        for kernel, card in cards.items():
+            tiling = choose_tiling(kernel, shape, card)
+            tiles = shape.rows * shape.kv_heads * ceil_div(shape.queries, tiling.tile)
+            cells += [
+                f"{tiles * tiling.splits}",
+                f"{requested_bytes(shape, tiling) / least_bytes(shape):.2f}x",
+                f"{issued_operations(shape, tiling) / least_operations(shape):.2f}x",
+            ]
+        lines.append(cells)
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+if __name__ == "__main__":
+    print(cost_table())
