@@ -1,8 +1,12 @@
 """The `ddtree` command. Each subcommand parses, calls and prints, and imports JAX late."""
 
+import contextlib
+import io
 import os
+import re
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import tyro
 
@@ -13,16 +17,31 @@ from ddtree_jax.cli.train import Train
 from ddtree_jax.errors import InputError
 
 
+def _parse(arguments: Sequence[str] | None) -> Any:
+    """Reduces tyro's framed complaint to one line."""
+    complaint = io.StringIO()
+    try:
+        with contextlib.redirect_stderr(complaint):
+            return tyro.extras.subcommand_cli_from_dict(
+                {"generate": Generate, "train": Train, "export": Export},
+                prog="ddtree",
+                description="Speculative decoding with DFlash drafters and DDTree draft trees.",
+                args=arguments,
+                config=(tyro.conf.FlagCreatePairsOff,),
+            )
+    except SystemExit as error:
+        if not error.code:
+            raise
+        lines = re.sub(r"\x1b\[[0-9;]*m", "", complaint.getvalue()).splitlines()
+        inside = " ".join(line for line in lines if line.startswith("│")).partition("For full")[0]
+        cause = " ".join(re.sub("[│─]", " ", inside).split()) or "the arguments are wrong"
+        raise InputError(f"{cause.rstrip('.')}; see --help") from None
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status: 2 for a user's mistake, 130 if interrupted."""
-    command = tyro.extras.subcommand_cli_from_dict(
-        {"generate": Generate, "train": Train, "export": Export},
-        prog="ddtree",
-        description="Speculative decoding with DFlash drafters and DDTree draft trees.",
-        args=arguments,
-        config=(tyro.conf.FlagCreatePairsOff,),
-    )
     try:
+        command = _parse(arguments)
         with report():
             return int(command.run())
     except InputError as error:

@@ -69,7 +69,8 @@ def write(text: str) -> None:
 @contextlib.contextmanager
 def report() -> Iterator[None]:
     """Shows the package's log."""
-    level = log.level
+    level, propagate = log.level, log.propagate
+    log.propagate = False  # Orbax gives the root logger a handler of its own.
     log.addHandler(_terminal)
     log.setLevel(logging.DEBUG)
     try:
@@ -78,6 +79,7 @@ def report() -> Iterator[None]:
         _terminal.wipe()
         log.removeHandler(_terminal)
         log.setLevel(level)
+        log.propagate = propagate
 
 
 def start_jax() -> None:

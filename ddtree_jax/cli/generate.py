@@ -105,13 +105,14 @@ class Generate:
         updates = generation.updates(
             engine, requests, generation.STREAMING_ROUNDS if streaming else 8
         )
-        totals = _Totals()
+        totals, previous_error = _Totals(), None
         for index, reply in enumerate(
             generation.in_order(totals.watch(updates, streaming and speaks))
         ):
-            if reply.error:
+            if reply.error and reply.error != previous_error:
                 where = rows[index // self.samples].where
                 say(f"ddtree: error: {where}{': ' * bool(where)}{reply.error}")
+            previous_error = reply.error
             if speaks:
                 write(self._format(reply, streaming, len(requests)))
         if totals.tokens and speaks:
@@ -196,4 +197,5 @@ class _Totals:
         if not self.rounds:
             return f"{self.tokens} token(s), all from the prefill"
         speed = f"{self.round_tokens / self.seconds:.1f} tokens/s{' for each row' * batched}"
-        return f"{self.tokens} tokens, {speed}, acceptance length {self.round_tokens / self.rounds:.2f}"
+        tau = self.round_tokens / self.rounds
+        return f"{self.tokens} tokens, {speed}, acceptance length {tau:.2f}"

@@ -118,7 +118,7 @@ class Engine:
             self._report(answer)
 
     def step(self, max_rounds: int = 8) -> list[Update]:
-        """Fills the free rows, then decodes until a row can be refilled or `max_rounds` are done."""
+        """Fills the free rows, then decodes for `max_rounds`, or until a row can be refilled."""
         was_idle = not self._live()
         self._admit()
         # First tokens go out before any round is compiled or run.

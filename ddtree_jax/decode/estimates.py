@@ -1,6 +1,7 @@
 """What a round costs and what it yields, learnt from the rounds that were run."""
 
 import dataclasses
+import functools
 import math
 import statistics
 from collections.abc import Mapping, Sequence
@@ -14,8 +15,8 @@ _KEPT_TIMINGS = 9
 
 # A round's share of the evidence halves in this many rounds, plain ones included.
 _HALF_LIFE = 128
-# The first guess at accepted drafts for each unit of `_reach`, and how many rounds it is worth.
-_FIRST_RATE, _FIRST_WEIGHT = 0.8, 4.0
+# The first guess, as if seen: at a budget of 3, four rounds that accepted four drafts.
+_HOPE = (3, (4.0, 4.0))
 # How many rounds at one budget it takes to outweigh the common curve.
 _CURVE_WEIGHT = 128.0
 
@@ -85,7 +86,7 @@ class Costs:
 class Acceptance:
     """Acceptance lengths by budget.
 
-    One curve with a learnt height serves all budgets, and a budget's own rounds correct it.
+    One curve with one learnt number serves all budgets, and a budget's own rounds correct it.
     Evidence fades, so after a stretch of plain decoding the estimate drifts back to a hopeful
     one, and speculation gets another try.
 
@@ -98,12 +99,21 @@ class Acceptance:
     seen: Mapping[int, tuple[float, float]] = dataclasses.field(default_factory=dict)
 
     def length(self, budget: int) -> float:
-        accepted = sum(drafts for _, drafts in self.seen.values())
-        reach = sum(rounds * _reach(size) for size, (rounds, _) in self.seen.items())
-        rate = (accepted + _FIRST_RATE * _FIRST_WEIGHT) / (reach + _FIRST_WEIGHT)
-        curve = min(rate * _reach(budget), budget, self.depth)
+        curve = _drafts(self._odds, budget, self.depth)
         rounds, drafts = self.seen.get(budget, (0.0, 0.0))
         return 1 + (drafts + curve * _CURVE_WEIGHT) / (rounds + _CURVE_WEIGHT)
+
+    @functools.cached_property
+    def _odds(self) -> float:
+        """Those under which the curve explains as many drafts as were accepted, by bisection."""
+        seen = [_HOPE, *self.seen.items()]
+        accepted = sum(drafts for _, (_, drafts) in seen)
+        low, high = 1e-4, 1e3
+        for _ in range(16):
+            odds = math.sqrt(low * high)
+            explained = sum(n * _drafts(odds, budget, self.depth) for budget, (n, _) in seen)
+            low, high = (odds, high) if explained < accepted else (low, odds)
+        return odds
 
     def after(self, budget: int, lengths: Sequence[int], rounds: int) -> "Acceptance":
         """Adds the `lengths` that all rows committed in `rounds` rounds of the batch."""
@@ -115,6 +125,7 @@ class Acceptance:
         return Acceptance(self.depth, seen)
 
 
-def _reach(budget: int) -> float:
-    """Roughly how accepted drafts grow with the budget of a best-first tree."""
-    return float(math.log1p(budget) ** 0.65)
+def _drafts(odds: float, budget: int, depth: int) -> float:
+    """Accepted drafts, if the path goes one deeper at odds that grow slowly with the budget."""
+    chance = 1 - 1 / (1 + odds * (1 + budget) ** 0.16)
+    return float(chance * (1 - chance ** min(budget, depth)) / (1 - chance))

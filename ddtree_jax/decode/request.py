@@ -117,7 +117,7 @@ def prepare(target: Target, request: Request) -> Job:
     if (request.max_new_tokens or 0) > context:
         raise InputError(
             f"max_new_tokens is {request.max_new_tokens}, and the model's context holds {context}; "
-            f"use at most {context - len(ids)}"
+            f"use at most {context}"
         )
     stop_ids = target.stop_ids
     if request.stop_ids is not None:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from ddtree_jax.decode.sampling import choose
 from ddtree_jax.decode.state import Sequences, State, Status
@@ -12,7 +12,8 @@ from ddtree_jax.models.drafter import Drafter
 from ddtree_jax.models.layers import Path
 from ddtree_jax.models.target import Pass, Target
 from ddtree_jax.pallas import TreeMask, pack_bits
-from ddtree_jax.tree import Draft, Shape, Tree, accepted_path
+from ddtree_jax.tree import Draft, Selector, Shape, Tree, accepted_path
+from ddtree_jax.tree.draft import top_k
 
 
 class Verdict(NamedTuple):
@@ -46,7 +47,25 @@ def draft(target: Target, drafter: Drafter, state: State, slots: int | None = No
     sequences = state.sequences
     root, anchor = sequences.root, _live_length(sequences)[:, None]
     hidden = drafter(target, state.context, root[:, None], anchor, jnp.zeros_like(anchor))
-    return Draft(root, sequences.generated, drafter.logits(target, hidden[:, 0, :slots]))
+    return read_out(target, drafter, root, sequences.generated, hidden[:, 0, :slots])
+
+
+def read_out(
+    target: Target,
+    drafter: Drafter,
+    root: Int[Array, " rows"],
+    position: Int[Array, " rows"],
+    hidden: Float[Array, "rows slots hidden"],
+) -> Draft:
+    """From the drafter's final states to each row's draft."""
+    logits, vocabulary, selector = drafter.logits(target, hidden), drafter.vocabulary, None
+    if vocabulary is not None:
+        vocabulary = jnp.broadcast_to(vocabulary, (len(root), len(vocabulary)))
+    if drafter.selector is not None:
+        best, tokens = top_k(logits, drafter.selector.top_k)
+        before = jnp.roll(tokens, 1, axis=1).at[:, 0].set(root[:, None])
+        selector = Selector(tokens, best[:, :, None] + drafter.selector(hidden, before, tokens))
+    return Draft(root, position, logits, vocabulary, selector)
 
 
 def build(shape: Shape, drafts: Draft) -> Tree:

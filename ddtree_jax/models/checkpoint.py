@@ -1,10 +1,12 @@
 """Finding a model's files, and reading tensors from them. Never pickles, never remote code."""
 
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -15,6 +17,16 @@ SETTINGS_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
 WEIGHT_FILES = ("model*.safetensors",)
 
 _AGAIN = "download or export the checkpoint again"
+_DTYPES: dict[str, Any] = {
+    "F64": np.float64,
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": jnp.bfloat16,
+    "F8_E4M3": jnp.float8_e4m3fn,
+    "U8": np.uint8,
+    "I32": np.int32,
+    "I64": np.int64,
+}
 
 
 def locate(name: str | os.PathLike[str], files: Sequence[str]) -> Path:
@@ -47,20 +59,35 @@ def locate(name: str | os.PathLike[str], files: Sequence[str]) -> Path:
         ) from error
 
 
+class _Stored(NamedTuple):
+    path: Path
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+
+
+def _index(path: Path) -> dict[str, _Stored]:
+    """safetensors checks the file, but its NumPy reader lacks FP8, so only the header is used."""
+    try:
+        with safe_open(path, "numpy"), path.open("rb") as file:
+            size = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(size))
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"{path} is missing or damaged ({error}); {_AGAIN}") from error
+    return {
+        name: _Stored(path, 8 + size + at["data_offsets"][0], at["dtype"], tuple(at["shape"]))
+        for name, at in header.items()
+        if name != "__metadata__"
+    }
+
+
 class Checkpoint:
     """The safetensors files of one folder, read a slice at a time."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.unread: set[str] = set()
-        self._files: dict[str, Any] = {}
-        for path in self._paths():
-            try:
-                file = safe_open(path, "numpy")
-            except (OSError, SafetensorError) as error:
-                raise InputError(f"{path} is missing or damaged ({error}); {_AGAIN}") from error
-            self._files.update(dict.fromkeys(file.keys(), file))
-        self.unread.update(self._files)
+        self._tensors = {name: at for path in self._paths() for name, at in _index(path).items()}
+        self.unread = set(self._tensors)
 
     def _paths(self) -> list[Path]:
         single, index = (self.folder / f"model.safetensors{end}" for end in ("", ".index.json"))
@@ -74,20 +101,27 @@ class Checkpoint:
         shards = read_json(index).get("weight_map")
         if not isinstance(shards, dict):
             raise InputError(f"{index} has no weight_map; {_AGAIN}")
-        return [self.folder / str(name) for name in sorted(set(shards.values()))]
+        return [self.folder / name for name in sorted(set(map(str, shards.values())))]
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._files
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        return self._tensors[name].shape if name in self._tensors else None
+
+    def skip(self, prefixes: tuple[str, ...] = (), suffixes: tuple[str, ...] = ()) -> None:
+        """Marks tensors that are rightly left unread."""
+        self.unread -= {n for n in self.unread if n.startswith(prefixes) or n.endswith(suffixes)}
 
     def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> np.ndarray:
         """A part of a tensor, whose whole must have `shape`."""
-        if name not in self:
+        if name not in self._tensors:
             raise InputError(f"{self.folder} lacks the tensor {name}; {_AGAIN}")
-        tensor = self._files[name].get_slice(name)
-        if tuple(tensor.get_shape()) != shape:
+        stored = self._tensors[name]
+        if stored.shape != shape:
             raise InputError(
-                f"{name} in {self.folder} has shape {tuple(tensor.get_shape())}, and config.json "
-                f"implies {shape}; use the config that came with these weights"
+                f"{name} in {self.folder} has shape {stored.shape}, and config.json implies "
+                f"{shape}; use the config that came with these weights"
             )
+        if stored.dtype not in _DTYPES:
+            raise InputError(f"{name} in {self.folder} is {stored.dtype}; use bfloat16 weights")
         self.unread.discard(name)
-        return np.asarray(tensor[index])
+        whole = np.memmap(stored.path, _DTYPES[stored.dtype], "r", stored.offset, shape or (1,))
+        return np.array(whole.reshape(shape)[index])

@@ -31,13 +31,15 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "dual_chunk_attention_config": (),
     "no_rope_layers": (),
     "per_layer_config": ({},),
-    "quantization_config": (),
+    "attn_output_gate": (True,),
 }
 # Keys that published configs carry beyond those that transformers defines for the family.
 _KNOWN = {
     *("auto_map", "torch_dtype", "model_type", "head_dim", "rope_theta", "rope_scaling"),
     *("partial_rotary_factor", "is_llama_config", "transformers.js_config", "use_mrope"),
     *("unsloth_fixed", "unsloth_version", "layer_types", "num_local_experts", "num_experts"),
+    *("quantization_config", "full_attention_interval", "mamba_ssm_dtype", "mlp_only_layers"),
+    *("mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"),
 }
 
 

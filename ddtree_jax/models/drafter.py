@@ -1,6 +1,7 @@
 """The DFlash drafter (arXiv 2602.06036): one pass guesses a whole block of tokens."""
 
 import dataclasses
+from collections.abc import Collection
 from typing import cast
 
 import jax
@@ -10,11 +11,12 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from ddtree_jax.errors import InputError
+from ddtree_jax.models.dflash2 import CandidateSelector, Convolution
 from ddtree_jax.models.drafter_config import DrafterConfig
 from ddtree_jax.models.families.dense import qwen3_layer
 from ddtree_jax.models.layers import Attention, Block, Hidden, Layer, Path, RmsNorm, static
 from ddtree_jax.models.linear import Linear
-from ddtree_jax.models.mesh import DATA, check_divides, constrain
+from ddtree_jax.models.mesh import check_divides
 from ddtree_jax.models.target import Target
 from ddtree_jax.models.weights import Scope
 from ddtree_jax.pallas import KeyValues, TreeMask, pack_bits
@@ -24,29 +26,77 @@ Context = tuple[KeyValues, ...]
 
 
 class Drafter(struct.PyTreeNode):
-    """A drafter's own weights. It borrows the target's embedding and head."""
+    """A drafter's own weights.
+
+    Attributes:
+        selector: Only in DFlash2.
+        embedding, head: None where it borrows the target's, as z-lab's drafters do.
+        offsets: With a reduced vocabulary, logit `i` is for the token `i + offsets[i]`.
+    """
 
     fuse: Linear
     context_norm: RmsNorm
     layers: tuple[Layer, ...]
     norm: RmsNorm
+    selector: CandidateSelector | None
+    embedding: Linear | None
+    head: Linear | None
+    offsets: Int[Array, " draft_vocab"] | None
     config: DrafterConfig = static()
 
     @classmethod
-    def declare(cls, config: DrafterConfig, scope: Scope) -> "Drafter":
-        stack = config.stack
-        hidden = stack.hidden_size
-        check_divides(scope.mesh, {"drafter heads": stack.heads}, stack.kv_heads)
+    def declare(cls, config: DrafterConfig, scope: Scope, own: Collection[str] = ()) -> "Drafter":
+        """`own` may name `embed_tokens` and `lm_head`, if it has its own."""
+        stack, extra = config.stack, config.dflash2
+        hidden, proposed = stack.hidden_size, config.draft_vocab_size
+        check_divides(
+            scope.mesh, {"drafter heads": stack.heads}, {"drafter KV heads": stack.kv_heads}
+        )
+
+        def layer(at: Scope, index: int) -> Layer:
+            layer = qwen3_layer(at, stack, index, config.bias)
+            if config.window_from_anchor:
+                layer = layer.replace(mixer=cast(Attention, layer.mixer).replace(window=None))
+            if extra is None:
+                return layer
+            around_mixer, around_mlp = (
+                Convolution.declare(
+                    at / name, hidden, extra.conv_kernel_size, extra.conv_group_size
+                )
+                for name in ("attention_conv", "mlp_conv")
+            )
+            return layer.replace(around_mixer=around_mixer, around_mlp=around_mlp)
+
+        def table(name: str, rows: int) -> Linear | None:
+            has_it = name in own or rows != stack.vocab_size
+            return Linear.declare(scope / name, rows, hidden, split=0) if has_it else None
+
+        selector = None
+        if extra:
+            sizes = (stack.vocab_size, hidden, extra.selector_rank, extra.selector_top_k)
+            selector = CandidateSelector.declare(scope / "candidate_selector", *sizes)
         return cls(
             fuse=Linear.declare(scope / "fc", hidden, len(config.feature_layers) * hidden),
             context_norm=RmsNorm.declare(scope / "hidden_norm", hidden, stack.norm_epsilon),
-            layers=tuple(
-                qwen3_layer(scope / "layers" / index, stack, index, config.bias)
-                for index in range(stack.depth)
-            ),
+            layers=tuple(layer(scope / "layers" / index, index) for index in range(stack.depth)),
             norm=RmsNorm.declare(scope / "norm", hidden, stack.norm_epsilon),
+            selector=selector,
+            embedding=table("embed_tokens", stack.vocab_size),
+            head=table("lm_head", proposed),
+            offsets=scope.tensor("d2t", proposed, fill=0, dtype=jnp.int32)
+            if config.reduced
+            else None,
             config=config,
         )
+
+    @property
+    def vocabulary(self) -> Int[Array, " draft_vocab"] | None:
+        """The target's id for each logit, if not all tokens have one."""
+        return None if self.offsets is None else self.offsets + jnp.arange(len(self.offsets))
+
+    def astype(self, dtype: DTypeLike) -> "Drafter":
+        converted: Drafter = jax.tree.map(lambda x: x.astype(dtype), self.replace(offsets=None))
+        return converted.replace(offsets=self.offsets)
 
     def __repr__(self) -> str:
         return f"Drafter({len(self.layers)} layers, block of {self.config.block_size})"
@@ -107,17 +157,20 @@ class Drafter(struct.PyTreeNode):
         positions = anchors[..., None] + slots
         rotation = config.stack.rope.at(positions)
         tokens = jnp.where(slots == 0, roots[..., None], config.mask_id)
-        x: Hidden = (target.embed(tokens) * config.embedding_scale).astype(self.norm.weight.dtype)
+        embedded = target.replace(embedding=self.embedding or target.embedding).embed(tokens)
+        x: Hidden = (embedded * config.embedding_scale).astype(self.norm.weight.dtype)
         apply = jax.checkpoint(Layer.__call__) if rematerialise else Layer.__call__
-        for layer, cache, causal in zip(self.layers, context, config.causal, strict=True):
-            bits = pack_bits((slots[:, None] >= slots) | (not causal))
+        for index, (layer, cache) in enumerate(zip(self.layers, context, strict=True)):
+            bits = pack_bits((slots[:, None] >= slots) | (not config.causal[index]))
             bits = jnp.broadcast_to(bits, (*anchors.shape, *bits.shape))
-            mask = TreeMask(starts, anchors, positions, bits)
+            mask, window = TreeMask(starts, anchors, positions, bits), config.stack.window(index)
+            if window and config.window_from_anchor:
+                mask = mask.replace(start=jnp.maximum(starts, anchors - window))
             x, _ = apply(layer, x, cache, Block(mask, rotation, target.attention))
         return self.norm(x[:, :, 1:])
 
     def logits(self, target: Target, hidden: Float[Array, "rows *tokens hidden"]) -> Array:
-        return self.calibrate(constrain(target.output_head.in_float32(hidden), target.mesh, DATA))
+        return self.calibrate(target.replace(head=self.head or target.head).logits(hidden))
 
     def calibrate(self, logits: Array) -> Array:
         """Applies the config's multiplier and cap to the head's output."""

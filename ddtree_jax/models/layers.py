@@ -4,6 +4,7 @@ Activations are `[rows, blocks, nodes, hidden]`; `pallas.mask` defines those axe
 reads the caches. It returns what each node would add to them, and `commit` adds a path's.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -78,6 +79,16 @@ class FeedForward(Protocol):
     def __call__(self, x: Hidden) -> Hidden: ...
 
 
+class Wrapper(Protocol):
+    """Changes a sublayer's input, and returns it with a change for the sublayer's output."""
+
+    def __call__(self, x: Hidden) -> tuple[Hidden, Callable[[Hidden], Hidden]]: ...
+
+
+def _wrap(wrapper: Wrapper | None, x: Hidden) -> tuple[Hidden, Callable[[Hidden], Hidden]]:
+    return (x, lambda output: output) if wrapper is None else wrapper(x)
+
+
 class RmsNorm(struct.PyTreeNode):
     """Scales by `offset + weight`."""
 
@@ -114,8 +125,18 @@ class Mlp(struct.PyTreeNode):
         return self.down(jax.nn.silu(self.gate(x)) * self.up(x))
 
 
+def repeated_heads(mesh: Mesh, heads: int, size: int) -> np.ndarray:
+    """The channels of `heads`, each head repeated if there are too few for one on every device."""
+    copies = max(1, mesh.shape[MODEL] // heads)
+    return np.arange(heads * size).reshape(heads, size).repeat(copies, axis=0).ravel()
+
+
 class Attention(struct.PyTreeNode):
-    """Grouped-query attention with RoPE. Its cache holds keys and values by position."""
+    """Grouped-query attention with RoPE. Its cache holds keys and values by position.
+
+    Attributes:
+        query: May give each head a second half, which gates the head's output.
+    """
 
     query: Linear
     key: Linear
@@ -139,11 +160,11 @@ class Attention(struct.PyTreeNode):
         head_norms: bool,
         input_bias: bool,
         output_bias: bool,
+        gated: bool = False,
+        norm_offset: float = 0.0,
     ) -> "Attention":
         hidden, size = config.hidden_size, config.head_size
-        # Every device needs a whole KV head, so too few are repeated.
-        copies = max(1, scope.mesh.shape[MODEL] // config.kv_heads)
-        channels = np.arange(config.kv_heads * size).reshape(-1, size).repeat(copies, 0).ravel()
+        channels = repeated_heads(scope.mesh, config.kv_heads, size)
 
         def project(name: str, heads: int) -> Linear:
             return Linear.declare(scope / name, heads * size, hidden, split=0, bias=input_bias)
@@ -152,10 +173,14 @@ class Attention(struct.PyTreeNode):
             return jax.tree.map(lambda t: select(t, channels), project(name, config.kv_heads))
 
         def norm(name: str) -> RmsNorm | None:
-            return RmsNorm.declare(scope / name, size, config.norm_epsilon) if head_norms else None
+            return (
+                RmsNorm.declare(scope / name, size, config.norm_epsilon, norm_offset)
+                if head_norms
+                else None
+            )
 
         return cls(
-            query=project("q_proj", config.heads),
+            query=project("q_proj", config.heads * (2 if gated else 1)),
             key=project_kv("k_proj"),
             value=project_kv("v_proj"),
             output=Linear.declare(
@@ -164,7 +189,7 @@ class Attention(struct.PyTreeNode):
             query_norm=norm("q_norm"),
             key_norm=norm("k_norm"),
             heads=config.heads,
-            kv_heads=config.kv_heads * copies,
+            kv_heads=len(channels) // size,
             head_size=size,
             window=config.window(layer),
             mesh=scope.mesh,
@@ -184,7 +209,8 @@ class Attention(struct.PyTreeNode):
         return KeyValues(jnp.moveaxis(keys, -2, 1), jnp.moveaxis(values, -2, 1))
 
     def __call__(self, x: Hidden, cache: KeyValues, block: Block) -> tuple[Hidden, KeyValues]:
-        query = self.query(x).reshape(*x.shape[:-1], self.heads, -1)
+        projected = self.query(x).reshape(*x.shape[:-1], self.heads, -1)
+        query, gate = jnp.split(projected, [self.head_size], axis=-1)
         query = block.rotation(self.query_norm(query) if self.query_norm else query)
         own = self.keys_and_values(x, block.rotation)
         attended = tree_attention(
@@ -196,6 +222,8 @@ class Attention(struct.PyTreeNode):
             mesh=self.mesh,
         )
         attended = jnp.moveaxis(attended, 1, -2)
+        if gate.size:
+            attended *= jax.nn.sigmoid(gate)
         return self.output(attended.reshape(*x.shape[:-1], -1)), own
 
     def commit(self, cache: KeyValues, pending: KeyValues, path: Path) -> KeyValues:
@@ -214,6 +242,8 @@ class Layer(struct.PyTreeNode):
     mlp_norm: RmsNorm
     mlp: FeedForward
     mesh: Mesh = static()
+    around_mixer: Wrapper | None = None
+    around_mlp: Wrapper | None = None
 
     @classmethod
     def declare(
@@ -233,6 +263,8 @@ class Layer(struct.PyTreeNode):
     # Under `jit`, layers of one kind are traced and lowered once, not once each.
     @jax.jit
     def __call__(self, x: Hidden, cache: Any, block: Block) -> tuple[Hidden, Any]:
-        mixed, pending = self.mixer(self.mixer_norm(x), cache, block)
-        x = constrain(x + mixed, self.mesh, DATA)
-        return constrain(x + self.mlp(self.mlp_norm(x)), self.mesh, DATA), pending
+        inner, finish = _wrap(self.around_mixer, self.mixer_norm(x))
+        mixed, pending = self.mixer(inner, cache, block)
+        x = constrain(x + finish(mixed), self.mesh, DATA)
+        inner, finish = _wrap(self.around_mlp, self.mlp_norm(x))
+        return constrain(x + finish(self.mlp(inner)), self.mesh, DATA), pending

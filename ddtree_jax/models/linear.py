@@ -4,9 +4,11 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from ddtree_jax.models.mesh import on_cpu
+from ddtree_jax.models.quantisation import Packed, declare_weight
 from ddtree_jax.models.weights import Scope
 
 _FEW_TOKENS = 64
@@ -15,7 +17,7 @@ _FEW_TOKENS = 64
 class Linear(struct.PyTreeNode):
     """`x @ weight.T + bias`, summed in float32."""
 
-    weight: Float[Array, "outputs inputs"]
+    weight: Float[Array, "outputs inputs"] | Packed
     bias: Float[Array, " outputs"] | None = None
     cpu: bool = struct.field(pytree_node=False, default=False)
 
@@ -25,7 +27,7 @@ class Linear(struct.PyTreeNode):
     ) -> "Linear":
         bias_split = 0 if split == 0 else None
         return cls(
-            weight=scope.tensor("weight", outputs, inputs, split=split),
+            weight=declare_weight(scope, outputs, inputs, split),
             bias=scope.tensor("bias", outputs, split=bias_split, fill=0.0) if bias else None,
             cpu=on_cpu(scope.mesh),
         )
@@ -34,17 +36,24 @@ class Linear(struct.PyTreeNode):
     def outputs(self) -> int:
         return self.weight.shape[0]
 
+    def matrix(self, dtype: DTypeLike) -> Float[Array, "outputs inputs"]:
+        weight = self.weight
+        return weight.unpack(dtype) if isinstance(weight, Packed) else weight.astype(dtype)
+
     def take(self, outputs: Int[Array, " kept"]) -> "Linear":
         """The same map, for only some of its outputs."""
-        taken: Linear = jax.tree.map(lambda x: x[outputs], self)
+        taken: Linear = jax.tree.map(lambda x: x[outputs] if x.ndim else x, self)
         return taken
 
     def __call__(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens outputs"]:
         return self.in_float32(x).astype(x.dtype)
 
     def in_float32(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens outputs"]:
-        weight = self.weight.astype(x.dtype)
-        flat = x.reshape(-1, x.shape[-1])
+        flat, linear = x.reshape(-1, x.shape[-1]), self
+        if isinstance(self.weight, Packed):
+            # Tied to the input, or the compiler would unpack every weight before the loop.
+            flat, linear = lax.optimization_barrier((flat, self))
+        weight = linear.matrix(x.dtype)
         if self.cpu and len(flat) <= _FEW_TOKENS:
             # XLA's CPU product repacks its right operand on every call, so the small operand goes
             # there. The barriers keep the compiler from folding the transposes back in.

@@ -1,5 +1,6 @@
 """Targets and drafters from a hub id or a folder, and drafters back to a folder."""
 
+import itertools
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -25,14 +26,17 @@ from ddtree_jax.models.drafter_config import (
     parse_drafter_config,
 )
 from ddtree_jax.models.families import declare_target
-from ddtree_jax.models.linear import Linear
 from ddtree_jax.models.mesh import make_mesh, on_cpu
+from ddtree_jax.models.quantisation import UNUSED_SCALES
 from ddtree_jax.models.target import Target
 from ddtree_jax.models.tokenizer import load_tokenizer
 from ddtree_jax.models.weights import Scope
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUNDLED_DRAFTER = Path(__file__).parent / "bundled"
+
+_MODELOPT_CONFIG = "hf_quant_config.json"
+_OWN_TABLES = ("embed_tokens", "lm_head")
 
 Name = str | os.PathLike[str]
 
@@ -52,16 +56,14 @@ def load_target(
     # The config is judged before any weights are downloaded.
     folder = locate(name, SETTINGS_FILES)
     raw = read_json(folder / "config.json")
+    if "quantization_config" not in raw and (folder / _MODELOPT_CONFIG).exists():
+        raw["quantization_config"] = read_json(folder / _MODELOPT_CONFIG)
     declare_target(raw, Scope(devices))
     tokenizer, stop_ids = load_tokenizer(folder), _stop_ids(folder, raw)
 
     checkpoint = Checkpoint(locate(name, WEIGHT_FILES))
-    skeleton = declare_target(raw, Scope(devices))
-    checkpoint.unread -= {n for n in checkpoint.unread if n.endswith("rotary_emb.inv_freq")}
-    if skeleton.head is None and "lm_head.weight" in checkpoint:
-        # As in transformers, a head that was saved wins over the tie.
-        size = skeleton.embedding.weight.shape
-        skeleton = skeleton.replace(head=Linear.declare(Scope(devices) / "lm_head", *size, split=0))
+    checkpoint.skip(suffixes=("rotary_emb.inv_freq", *UNUSED_SCALES))
+    skeleton = declare_target(raw, Scope(devices, checkpoint))
     target = weights.load(skeleton, checkpoint, devices, dtype)
     return target.replace(name=os.fspath(name), tokenizer=tokenizer, stop_ids=stop_ids)
 
@@ -109,26 +111,35 @@ def load_drafter(name: Name | None, target: Target) -> Drafter:
     name = find_drafter(name, target.name)
     config = read_drafter_config(name)
     check_pair(config, target.config)
-    skeleton = Drafter.declare(config, Scope(target.mesh))
-    return weights.load(skeleton, Checkpoint(locate(name, WEIGHT_FILES)), target.mesh, target.dtype)
+    checkpoint = Checkpoint(locate(name, WEIGHT_FILES))
+    checkpoint.skip(("t2d", "verifier_"))  # what speculators keeps only for training
+    own = [table for table in _OWN_TABLES if checkpoint.shape(f"{table}.weight")]
+    skeleton = Drafter.declare(config, Scope(target.mesh), own)
+    drafter = weights.load(skeleton, checkpoint, target.mesh, target.dtype)
+    if drafter.vocabulary is not None:
+        ids = np.asarray(drafter.vocabulary)
+        if ids.min() < 0 or ids.max() >= target.config.vocab_size:
+            raise InputError(f"d2t in {name} points outside the vocabulary; export it again")
+    return drafter
 
 
 def save_drafter(drafter: Drafter, folder: Name) -> None:
-    """Writes config.json and bfloat16 weights in z-lab's format."""
-    skeleton = Drafter.declare(drafter.config, Scope(make_mesh()))
+    """Writes config.json and bfloat16 weights: in z-lab's format, unless they need speculators'."""
+    stack = drafter.config.stack
+    own = itertools.compress(_OWN_TABLES, (drafter.embedding, drafter.head))
+    skeleton = Drafter.declare(drafter.config, Scope(make_mesh()), list(own))
     tensors = {}
     for tensor, array in zip(jax.tree.leaves(skeleton), jax.tree.leaves(drafter), strict=True):
         values = np.asarray(array)
-        if values.shape != tensor.shape:
-            # KV heads that were repeated to fill the model axis.
-            heads = values.reshape(
-                drafter.config.stack.kv_heads, -1, drafter.config.stack.head_size, *tensor.shape[1:]
-            )
+        if values.shape != tensor.shape:  # KV heads that were repeated to fill the model axis
+            heads = values.reshape(stack.kv_heads, -1, stack.head_size, *tensor.shape[1:])
             values = heads[:, 0].reshape(tensor.shape)
         # safetensors writes the memory of a strided view as it lies.
         tensors[tensor.name] = np.ascontiguousarray(values, tensor.dtype or jnp.bfloat16)
+    if drafter.vocabulary is not None:
+        tensors["d2t"] = tensors["d2t"].astype(np.int64)
+        tensors["t2d"] = np.isin(np.arange(stack.vocab_size), drafter.vocabulary)
     content = safetensors.numpy.save(tensors, metadata={"format": "pt"})
     write_atomically(Path(folder) / "model.safetensors", content)
-    write_json(
-        Path(folder) / "config.json", exported_config(drafter.config) | {"dtype": "bfloat16"}
-    )
+    config = exported_config(drafter.config) | {"dtype": "bfloat16"}
+    write_json(Path(folder) / "config.json", config)

@@ -1,7 +1,7 @@
-"""The device mesh. Rows are split over `data`; heads, MLP columns and the vocabulary over `model`."""
+"""The device mesh: `data` splits rows; `model` splits heads, MLP columns and the vocabulary."""
 
-from collections.abc import Mapping
-from typing import TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -33,13 +33,14 @@ def make_mesh(shape: tuple[int, int] = (1, 1)) -> Mesh:
     return jax.make_mesh(shape, (DATA, MODEL), auto, devices=devices[: data * model])
 
 
-def check_divides(mesh: Mesh, sizes: Mapping[str, int], kv_heads: int) -> None:
-    """Refuses a model axis that does not divide `sizes`. KV heads are repeated if too few."""
+def check_divides(mesh: Mesh, split: Mapping[str, int], repeated: Mapping[str, int]) -> None:
+    """Refuses a model axis that does not divide the sizes; `repeated` ones may also divide it."""
 
     def misfit(parts: int) -> str | None:
-        if kv_heads % parts and parts % kv_heads:
-            return f"{kv_heads} KV heads"
-        return next((f"{size} {name}" for name, size in sizes.items() if size % parts), None)
+        for name, size in {**split, **repeated}.items():
+            if size % parts and (name in split or parts % size):
+                return f"{size} {name}"
+        return None
 
     if cause := misfit(mesh.shape[MODEL]):
         parts = [n for n in range(1, mesh.size + 1) if mesh.size % n == 0 and not misfit(n)]
@@ -90,3 +91,19 @@ def replicate(values: Arrays, mesh: Mesh) -> Arrays:
         values,
     )
     return placed
+
+
+def row_groups(mesh: Mesh, rows: int) -> int:
+    """Into how many parts the data axis splits `rows`."""
+    return mesh.shape[DATA] if rows % mesh.shape[DATA] == 0 else 1
+
+
+def for_each_shard(function: Callable[..., Any], mesh: Mesh, rows: int) -> Callable[..., Any]:
+    """For a function of arrays that start with `[rows]`, then of some with `[rows, heads]`."""
+    if mesh.size == 1:
+        return function
+    by_row = DATA if row_groups(mesh, rows) > 1 else None
+    by_head = jax.P(by_row, MODEL)
+    return jax.shard_map(
+        function, mesh=mesh, in_specs=(jax.P(by_row), by_head), out_specs=by_head, check_vma=False
+    )

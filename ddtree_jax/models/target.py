@@ -68,7 +68,8 @@ class Target(struct.PyTreeNode):
         return self.head or self.embedding
 
     def embed(self, tokens: Int[Array, "rows *tokens"]) -> Float[Array, "rows *tokens hidden"]:
-        return constrain(self.embedding.weight[tokens], self.mesh, DATA)
+        rows = self.embedding.take(tokens.ravel()).matrix(self.dtype)
+        return constrain(rows.reshape(*tokens.shape, -1), self.mesh, DATA)
 
     def logits(self, hidden: Float[Array, "rows *tokens hidden"]) -> Array:
         """In float32, with each row's whole vocabulary on one device."""

@@ -29,14 +29,14 @@ class Tensor:
     Attributes:
         name: In the checkpoint.
         split: The dimension that is split over the model axis.
-        fill: The first value of every entry; random if None.
+        fill: The first values, broadcast to the shape; random if None.
         dtype: If not the model's.
     """
 
     name: str
     shape: tuple[int, ...]
     split: int | None = None
-    fill: float | None = None
+    fill: float | tuple[Any, ...] | None = None
     dtype: DTypeLike | None = None
 
     def read(self, checkpoint: Checkpoint, index: Index) -> np.ndarray:
@@ -63,7 +63,7 @@ class Selection(Tensor):
 
 
 def select(source: Tensor, entries: np.ndarray, axis: int = 0) -> Tensor:
-    if np.array_equal(entries, np.arange(source.shape[axis])):
+    if not source.shape or np.array_equal(entries, np.arange(source.shape[axis])):
         return source
     shape = (*source.shape[:axis], len(entries), *source.shape[axis + 1 :])
     return Selection(
@@ -74,12 +74,43 @@ def select(source: Tensor, entries: np.ndarray, axis: int = 0) -> Tensor:
     )
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Stack(Tensor):
+    """Stored tensors of one shape, along a new first dimension."""
+
+    sources: tuple[Tensor, ...]
+
+    def read(self, checkpoint: Checkpoint, index: Index) -> np.ndarray:
+        return np.stack([source.read(checkpoint, index[1:]) for source in self.sources[index[0]]])
+
+
+def stack(*sources: Tensor) -> Tensor:
+    first = sources[0]
+    split = None if first.split is None else first.split + 1
+    shape = (len(sources), *first.shape)
+    return Stack(first.name, shape, split, first.fill, first.dtype, sources=sources)
+
+
 @dataclasses.dataclass(frozen=True)
 class Scope:
-    """Where in a checkpoint, and for which mesh, a layer is being declared."""
+    """Where in a checkpoint, and for which mesh, a layer is being declared.
+
+    Attributes:
+        checkpoint: Decides between layouts that the config allows. None gives the plainest.
+        fp8_block: Set if the config names a quantisation: the block that a scale may cover.
+    """
 
     mesh: Mesh
+    checkpoint: Checkpoint | None = None
+    fp8_block: tuple[int, int] | None = None
     prefix: str = ""
+
+    def stored_shape(self, name: str) -> tuple[int, ...] | None:
+        return self.checkpoint.shape(self.prefix + name) if self.checkpoint else None
+
+    def skip(self, *prefixes: str) -> None:
+        if self.checkpoint:
+            self.checkpoint.skip(prefixes)
 
     def __truediv__(self, name: str | int) -> "Scope":
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
@@ -89,18 +120,26 @@ class Scope:
         return Tensor(self.prefix + name, shape, **details)
 
 
+def _convertible(stored: np.dtype, wanted: np.dtype) -> bool:
+    """Single bytes are codes, which mean nothing in another type."""
+    if 1 in (stored.itemsize, wanted.itemsize):
+        return stored == wanted
+    return jnp.issubdtype(stored, jnp.floating) == jnp.issubdtype(wanted, jnp.floating)
+
+
 def load(skeleton: Model, checkpoint: Checkpoint, mesh: Mesh, dtype: DTypeLike) -> Model:
     """Each device reads only its own part."""
 
     def read(tensor: Tensor) -> jax.Array:
         def part(index: Any) -> np.ndarray:
             values = tensor.read(checkpoint, index)
-            if tensor.dtype is None and not jnp.issubdtype(values.dtype, jnp.floating):
+            wanted = np.dtype(tensor.dtype or dtype)
+            if not _convertible(values.dtype, wanted):
                 raise InputError(
-                    f"{tensor.name} in {checkpoint.folder} is {values.dtype}, and config.json "
-                    "names no quantisation for it; use the config that came with these weights"
+                    f"{tensor.name} in {checkpoint.folder} is {values.dtype}, which config.json "
+                    "does not explain; use the config that came with these weights"
                 )
-            return np.ascontiguousarray(values, tensor.dtype or dtype)
+            return values.astype(wanted, order="C", copy=False)
 
         return jax.make_array_from_callback(tensor.shape, tensor.placement(mesh), part)
 

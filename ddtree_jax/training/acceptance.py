@@ -12,12 +12,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int
 
+from ddtree_jax.decode.round import read_out
 from ddtree_jax.models.drafter import Drafter
 from ddtree_jax.models.mesh import constrain
 from ddtree_jax.models.target import Target
 from ddtree_jax.training.batches import Batch
 from ddtree_jax.training.step import at_slots, draft_blocks, label_slots, with_features
-from ddtree_jax.tree import Draft, Shape, accepted_path
+from ddtree_jax.tree import Shape, accepted_path
 
 
 def round_lengths(
@@ -29,7 +30,8 @@ def round_lengths(
     roots = at_slots(batch.tokens, jnp.asarray(batch.anchors))
 
     def one_anchor(root: Array, hidden: Array, answer: Array) -> dict[str, Array]:
-        draft = Draft(root, jnp.zeros_like(root), drafter.logits(target, hidden[None])[0])
+        drafts = read_out(target, drafter, root[None], jnp.zeros_like(root)[None], hidden[None])
+        draft = jax.tree.map(lambda x: x[0], drafts)
         trees = {name: shape(draft) for name, shape in shapes.items()}
         # Off the accepted path these are not the target's choices, but there they do not matter.
         return {name: accepted_path(tree, answer[tree.depth])[1] for name, tree in trees.items()}

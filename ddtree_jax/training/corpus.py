@@ -12,12 +12,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from ddtree_jax.errors import InputError
 from ddtree_jax.files import write_atomically
+from ddtree_jax.models.mesh import sharding
 from ddtree_jax.models.target import Target
 
 CORPUS_VERSION = 1
@@ -38,8 +40,9 @@ def digest(value: Any) -> str:
 def identity(target: Target) -> dict[str, str]:
     """Tells targets apart by content, whatever their names, arithmetic and mesh."""
     norms = [target.norm, *(layer.mlp_norm for layer in target.layers)]
-    samples = [*(norm.weight for norm in norms), target.embed(np.arange(16))]
-    rounded = [np.asarray(x).astype(jax.numpy.bfloat16).tobytes().hex() for x in samples]
+    samples = [*(norm.weight for norm in norms), target.embed(jnp.arange(16)[None])]
+    samples = jax.device_put(samples, sharding(target.mesh, ()))
+    rounded = [np.asarray(x).astype(jnp.bfloat16).tobytes().hex() for x in samples]
     backend = target.tokenizer.backend if target.tokenizer else None
     return {
         "target": digest(rounded),

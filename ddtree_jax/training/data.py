@@ -25,8 +25,11 @@ from ddtree_jax.training.recipe import Recipe
 
 @dataclasses.dataclass(frozen=True)
 class Data:
+    """`held_out` are numbers of documents, and `counts` how often each token id occurs."""
+
     batches: Batches
     held_out: np.ndarray
+    counts: np.ndarray
     mesh: Mesh
 
     def from_step(self, first: int, last: int) -> Iterator[Batch]:
@@ -71,7 +74,7 @@ def prepare_data(
     held_out = usable[np.linspace(0, len(usable) - 1, count).astype(int)]
     trained = np.setdiff1d(usable, held_out)
     batches = Batches(corpus, trained, cache, recipe.batch, recipe.loss.vocabulary, recipe.seed)
-    return Data(batches, held_out, target.mesh)
+    return Data(batches, held_out, corpus.counts, target.mesh)
 
 
 def _usable_documents(corpus: Corpus, row_length: int) -> np.ndarray:

@@ -26,8 +26,8 @@ tags: [dflash, speculative-decoding]
 
 # DFlash drafter for {target}
 
-A {layers}-layer DFlash drafter (arXiv 2602.06036) of {parameters:.1f}M parameters, with a block of {block}.
-It borrows the target's embedding and head. `ddtree train` trained it for {step} steps.
+A {layers}-layer DFlash drafter (arXiv 2602.06036) of {parameters:.1f}M parameters.
+Its block has {block} slots. `ddtree train` trained it for {step} steps.
 {acceptance}
 ## Use
 
@@ -35,8 +35,8 @@ It borrows the target's embedding and head. `ddtree train` trained it for {step}
 ddtree generate --target {target} --drafter DRAFTER "Hello"
 python -m sglang.launch_server --model-path {target} --speculative-algorithm DFLASH \\
     --speculative-draft-model-path DRAFTER --speculative-num-draft-tokens {block}
-vllm serve {target} \\
-    --speculative-config '{{"method": "dflash", "model": "DRAFTER", "num_speculative_tokens": {drafts}}}'
+vllm serve {target} --speculative-config \\
+    '{{"method": "dflash", "model": "DRAFTER", "num_speculative_tokens": {drafts}}}'
 ```
 
 ## Recipe
@@ -56,8 +56,8 @@ def write_drafter(
     acceptance = ""
     if "tau_tree" in record:
         acceptance = (
-            f"\nOn held-out answers it commits {record['tau_chain']:.2f} tokens a round as a chain, "
-            f"and {record['tau_tree']:.2f} as a tree of 15 nodes.\n"
+            f"\nOn held-out answers it commits {record['tau_chain']:.2f} tokens a round as a "
+            f"chain, and {record['tau_tree']:.2f} as a tree of 15 nodes.\n"
         )
     settings = {k: v for k, v in flatten(recipe).items() if v is not None and k not in _LOCAL_KEYS}
     card = _CARD.format(

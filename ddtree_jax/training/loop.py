@@ -84,7 +84,7 @@ def train(
                 state = checkpoints.load(done, abstract)
             else:
                 first = data.place(data.batches[0])
-                state = setup.first_state(target, config, recipe, optimiser, first)
+                state = setup.first_state(target, config, recipe, optimiser, first, data.counts)
             step = setup.compiled_step(target, abstract, optimiser, objective)
             _take_steps(target, state, step, data, recipe, run, checkpoints, done)
     return run / "drafter"
@@ -162,7 +162,7 @@ def _evaluate(target: Target, state: TrainState, data: Data, recipe: Recipe) -> 
     anchors = recipe.batch.row_length
     if not recipe.corpus.keep_answers:
         anchors = min(anchors, recipe.corpus.max_new_tokens)
-    drafter = jax.tree.map(lambda x: x.astype(target.dtype), state.drafter)
+    drafter = state.drafter.astype(target.dtype)
     return acceptance_lengths(target, drafter, data.held_out_batches(anchors), _SHAPES)
 
 

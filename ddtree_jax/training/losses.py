@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from ddtree_jax.models.linear import Linear
+from ddtree_jax.tree.draft import top_k
 
 PerSlot = Float[Array, "rows blocks slots"]
 
@@ -23,12 +24,15 @@ class Scores(NamedTuple):
         label_log_prob: Its log-probability of the corpus's token.
         cross_entropy: From the target's distribution to its own.
         correct: Whether its first choice is the corpus's token.
+        selector_loss: A DFlash2 selector's cross-entropy among the slot's candidates, given the
+            true token before; else 0. The step adds it to any loss.
         valid: False where there is no label. Such a slot is left out, whatever its weight.
     """
 
     label_log_prob: PerSlot
     cross_entropy: PerSlot
     correct: Bool[Array, "rows blocks slots"]
+    selector_loss: PerSlot
     valid: Bool[Array, "rows blocks slots"]
 
 
@@ -67,44 +71,62 @@ class DPace:
         return losses, lax.cumsum(survival, axis=survival.ndim - 1, reverse=True)
 
 
+class Head(NamedTuple):
+    """A model's final states in each slot, and how they become logits."""
+
+    hidden: Float[Array, "rows blocks slots hidden"]
+    weights: Linear
+    finish: Callable[[Array], Array]
+
+    def logits(self, ids: Int[Array, " block"]) -> Float[Array, "rows blocks slots block"]:
+        return self.finish(self.weights.take(ids).in_float32(self.hidden))
+
+
 def score_slots(
-    hidden: Float[Array, "rows blocks slots hidden"],
-    target_hidden: Float[Array, "rows blocks slots hidden"],
-    head: Linear,
+    drafter: Head,
+    target: Head,
     labels: Int[Array, "rows blocks slots"],
     valid: Bool[Array, "rows blocks slots"],
-    calibrate: Callable[[Array], Array],
-    temperature: float,
+    candidates: int = 0,
     block: int = VOCABULARY_BLOCK,
-) -> Scores:
-    """Takes `block` rows of the head at a time, and makes their logits again for the gradient."""
-    vocab = head.outputs
+) -> tuple[Scores, Array, Array]:
+    """Takes `block` rows of the heads at a time, and makes their logits again for the gradient.
+
+    Also returns the drafter's `candidates` best logits in each slot, and their indices.
+    """
+    vocab = drafter.weights.outputs
     block = min(block, vocab)
 
     def one_block(index: Array | int) -> tuple[Array, ...]:
         # The last block is moved back to fit; the rows that it repeats are left out.
         ids = jnp.minimum(index * block, vocab - block) + jnp.arange(block)
-        fresh, part = ids >= index * block, head.take(ids)
-        logits = calibrate(part.in_float32(hidden))
-        teacher = jnp.where(fresh, part.in_float32(target_hidden) / temperature, -jnp.inf)
+        fresh, logits = ids >= index * block, drafter.logits(ids)
+        teacher = jnp.where(fresh, target.logits(ids), -jnp.inf)
+        best, chosen = top_k(jnp.where(fresh, logits, -jnp.inf), min(candidates, block))
         return (
             jax.nn.logsumexp(logits, axis=-1, where=fresh),
             jnp.where(fresh & (ids == labels[..., None]), logits, 0).sum(-1),
             lax.stop_gradient(logits).max(-1),
             jax.nn.logsumexp(teacher, axis=-1),
             (jax.nn.softmax(teacher) * logits).sum(-1),
+            best,
+            ids[chosen],
         )
 
     if block == vocab:
         parts = tuple(x[None] for x in one_block(0))
     else:
         parts = lax.map(jax.checkpoint(one_block), jnp.arange(-(-vocab // block)))
-    log_totals, label_logits, peaks, teacher_log_totals, expected_logits = parts
+    log_totals, label_logits, peaks, teacher_log_totals, expected_logits, *shortlists = parts
     log_total, label_logit = jax.nn.logsumexp(log_totals, axis=0), label_logits.sum(0)
     expected_logit = (jax.nn.softmax(teacher_log_totals, axis=0) * expected_logits).sum(0)
-    return Scores(
+    scores = Scores(
         label_log_prob=jnp.where(valid, label_logit - log_total, 0),
         cross_entropy=jnp.where(valid, log_total - expected_logit, 0),
         correct=valid & (label_logit >= peaks.max(0)),
+        selector_loss=jnp.zeros(valid.shape),
         valid=valid,
     )
+    logits, ids = (jnp.concatenate(list(x), axis=-1) for x in shortlists)
+    best, chosen = lax.top_k(logits, min(candidates, vocab))
+    return scores, best, jnp.take_along_axis(ids, chosen, axis=-1)

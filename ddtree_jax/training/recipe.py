@@ -49,9 +49,12 @@ class DrafterRecipe:
         start_from: A drafter to go on training, whose own sizes then hold.
         feature_layers: Target layers, counted from 0; five, spread evenly, if None.
         mask_token_id: Best a token that never occurs; the vocabulary's last if None.
+        vocabulary: Proposes only this many frequent tokens, which makes its head cheap.
+        selector_rank, selector_top_k, conv_group_size: Of a `dflash2` drafter.
     """
 
     start_from: str | None = None
+    kind: Literal["dflash", "dflash2"] = "dflash"
     layers: int = _within(2, 1, 64)
     block_size: int = _within(8, 2, 64)
     feature_layers: tuple[int, ...] | None = None
@@ -60,6 +63,10 @@ class DrafterRecipe:
     kv_heads: int | None = _within(None, 1)
     head_size: int | None = _within(None, 2)
     mask_token_id: int | None = _within(None, 0)
+    vocabulary: int | None = _within(None, 2)
+    selector_rank: int = _within(16, 1)
+    selector_top_k: int = _within(16, 1)
+    conv_group_size: int = _within(16, 1)
 
 
 @dataclasses.dataclass(frozen=True)

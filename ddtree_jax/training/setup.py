@@ -6,21 +6,24 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import Mesh
 
 from ddtree_jax.errors import InputError
-from ddtree_jax.models import weights
+from ddtree_jax.models import speculators, weights
 from ddtree_jax.models.config import FULL
 from ddtree_jax.models.drafter import Drafter
 from ddtree_jax.models.drafter_config import (
+    DFLASH2,
+    DFlash2Config,
     DrafterConfig,
     check_pair,
     default_feature_layers,
     parse_drafter_config,
 )
 from ddtree_jax.models.loading import load_drafter, read_drafter_config
-from ddtree_jax.models.mesh import on_cpu, sharding, spread
+from ddtree_jax.models.mesh import on_cpu, replicate, sharding, spread
 from ddtree_jax.models.target import Target
 from ddtree_jax.training.batches import Batch
 from ddtree_jax.training.losses import Decayed, DPace
@@ -34,7 +37,7 @@ _ROPE_BASE = 1e6
 def drafter_config(target: Target, recipe: DrafterRecipe, thinking: bool = False) -> DrafterConfig:
     stack = target.config
     if recipe.start_from is not None:
-        raw = json.loads(read_drafter_config(recipe.start_from).text)
+        raw: dict[str, Any] = json.loads(read_drafter_config(recipe.start_from).text)
     else:
         layers = recipe.feature_layers or default_feature_layers(stack.depth, _FEATURE_LAYERS)
         mask_id = stack.vocab_size - 1 if recipe.mask_token_id is None else recipe.mask_token_id
@@ -58,6 +61,16 @@ def drafter_config(target: Target, recipe: DrafterRecipe, thinking: bool = False
             "block_size": recipe.block_size,
             "dflash_config": {"mask_token_id": mask_id, "target_layer_ids": list(layers)},
         }
+        if recipe.kind == "dflash2":
+            if recipe.vocabulary:
+                raise InputError(
+                    "no format holds a DFlash2 drafter with drafter.vocabulary; drop one"
+                )
+            sizes = (recipe.conv_group_size, recipe.selector_rank, recipe.selector_top_k)
+            raw["architectures"] = [DFLASH2]
+            raw["dflash_config"] |= DFlash2Config(2, *sizes)._asdict()
+        elif recipe.vocabulary and recipe.vocabulary < stack.vocab_size:
+            raw = speculators.from_z_lab(raw, recipe.vocabulary, target.name)
     config = parse_drafter_config(raw | {"ddtree": {"thinking": thinking}}, "the recipe's drafter")
     check_pair(config, stack)
     skeleton = Drafter.declare(config, weights.Scope(target.mesh))
@@ -74,9 +87,20 @@ def new_drafter(target: Target, seed: int = 0, **sizes: Any) -> Drafter:
     return random_drafter(target, drafter_config(target, DrafterRecipe(**sizes)), seed)
 
 
-def random_drafter(target: Target, config: DrafterConfig, seed: int) -> Drafter:
+def random_drafter(
+    target: Target, config: DrafterConfig, seed: int, counts: np.ndarray | None = None
+) -> Drafter:
+    """A reduced vocabulary holds the tokens with the greatest `counts`, or else the first ones."""
     skeleton = Drafter.declare(config, weights.Scope(target.mesh))
-    return weights.initialise(skeleton, seed, target.mesh, target.dtype)
+    drafter = weights.initialise(skeleton, seed, target.mesh, target.dtype)
+    if drafter.head is None:
+        return drafter
+    ids = first = np.arange(config.draft_vocab_size, dtype=np.int32)
+    if counts is not None:
+        ids = np.sort(np.argsort(-counts, kind="stable")[: len(first)]).astype(np.int32)
+    rows = target.output_head.take(replicate(ids, target.mesh)).matrix(target.dtype)
+    offsets = replicate(ids - first, target.mesh)
+    return drafter.replace(head=drafter.head.replace(weight=rows), offsets=offsets)
 
 
 def make_optimiser(recipe: OptimiserRecipe, steps: int) -> optax.GradientTransformation:
@@ -138,12 +162,15 @@ def first_state(
     recipe: Recipe,
     optimiser: optax.GradientTransformation,
     batch: Batch,
+    counts: np.ndarray,
 ) -> TrainState:
     start_from = recipe.drafter.start_from
     if start_from is None:
-        drafter = random_drafter(target, config, recipe.seed)
+        drafter = random_drafter(target, config, recipe.seed, counts)
     else:
-        drafter = load_drafter(start_from, target).replace(config=config)
+        drafter = load_drafter(start_from, target).replace(config=config, embedding=None)
+        # Whole tables of its own are copies of the target's, which a checkpoint need not hold.
+        drafter = drafter if config.reduced else drafter.replace(head=None)
 
     def create(target: Target, drafter: Drafter, batch: Batch) -> TrainState:
         scale = _feature_scale(target, drafter, batch)

@@ -14,7 +14,7 @@ from ddtree_jax.models.drafter import Drafter
 from ddtree_jax.models.target import Target
 from ddtree_jax.training.batches import Batch
 from ddtree_jax.training.features import compute_features, training_layers
-from ddtree_jax.training.losses import Decayed, Loss, Scores, score_slots
+from ddtree_jax.training.losses import Decayed, Head, Loss, Scores, score_slots
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,10 +41,12 @@ class TrainState(struct.PyTreeNode):
     Attributes:
         weights: With `fuse` as it would be for features divided by `feature_scale`. The target's
             channels differ in size a thousandfold, which no single learning rate suits.
+        frozen: The drafter's own embedding, head and offsets, which are not trained.
     """
 
     weights: Drafter
     feature_scale: Float[Array, " inputs"]
+    frozen: dict[str, Any]
     optimiser_state: Any
 
     @classmethod
@@ -55,17 +57,23 @@ class TrainState(struct.PyTreeNode):
         feature_scale: Float[Array, " inputs"] | None = None,
     ) -> "TrainState":
         scale = jnp.ones(drafter.fuse.weight.shape[1]) if feature_scale is None else feature_scale
-        weights = scale_inputs(jax.tree.map(lambda x: x.astype(jnp.float32), drafter), scale)
-        return cls(weights, scale, optimiser.init(weights))
+        frozen = {name: getattr(drafter, name) for name in ("embedding", "head", "offsets")}
+        trained = drafter.replace(**dict.fromkeys(frozen)).astype(jnp.float32)
+        weights = scale_inputs(trained, scale)
+        # Copied, since donating the state must not delete the caller's drafter.
+        weights, frozen = jax.tree.map(jnp.copy, (weights, frozen))
+        return cls(weights, scale, frozen, optimiser.init(weights))
 
     @property
     def drafter(self) -> Drafter:
         """Ready to decode with or to save."""
-        return scale_inputs(self.weights, 1 / self.feature_scale)
+        return scale_inputs(self.weights, 1 / self.feature_scale).replace(**self.frozen)
 
 
 def scale_inputs(drafter: Drafter, scale: Float[Array, " inputs"]) -> Drafter:
-    return drafter.replace(fuse=drafter.fuse.replace(weight=drafter.fuse.weight * scale))
+    return drafter.replace(
+        fuse=drafter.fuse.replace(weight=drafter.fuse.matrix(jnp.float32) * scale)
+    )
 
 
 class Metrics(NamedTuple):
@@ -93,7 +101,9 @@ def train_step(
         losses, slot_weights = objective.loss(scores)
         slot_weights = jnp.where(scores.valid, lax.stop_gradient(slot_weights), 0)
         counts = (slot_weights.sum(), scores.correct.sum((0, 1)), scores.valid.sum((0, 1)))
-        return (jnp.where(scores.valid, losses, 0) * slot_weights).sum(), counts
+        return (
+            jnp.where(scores.valid, losses + scores.selector_loss, 0) * slot_weights
+        ).sum(), counts
 
     def one_part(part: Batch) -> Any:
         return jax.value_and_grad(weighted_sum, has_aux=True)(state.weights, part)
@@ -168,19 +178,34 @@ def label_slots(batch: Batch, count: int) -> tuple[Array, Bool[Array, "rows bloc
 
 
 def score_batch(target: Target, drafter: Drafter, batch: Batch, objective: Objective) -> Scores:
-    drafter = jax.tree.map(lambda x: x.astype(objective.dtype), drafter)
+    drafter = drafter.astype(objective.dtype)
     batch = with_features(target, drafter, batch)
     assert batch.features is not None
     hidden = draft_blocks(target, drafter, batch, objective.rematerialise)
     slots, valid = label_slots(batch, hidden.shape[2])
-    labels, head = at_slots(batch.tokens, slots), target.output_head
-    if batch.vocabulary is not None:
-        vocabulary = jnp.asarray(batch.vocabulary)
-        index = jnp.full(head.outputs, -1).at[vocabulary].set(jnp.arange(len(vocabulary)))
-        labels, head = index[labels], head.take(vocabulary)
+    tokens, head = at_slots(batch.tokens, slots), target.output_head
+    labels, own_head = tokens, drafter.head or head
+    vocabulary = batch.vocabulary if drafter.vocabulary is None else drafter.vocabulary
+    if vocabulary is not None:
+        vocabulary = jnp.asarray(vocabulary)
+        labels = jnp.full(head.outputs, -1).at[vocabulary].set(jnp.arange(len(vocabulary)))[tokens]
+        head = head.take(vocabulary)
+        own_head = own_head.take(vocabulary) if drafter.vocabulary is None else own_head
         valid &= labels >= 0
     # The target predicts a token from its state at the token before.
     target_hidden = at_slots(batch.features[:, :, -1], slots - 1).astype(hidden.dtype)
-    return score_slots(
-        hidden, target_hidden, head, labels, valid, drafter.calibrate, objective.temperature
+    scores, logits, candidates = score_slots(
+        Head(hidden, own_head, drafter.calibrate),
+        Head(target_hidden, head, lambda logits: logits / objective.temperature),
+        labels,
+        valid,
+        candidates=drafter.selector.top_k if drafter.selector else 0,
     )
+    if drafter.selector is None:
+        return scores
+    candidates = candidates if vocabulary is None else vocabulary[candidates]
+    before = at_slots(batch.tokens, slots - 1)[..., None]
+    # The selector corrects the logits; it must not bend them, since they choose the candidates.
+    selected = lax.stop_gradient(logits) + drafter.selector(hidden, before, candidates)[..., 0, :]
+    found = jnp.where(candidates == tokens[..., None], jax.nn.log_softmax(selected), 0)
+    return scores._replace(selector_loss=-found.sum(-1))

@@ -17,6 +17,8 @@ def top_k(scores: Float[Array, "*batch vocab"], k: int) -> tuple[Array, Array]:
     The `k` best entries lie in the `k` groups with the greatest maxima, so only those are sorted.
     """
     *batch, vocab = scores.shape
+    if k == 0:
+        return scores[..., :0], jnp.zeros((*batch, 0), jnp.int32)
     if 2 * k * _GROUP > vocab:
         best, index = lax.top_k(scores, k)
         return best, index

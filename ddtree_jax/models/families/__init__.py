@@ -1,11 +1,13 @@
 """Target families. Each is a file with a function that names its layers and tensors."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from ddtree_jax.errors import InputError
 from ddtree_jax.models.config import reading
-from ddtree_jax.models.families import dense
+from ddtree_jax.models.families import dense, qwen3_5, qwen3_moe
+from ddtree_jax.models.quantisation import check_scheme
 from ddtree_jax.models.target import Target
 from ddtree_jax.models.weights import Scope
 
@@ -13,7 +15,13 @@ _FAMILIES: dict[str, Callable[[Mapping[str, Any], Scope], Target]] = {
     "llama": dense.llama,
     "qwen2": dense.qwen2,
     "qwen3": dense.qwen3,
+    "qwen3_moe": qwen3_moe.qwen3_moe,
+    "qwen3_5": qwen3_5.qwen3_5,
+    "qwen3_5_text": qwen3_5.qwen3_5,
+    "qwen3_5_moe": qwen3_5.qwen3_5,
+    "qwen3_5_moe_text": qwen3_5.qwen3_5,
 }
+_LANGUAGE_MODELS = ("ForCausalLM", "ForConditionalGeneration")
 
 
 def declare_target(raw: Mapping[str, Any], scope: Scope) -> Target:
@@ -23,7 +31,7 @@ def declare_target(raw: Mapping[str, Any], scope: Scope) -> Target:
         architecture = (raw.get("architectures") or ["ForCausalLM"])[0]
         if "Draft" in architecture:
             raise InputError(f"{architecture} is a drafter; give it as the drafter, not the target")
-        if family not in _FAMILIES or not architecture.endswith("ForCausalLM"):
+        if family not in _FAMILIES or not architecture.endswith(_LANGUAGE_MODELS):
             name = architecture if family in _FAMILIES else f"the model type {family!r}"
             raise InputError(
                 f"{name} is not supported; use a causal language model of type "
@@ -34,4 +42,8 @@ def declare_target(raw: Mapping[str, Any], scope: Scope) -> Target:
                 "the target's auto_map asks for remote code, which is never run; use a model "
                 "that transformers supports by itself"
             )
+        if scheme := raw.get("quantization_config") or raw.get("text_config", {}).get(
+            "quantization_config"
+        ):
+            scope = dataclasses.replace(scope, fp8_block=check_scheme(scheme))
         return _FAMILIES[family](raw, scope)

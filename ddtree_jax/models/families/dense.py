@@ -69,15 +69,31 @@ def qwen3_layer(scope: Scope, stack: StackConfig, index: int, bias: bool) -> Lay
 
 
 def assemble(
-    scope: Scope, stack: StackConfig, layer: Callable[[Scope, int], Layer], tied: bool
+    scope: Scope,
+    stack: StackConfig,
+    layer: Callable[[Scope, int], Layer],
+    tied: bool,
+    split: Mapping[str, int] | None = None,
+    repeated: Mapping[str, int] | None = None,
+    body: str = "model",
+    norm_offset: float = 0.0,
 ) -> Target:
-    """Puts the embedding, the final norm and the head around a family's layers."""
-    check_divides(scope.mesh, {"heads": stack.heads, "MLP columns": stack.mlp_size}, stack.kv_heads)
-    body, size = scope / "model", (stack.vocab_size, stack.hidden_size)
+    """Puts the embedding, the final norm and the head around a family's layers.
+
+    `split` and `repeated` are the family's own sizes that the model axis must suit.
+    """
+    check_divides(
+        scope.mesh,
+        {"heads": stack.heads, "MLP columns": stack.mlp_size, **(split or {})},
+        {"KV heads": stack.kv_heads, **(repeated or {})},
+    )
+    at, size = scope / body, (stack.vocab_size, stack.hidden_size)
+    # As in transformers, a head that was saved wins over the tie.
+    tied = tied and scope.stored_shape("lm_head.weight") is None
     return Target(
-        embedding=Linear.declare(body / "embed_tokens", *size, split=0),
-        layers=tuple(layer(body / "layers" / index, index) for index in range(stack.depth)),
-        norm=RmsNorm.declare(body / "norm", stack.hidden_size, stack.norm_epsilon),
+        embedding=Linear.declare(at / "embed_tokens", *size, split=0),
+        layers=tuple(layer(at / "layers" / index, index) for index in range(stack.depth)),
+        norm=RmsNorm.declare(at / "norm", stack.hidden_size, stack.norm_epsilon, norm_offset),
         head=None if tied else Linear.declare(scope / "lm_head", *size, split=0),
         config=stack,
         mesh=scope.mesh,

@@ -1,0 +1,51 @@
+"""Checks that the authors' `dflash` package loads a drafter and commits our chain's rounds."""
+
+from pathlib import Path
+
+import tyro
+from torch_peer import TorchPeer
+
+import ddtree_jax as dd
+from ddtree_jax.cli import console
+from ddtree_jax.files.prompts import read_prompts
+from ddtree_jax.models.loading import DEFAULT_TARGET, find_drafter
+
+
+def main(
+    prompts: Path,
+    torch_python: str,
+    count: int = 3,
+    max_new_tokens: int = 48,
+    target: str = DEFAULT_TARGET,
+    drafter: str | None = None,
+) -> None:
+    """Exits with status 1 if tokens or rounds differ.
+
+    Args:
+        torch_python: The interpreter of an environment with torch, transformers and dflash.
+    """
+    console.start_jax()
+    model, drafter = dd.load_target(target, dtype="float32"), str(find_drafter(drafter, target))
+    texts = [row.prompt for row in read_prompts(prompts)[:count]]
+    pair = (model, dd.load_drafter(drafter, model))
+    replies = dd.generate(*pair, texts, tree=dd.Chain(), max_new_tokens=max_new_tokens)
+    peer, differing = TorchPeer(torch_python), 0
+    block = pair[1].config.block_size
+    for number, reply in enumerate(replies, 1):
+        # The package drafts a shorter block near its limit, so it gets a block of slack.
+        request = {"input_ids": reply.prompt_ids, "limit": max_new_tokens + block}
+        other = peer.decode(target=target, drafter=drafter, dtype="float32", **request)
+        whole = reply.rounds[:-1]  # our last round may be trimmed
+        same = (
+            other["token_ids"][: len(reply.token_ids)] == reply.token_ids
+            and other["rounds"][: len(whole)] == whole
+        )
+        differing += not same
+        print(f"prompt {number}: {'same' if same else 'DIFFERENT'} over {len(whole)} rounds")
+    peer.close()
+    raise SystemExit(1 if differing else 0)
+
+
+if __name__ == "__main__":
+    with console.report():
+        tyro.cli(main)

@@ -1,0 +1,97 @@
+"""PyTorch decoders behind a pipe: a JSON request on each line in, a JSON reply on each line out.
+
+Runs in an environment of its own, with torch and transformers, and `dflash` if a drafter is named.
+"""
+
+import functools
+import json
+import subprocess
+import sys
+import time
+from typing import Any
+
+
+class TorchPeer:
+    """The caller's end. The peer sleeps between requests, so it takes no time from the others."""
+
+    def __init__(self, python: str) -> None:
+        self._process = subprocess.Popen(
+            [python, __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
+
+    def decode(self, **request: Any) -> dict[str, Any]:
+        assert self._process.stdin
+        assert self._process.stdout
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        if not (line := self._process.stdout.readline()):
+            raise SystemExit("the PyTorch peer failed; its error is above")
+        return json.loads(line)
+
+    def close(self) -> None:
+        self._process.communicate()
+
+
+class _Clock:
+    """A streamer for `generate`, which gives it the prompt first and then each token."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, _: Any) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+@functools.cache
+def _target(name: str, dtype: str) -> Any:
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).eval()
+
+
+@functools.cache
+def _drafter(name: str, dtype: str) -> Any:
+    import transformers
+    from dflash import model
+
+    # Its statistics are timed on a GPU, whether or not there is one.
+    model._cuda_time = time.perf_counter
+    kind = getattr(model, transformers.Qwen3Config.from_pretrained(name).architectures[0])
+    return kind.from_pretrained(name, dtype=dtype).eval()
+
+
+def _decode(
+    target: str, dtype: str, input_ids: list[int], limit: int, drafter: str | None = None
+) -> dict[str, Any]:
+    import torch
+
+    model, prompt = _target(target, dtype), torch.tensor([input_ids])
+    if drafter is None:
+        clock = _Clock()
+        output = model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=limit,
+            do_sample=False,
+            streamer=clock,
+        )
+        tokens = output[0, len(input_ids) :].tolist()
+        return {"token_ids": tokens, "seconds": clock.times[-1] - clock.times[1]}
+
+    from dflash.model import dflash_generate
+
+    stops = model.generation_config.eos_token_id
+    stops = [stops] if isinstance(stops, int) else stops
+    result = dflash_generate(
+        _drafter(drafter, dtype), model, prompt, limit, stops, return_stats=True
+    )
+    tokens = result.output_ids[0, len(input_ids) :].tolist()
+    return {"token_ids": tokens, "rounds": result.acceptance_lengths}
+
+
+if __name__ == "__main__":
+    for line in sys.stdin:
+        print(json.dumps(_decode(**json.loads(line))), flush=True)

@@ -1,0 +1,151 @@
+import collections
+import functools
+import logging
+
+import numpy as np
+import pytest
+
+import ddtree_jax as dd
+from ddtree_jax.decode import batch
+from tests import cases, toys
+
+CASE = "qwen2-sliding-target"
+
+
+def drain(engine):
+    updates = []
+    while engine.unfinished:
+        updates += engine.step()
+    return {update.ticket: update.reply for update in updates if update.reply}
+
+
+@functools.cache
+def requests_and_solo_runs():
+    requests = [
+        dd.Request(prompt, max_new_tokens=limit, temperature=0.8, seed=limit, stop_ids=[13])
+        for prompt in [*cases.prompts(CASE), [5, 6, 7] * 100]
+        for limit in (1, 9, 25)
+    ]
+    replies = dd.generate(*cases.pair(CASE), requests, tree=dd.BestFirst(0))
+    return [(request, reply.token_ids) for request, reply in zip(requests, replies, strict=True)]
+
+
+def test_tokens_equal_the_solo_run_whatever_the_neighbours_do():
+    """A state machine over submit, step and cancel, under a policy that keeps changing its mind."""
+    pool, random = requests_and_solo_runs(), np.random.default_rng(0)
+    before = batch._run._cache_size()
+    engine = dd.Engine(*cases.pair(CASE), policy=lambda s: 3 * (s.steps % 2), batch_size=3)
+    solo, streamed, replies, cancelled = {}, collections.defaultdict(list), {}, set()
+
+    def step():
+        for update in engine.step(int(random.integers(1, 4))):
+            assert update.ticket not in replies
+            streamed[update.ticket] += update.token_ids
+            replies.update({update.ticket: update.reply} if update.reply else {})
+
+    for action in random.choice(["submit", "step", "cancel"], 500, p=[0.17, 0.73, 0.1]):
+        if action == "submit":
+            request, tokens = pool[random.integers(len(pool))]
+            solo[engine.submit(request)] = tokens
+        elif action == "cancel":
+            cancelled.add(ticket := len(solo) - int(random.integers(1, 4)))
+            engine.cancel(ticket)
+        else:
+            step()
+        assert engine.unfinished == len(solo) - len(replies)
+    while engine.unfinished:
+        step()
+
+    for ticket, reply in replies.items():
+        assert reply.token_ids == streamed[ticket]
+        if reply.finish_reason == "cancelled":
+            assert ticket in cancelled
+            assert reply.token_ids == solo[ticket][: len(reply.token_ids)]
+        else:
+            assert reply.token_ids == solo[ticket]
+    assert {reply.finish_reason for reply in replies.values()} == {"stop", "length", "cancelled"}
+    assert batch._run._cache_size() - before <= 3 * 2  # row counts, times budgets
+
+
+def test_a_longer_request_grows_the_cache_under_a_running_row():
+    engine = dd.Engine(toys.pair()[0], batch_size=2)
+    engine.submit(dd.Request([0], max_new_tokens=25))
+    engine.step(), engine.step()
+    engine.submit(dd.Request([3] * 600, max_new_tokens=4))
+    replies = drain(engine)
+    assert (replies[0].token_ids, replies[1].token_ids) == (list(range(1, 26)), [4, 5, 6, 7])
+
+
+def test_a_free_row_is_refilled_at_once_and_a_thin_batch_shrinks():
+    seen = []
+    engine = dd.Engine(
+        *toys.pair(), policy=lambda s: seen.append((s.live_rows, s.rows)) or 0, batch_size=2
+    )
+    for limit in (20, 3, 3):
+        engine.submit(dd.Request([0], max_new_tokens=limit))
+    assert list(drain(engine)) == [1, 2, 0]
+    assert seen == [(2, 2), (2, 2), (1, 1)]
+
+
+def test_bad_requests_fail_alone(caplog):
+    target, _ = toys.pair()
+    # With no epsilon in the norm, a token embedded as zeros gives NaN.
+    zeroed = target.embedding.weight.at[5].set(0)
+    target = target.replace(embedding=target.embedding.replace(weight=zeroed))
+    requests = [[10], [99], dd.Request([0], top_p=7), [0] * 2000, [2], [20]]
+    replies = dd.generate(target, None, requests, batch_size=2, max_new_tokens=5)
+    assert [reply.finish_reason for reply in replies] == ["length", *["error"] * 4, "length"]
+    for reply, cause in zip(
+        replies[1:], ["99", "top_p", "2000 tokens", "not finite"], strict=False
+    ):
+        assert cause in reply.error
+    assert (replies[4].token_ids, replies[5].token_ids) == ([3, 4, 5], [21, 22, 23, 24, 25])
+    assert caplog.text.count("failed") == 4
+
+
+def test_a_batch_that_cannot_fit_is_refused_with_the_size_that_would(monkeypatch):
+    target, _ = toys.pair()
+    one_row = 2 * 512 * 32 * 4
+    monkeypatch.setattr(batch, "_memory", lambda _: batch._bytes(target) + 6 * one_row)
+    with pytest.raises(dd.InputError, match="batch size of at most 5"):
+        dd.generate(target, None, [[0]] * 8, batch_size=8)
+
+
+def test_thinking_with_a_drafter_trained_without_it_warns_once(caplog):
+    engine = dd.Engine(*toys.pair())
+    with caplog.at_level(logging.WARNING):
+        engine.submit(dd.Request("abc"))
+        assert not caplog.records
+        engine.submit(dd.Request("abc", thinking=True))
+        engine.submit(dd.Request("abc", thinking=True))
+    assert caplog.text.count("thinking is on") == 1
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "message"),
+    [
+        ("text", {}, "must be a list"),
+        ([""], {}, "prompt is empty"),
+        ([" \n"], {}, "prompt is empty"),
+        ([[]], {}, "prompt is empty"),
+        ([[1, -1]], {}, "token id -1; use ids from 0 to 31"),
+        ([[1.5]], {}, "token id 1.5"),
+        ([None], {}, "of type NoneType"),
+        ([["a", "b"]], {}, "message is malformed"),
+        (["a\udcff"], {}, "not valid Unicode"),
+        ([[0] * 1024], {}, "1024 tokens"),
+        (["a"], {"max_new_tokens": 0}, "max_new_tokens"),
+        (["a"], {"max_new_tokens": 10**9}, "use at most 1024"),
+        (["a"], {"temperature": float("nan")}, "temperature"),
+        (["a"], {"temprature": 1}, "did you mean 'temperature'"),
+        (["a"], {"tree": dd.BestFirst(-1)}, "0 to 1024"),
+        (["a"], {"tree": dd.BestFirst(10**6)}, "0 to 1024"),
+        (["a"], {"tree": 15}, "use a shape"),
+        (["a"], {"batch_size": 0}, "batch size"),
+        (["a"], {"samples": 0}, "samples"),
+        (["a"], {"attention": "flash"}, "flash"),
+    ],
+)
+def test_bad_input(prompts, options, message):
+    with pytest.raises(dd.InputError, match=message):
+        dd.generate(*toys.pair(), prompts, **options)

@@ -1,0 +1,65 @@
+"""Policies against simulated machines, so that no test reads a clock."""
+
+import numpy as np
+import pytest
+
+import ddtree_jax as dd
+from ddtree_jax.decode.estimates import Acceptance, Costs
+from ddtree_jax.decode.policies import Situation
+
+BUDGETS = dd.Adaptive().budgets
+GOOD = dict(zip(BUDGETS, (1, 1.9, 2.2, 2.45, 2.65, 2.8, 2.95, 3.1), strict=True))
+STRONG = dict(zip(BUDGETS, (1, 3.5, 6.0, 7.9, 8.6, 9.2, 9.7, 10.1), strict=True))
+USELESS = dict.fromkeys(BUDGETS, 1.0)
+
+
+def cpu(rows, budget):
+    return 0.05 * (max(1, 0.7 + rows * (budget + 1) / 7) + 0.2 * rows**0.8 * (budget > 0))
+
+
+def gpu(rows, budget):
+    return 0.01 * (max(1, 0.6 + rows * (budget + 1) / 250) + 0.15 * (budget > 0))
+
+
+def simulate(cost, lengths_at, rows, steps=600, rounds=8):
+    """The budgets chosen and the tokens per second, from a cold start and with noisy timings."""
+    random, policy, chosen, tokens, seconds = np.random.default_rng(0), dd.Adaptive(), [], 0, 0
+    costs, acceptance = Costs(6 if cost is cpu else 200), Acceptance(15)
+    for step in range(steps):
+        budget = policy(Situation(rows, rows, step, costs, acceptance))
+        lengths = 1 + random.poisson(lengths_at(step)[budget] - 1, rows * rounds)
+        costs = costs.after(rows, budget, cost(rows, budget) * random.lognormal(0, 0.1))
+        acceptance = acceptance.after(budget, lengths.tolist(), rounds)
+        chosen.append(budget)
+        tokens, seconds = tokens + lengths.sum(), seconds + rounds * cost(rows, budget)
+    return chosen, tokens / seconds
+
+
+@pytest.mark.parametrize("rows", [1, 2, 4, 8, 32])
+@pytest.mark.parametrize("lengths", [GOOD, STRONG, USELESS], ids=["good", "strong", "useless"])
+@pytest.mark.parametrize("cost", [cpu, gpu])
+def test_the_adaptive_policy_nears_the_best_fixed_budget(cost, lengths, rows):
+    best = max(rows * lengths[budget] / cost(rows, budget) for budget in BUDGETS)
+    assert simulate(cost, lambda _: lengths, rows)[1] > 0.95 * best
+
+
+def test_speculation_comes_back_when_the_drafter_does():
+    chosen, _ = simulate(cpu, lambda step: USELESS if step < 300 else GOOD, rows=1)
+    assert np.mean(np.array(chosen[:300]) > 0) < 0.15
+    assert np.mean(np.array(chosen[400:]) > 0) > 0.9
+
+
+@pytest.mark.parametrize(("threshold", "live", "budget"), [(4, 4, 7), (4, 5, 0), (0, 500, 7)])
+def test_the_threshold_rule(threshold, live, budget):
+    policy = dd.BatchThreshold(threshold, dd.FixedBudget(7))
+    assert policy(Situation(live, 512, 0, Costs(6), Acceptance(7))) == budget
+
+
+def test_a_cost_table_survives_its_file_and_a_damaged_one_is_refused(tmp_path):
+    costs = Costs(6).after(1, 3, 0.2).after(1, 3, 9.0).after(1, 3, 0.1).after(4, 0, 0.3)
+    costs.save(path := tmp_path / "costs.json")
+    assert Costs.load(path) == costs
+    assert costs.seconds(1, 3) == 0.2
+    path.write_text(path.read_text().replace("0.3", "0"))
+    with pytest.raises(dd.InputError, match="not a cost table"):
+        Costs.load(path)

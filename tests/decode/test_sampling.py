@@ -1,0 +1,105 @@
+import collections
+
+import jax
+import numpy as np
+import pytest
+
+import ddtree_jax as dd
+from ddtree_jax.decode.sampling import _best_until
+from tests import cases, toys
+
+ROWS = 1024
+
+
+def decode(models, requests, shape):
+    state = cases.prefill(*models, dd.new_state(*models, requests), chunk_size=4)
+    done = jax.device_get(cases.run(*models, state, shape).sequences)
+    return [tuple(done.answer(row)) for row in range(len(requests))], done
+
+
+def frequencies(probabilities, length, **settings):
+    """Of whole answers, under a drafter that always proposes the token 2."""
+    settings = {"temperature": 1.0, "top_k": 30, "top_p": 0.9999} | settings
+    requests = [dd.Request([0], max_new_tokens=length, sample=n, **settings) for n in range(ROWS)]
+    table = toys.constant(np.log(probabilities))
+    answers, _ = decode(toys.pair(table), requests, toys.Scripted.of([2] * 9, decoy=1))
+    return {key: n / ROWS for key, n in collections.Counter(a[1:] for a in answers).items()}
+
+
+@pytest.mark.parametrize(
+    ("settings", "wanted"),
+    [
+        ({}, [0.5, 0.3, 0.2]),
+        ({"temperature": 0.5}, [25 / 38, 9 / 38, 4 / 38]),
+        ({"top_k": 2}, [0.625, 0.375]),
+        ({"top_p": 0.7}, [0.625, 0.375]),
+        ({"top_k": 2, "top_p": 0.6}, [1]),
+        ({"temperature": 1e-40}, [1]),
+    ],
+)
+def test_frequencies_match_the_target_not_the_drafter(settings, wanted):
+    found = frequencies([0.5, 0.3, 0.2], 2, **settings)
+    assert found == pytest.approx({(token,): p for token, p in enumerate(wanted)}, abs=0.05)
+
+
+def test_two_fair_steps_are_independent():
+    wanted = {(a, b): 0.25 for a in (1, 2) for b in (1, 2)}
+    assert frequencies([1e-30, 0.5, 0.5], 3) == pytest.approx(wanted, abs=0.05)
+
+
+def test_the_cut_off_equals_a_sort():
+    random = np.random.default_rng(0)
+    scores = (3 * random.normal(size=(50, 200))).astype(np.float32)
+    scores[:, :20] = -np.inf
+    scores -= scores.max(-1, keepdims=True)
+    rank = np.argsort(np.argsort(-scores))
+    mass = np.exp(scores) / np.exp(scores).sum(-1, keepdims=True)
+    better = (mass[:, None] * (rank[:, None] < rank[..., None])).sum(-1)
+    cut = jax.jit(_best_until)
+    for k in (1, 2, 57):
+        np.testing.assert_array_equal(cut(scores, np.ones_like(scores), float(k)), rank < k)
+    for p in (1e-6, 0.5, 0.95):
+        np.testing.assert_array_equal(cut(scores, mass, p), better < p)
+
+
+def penalised(logits, prompt, length, repetition, frequency, presence):
+    answer = []
+    for _ in range(length):
+        scores = []
+        for token, logit in enumerate(logits):
+            if token in prompt + answer:
+                logit = logit / repetition if logit > 0 else logit * repetition
+            scores.append(logit - frequency * answer.count(token) - presence * (token in answer))
+        answer.append(int(np.argmax(scores)))
+    return answer
+
+
+@pytest.mark.parametrize(
+    ("logits", "penalties"),
+    [([2, 1.5, 0], (1, 1, 0)), ([2, 1.57, 1.1, -0.2, 0.9], (1.7, 0.31, 0.45))],
+)
+def test_ancestors_count_towards_a_penalty_and_siblings_do_not(logits, penalties):
+    wanted = penalised(logits, [2], 9, *penalties)
+    assert wanted[:4] == [0, 1, 0, 1] or penalties[0] > 1
+    names = ("repetition_penalty", "frequency_penalty", "presence_penalty")
+    request = dd.Request([2], max_new_tokens=9, **dict(zip(names, penalties, strict=True)))
+    shape = toys.Scripted.of(wanted, decoy=3)
+    [answer], done = decode(toys.pair(toys.constant(logits)), [request], shape)
+    assert (list(answer), done.round_count[0]) == (wanted, 1)
+
+
+def test_every_method_draws_the_same_tokens():
+    case = "qwen2-sliding-target"
+    requests = [
+        dd.Request(prompt, max_new_tokens=30, temperature=temperature, seed=seed)
+        for prompt in cases.prompts(case)[2:4]
+        for temperature in (0, 0.7, 1)
+        for seed in (0, 1)
+    ]
+    plain, _ = decode(cases.pair(case), requests, None)
+    assert len(set(plain)) > 6
+    assert list(plain[0]) == cases.expected(case)["rows"][2]["token_ids"][:30]
+    for shape in (dd.Chain(), dd.BestFirst(12)):
+        answers, done = decode(cases.pair(case), requests[::-1], shape)
+        assert answers[::-1] == plain
+        assert done.rounds.max() > 3

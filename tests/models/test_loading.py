@@ -1,0 +1,208 @@
+import json
+
+import huggingface_hub
+import jax
+import numpy as np
+import pytest
+
+import ddtree_jax as dd
+from ddtree_jax.decode.request import prepare
+from ddtree_jax.models.drafter_config import default_feature_layers
+from ddtree_jax.models.loading import BUNDLED_DRAFTER, read_drafter_config
+from tests import cases, toys
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+INT4 = {"group_0": {"weights": {"type": "int", "num_bits": 4}}}
+
+
+def assert_same_weights(left, right):
+    for a, b in zip(jax.tree.leaves(left), jax.tree.leaves(right), strict=True):
+        np.testing.assert_array_equal(a, b)
+
+
+def test_both_spellings_of_rope_give_the_same_rotations_and_survive_export(tmp_path):
+    target, nested = cases.pair("yarn-bias-softcap")
+    changes = {"remove": ["rope_parameters"], "rope_theta": 1000.0, "rope_scaling": YARN}
+    flat = dd.load_drafter(
+        cases.edited("yarn-bias-softcap/drafter", tmp_path / "a", **changes), target
+    )
+    assert flat.config == nested.config
+    dd.save_drafter(nested, tmp_path / "b")
+    written = json.loads((tmp_path / "b/config.json").read_text())
+    assert (written["rope_theta"], written["rope_scaling"]) == (1000, YARN)
+    assert written["rope_parameters"] == YARN | {"rope_theta": 1000}
+    assert written["block_size"] == written["dflash_config"]["block_size"] == 6
+
+
+@pytest.mark.parametrize(("case", "mesh"), [("yarn-bias-softcap", (1, 4)), ("dflash2", (1, 1))])
+def test_a_saved_drafter_loads_as_it_was(case, mesh, tmp_path):
+    target, drafter = cases.pair(case)
+    dd.save_drafter(cases.pair(case, mesh)[1], tmp_path)
+    again = dd.load_drafter(tmp_path, target)
+    assert again.config == drafter.config
+    assert_same_weights(again, drafter)
+
+
+def test_a_setting_in_dflash_config_wins_over_the_top_level(tmp_path):
+    folder = cases.edited("sliding-drafter/drafter", tmp_path / "d", block_size=3, is_causal=False)
+    config = read_drafter_config(folder)
+    assert (config.block_size, config.causal) == (8, (False, False))
+
+
+def test_a_tied_head_is_the_embedding():
+    target, _ = cases.pair("qwen3")
+    assert target.output_head is target.embedding
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"tensors": lambda t: t.pop("model.norm.weight")}, "lacks the tensor model.norm.weight"),
+        ({"tensors": lambda t: t.update(extra=np.ones(2))}, "such as extra"),
+        ({"tensors": lambda t: t.update({"model.norm.weight": np.ones(48, "i4")})}, "is int32"),
+        ({"tie_word_embeddings": False}, "lacks the tensor lm_head.weight"),
+        ({"intermediate_size": 32}, r"has shape \(64, 48\), and config.json implies \(32, 48\)"),
+        ({"model_type": "gemma2"}, "'gemma2' is not supported"),
+        ({"architectures": ["Qwen3ForSequenceClassification"]}, "Classification is not supported"),
+        ({"architectures": ["DFlashDraftModel"]}, "is a drafter"),
+        ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "remote code"),
+        ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
+        ({"final_logit_softcapping": 30}, "final_logit_softcapping"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        (
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
+            "'dynamic' is not supported",
+        ),
+        ({"rope_parameters": {"rope_type": "linear"}}, "factor"),
+        ({"layer_types": ["sliding_attention"] * 4}, "sliding_window"),
+        ({"layer_types": ["linear_attention"] * 4}, "linear_attention"),
+        ({"num_key_value_heads": 3}, "do not divide"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "gptq quantisation"),
+        ({"quantization_config": {"quant_algo": "W4A16_AWQ"}}, "W4A16_AWQ"),
+        (
+            {"quantization_config": {"quant_method": "compressed-tensors", "config_groups": INT4}},
+            "INT4",
+        ),
+    ],
+)
+def test_a_bad_target_is_refused_in_one_line(changes, message, tmp_path):
+    with pytest.raises(dd.InputError, match=message) as caught:
+        dd.load_target(cases.edited("qwen3/target", tmp_path / "target", **changes))
+    assert "\n" not in str(caught.value)
+
+
+def test_an_unknown_key_is_not_dropped_in_silence(tmp_path, caplog):
+    dd.load_target(cases.edited("qwen3/target", tmp_path / "target", sharpness=2))
+    assert "ignoring sharpness" in caplog.text
+
+
+def test_damaged_files(tmp_path):
+    folder = cases.edited("llama3-rope-two-stops/target", tmp_path / "target")
+    shard = folder / "model-00002-of-00002.safetensors"
+    for damage, message in (
+        (lambda: shard.write_bytes(shard.read_bytes()[:-9]), "00002.safetensors is missing or dam"),
+        (shard.unlink, "00002.safetensors is missing"),
+        ((folder / "model.safetensors.index.json").unlink, "pickles are never loaded"),
+        (lambda: (folder / "tokenizer.json").write_text("{"), "the tokenizer in"),
+        (lambda: (folder / "config.json").write_text("{"), "not valid JSON"),
+        ((folder / "config.json").unlink, "cannot read"),
+    ):
+        damage()
+        with pytest.raises(dd.InputError, match=message):
+            dd.load_target(folder)
+    with pytest.raises(dd.InputError, match="there is no folder"):
+        dd.load_target(tmp_path / "absent")
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        ("GatedRepoError", "is gated"),
+        ("RepositoryNotFoundError", "neither a folder nor a model"),
+        ("LocalEntryNotFoundError", "the connection"),
+    ],
+)
+def test_what_the_hub_refuses(kind, message, monkeypatch):
+    def refuse(*_, **__):
+        error = getattr(huggingface_hub.errors, kind)
+        raise error.__new__(error)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    with pytest.raises(dd.InputError, match=message):
+        dd.load_target("someone/model")
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(monkeypatch, tmp_path):
+    folder, asked = cases.edited("qwen3/target", tmp_path / "target", model_type="gemma2"), []
+    monkeypatch.setattr(
+        huggingface_hub,
+        "snapshot_download",
+        lambda _, allow_patterns, **__: asked.extend(allow_patterns) or folder,
+    )
+    with pytest.raises(dd.InputError, match="gemma2"):
+        dd.load_target("someone/model")
+    assert asked
+    assert not any("safetensors" in pattern for pattern in asked)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"hidden_size": 64}, "hidden size 64, and this target has 48"),
+        ({"num_target_layers": 36}, "layer count 36, and this target has 4"),
+        ({"vocab_size": 100}, "vocabulary size 100, and this target has 96"),
+        ({"architectures": ["DSparkDraftModel"]}, "DSpark"),
+        ({"architectures": ["LlamaForCausalLMEagle3"]}, "Eagle3"),
+        ({"speculators_model_type": "eagle3"}, "eagle3"),
+        ({"dflash_config": {"projector_type": "domino"}}, "domino"),
+        ({"dflash_config": {"mask_token_id": 9, "shift_label": True}}, "shift_label"),
+        ({"dflash_config": {}}, "mask_token_id"),
+        ({"dflash_config": {"mask_token_id": 96}}, "outside the vocabulary"),
+        ({"dflash_config": {"mask_token_id": 9, "target_layer_ids": [0, 4]}}, "reads layer 4"),
+        ({"ddtree": {"version": 2}}, "upgrade"),
+    ],
+)
+def test_a_bad_drafter_is_refused(changes, message, tmp_path):
+    with pytest.raises(dd.InputError, match=message):
+        dd.load_drafter(
+            cases.edited("qwen3/drafter", tmp_path / "d", **changes), cases.pair("qwen3")[0]
+        )
+
+
+def test_the_bundled_drafter_is_small_and_only_for_its_target():
+    assert sum(file.stat().st_size for file in BUNDLED_DRAFTER.iterdir()) <= 20e6
+    assert read_drafter_config(BUNDLED_DRAFTER).target_depth == 30
+    with pytest.raises(dd.InputError, match="name a drafter"):
+        dd.load_drafter(None, cases.pair("qwen3")[0])
+
+
+@pytest.mark.parametrize(("mesh", "cure"), [((2, 4), "use 4,1 or 2,2 or 1,4"), ((1, 3), "of 3,1")])
+def test_a_mesh_that_does_not_fit_says_which_would(mesh, cure):
+    with pytest.raises(dd.InputError, match=cure):
+        dd.load_target(cases.FIXTURES / "qwen3/target", mesh=mesh)
+
+
+def test_default_feature_layers_are_distinct_and_in_range():
+    assert default_feature_layers(36, 5) == (1, 9, 17, 25, 33)
+    for depth in range(1, 12):
+        for count in range(1, 7):
+            layers = default_feature_layers(depth, count)
+            assert len(set(layers) & set(range(depth))) == len(layers) == min(count, depth)
+
+
+def test_templates_raw_text_and_one_bos():
+    def text(prompt, **settings):
+        target = toys.pair()[0]
+        return target.tokenizer.decode(prepare(target, dd.Request(prompt, **settings)).prompt_ids)
+
+    assert text("xy") == "<s>uxy</s>a"
+    assert text("xy", raw=True) == "<s>xy"
+    assert text("xy", system="z", thinking=True) == "<s>tsz</s>uxy</s>a"
+    assert text([{"role": "user", "content": "q"}]) == "<s>uq</s>a"
+
+
+def test_an_embedding_with_more_rows_than_the_tokenizer_has_tokens():
+    target, _ = toys.pair(toys.counting(b=31))
+    [reply] = dd.generate(target, None, [[0]], max_new_tokens=3)
+    assert (reply.token_ids, reply.text) == ([1, 31, 6], "bg")

@@ -1,0 +1,159 @@
+"""Whole runs, on a tiny target."""
+
+import dataclasses
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import ddtree_jax as dd
+from ddtree_jax.cli import main
+from ddtree_jax.training import loop, read_recipe, run_folder, train
+from tests import cases
+
+CASE = cases.FIXTURES / "sliding-drafter"
+RECIPE = """
+target = '{case}/target'
+prompts = ['{case}/prompts.jsonl']
+steps = 40
+save_every = 7
+evaluate_every = 100
+corpus.max_new_tokens = 24
+corpus.batch_size = 1
+corpus.folder = '{shared}/corpus'
+corpus.features_folder = '{shared}/features'
+drafter = {{ layers = 1, block_size = 4, feature_layers = [0, 2] }}
+batch = {{ rows = 2, row_length = 80, anchors = 12 }}
+optimiser = {{ learning_rate = 0.005 }}
+"""
+
+
+@pytest.fixture(scope="module")
+def recipe_file(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shared")
+    (folder / "recipe.toml").write_text(RECIPE.format(case=CASE, shared=folder))
+    return folder / "recipe.toml"
+
+
+@pytest.fixture(scope="module")
+def unbroken(recipe_file):
+    run = recipe_file.parent / "run"
+    assert main(["train", "--recipe", str(recipe_file), "--output", str(run)]) == 0
+    return run
+
+
+def launch(recipe_file, run, *flags, **environment):
+    command = [
+        sys.executable,
+        "-m",
+        "ddtree_jax",
+        "train",
+        "--recipe",
+        recipe_file,
+        "--output",
+        run,
+    ]
+    return subprocess.Popen([*command, *flags], env=os.environ | environment)
+
+
+def weights(folder):
+    return safetensors.numpy.load_file(folder / "model.safetensors")
+
+
+def losses(run):
+    return [record["loss"] for record in run_folder.read_metrics(run)]
+
+
+def test_a_run_learns_and_leaves_a_drafter_that_loads(unbroken):
+    records = run_folder.read_metrics(unbroken)
+    assert [record["step"] for record in records] == list(range(1, 41))
+    assert np.mean(losses(unbroken)[-5:]) < 0.7 * records[0]["loss"]
+    assert records[-1]["tau_tree"] > 1.2
+    drafter = dd.load_drafter(unbroken / "drafter", cases.pair("sliding-drafter")[0])
+    assert drafter.config.feature_layers == (0, 2)
+    assert "steps = 40" in (unbroken / "drafter/README.md").read_text()
+
+
+@pytest.mark.slow
+def test_a_kill_and_then_a_sigterm_change_no_weight(recipe_file, unbroken, tmp_path, monkeypatch):
+    with launch(recipe_file, tmp_path) as process:
+        while process.poll() is None and len(run_folder.read_metrics(tmp_path)) < 14:
+            time.sleep(0.002)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+
+    def terminate_at_30(folder, record, append=run_folder.append_metrics):
+        append(folder, record)
+        if record["step"] == 30:
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(run_folder, "append_metrics", terminate_at_30)
+    with pytest.raises(KeyboardInterrupt):
+        train(read_recipe(recipe_file), tmp_path)
+    assert (tmp_path / "checkpoints/30").is_dir()
+    train(read_recipe(recipe_file), tmp_path)
+    np.testing.assert_equal(weights(tmp_path / "drafter"), weights(unbroken / "drafter"))
+    assert losses(tmp_path) == losses(unbroken)
+
+
+@pytest.mark.slow
+def test_two_processes_of_two_devices_match_one_device(recipe_file, unbroken, tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    shared = {"DDTREE_COORDINATOR": address, "JAX_NUM_CPU_DEVICES": "2"}
+    processes = [
+        launch(recipe_file, tmp_path, "--mesh", "2,2", DDTREE_PROCESS=f"{index}/2", **shared)
+        for index in range(2)
+    ]
+    try:
+        assert [process.wait(timeout=300) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    np.testing.assert_allclose(losses(tmp_path), losses(unbroken), rtol=1e-3)
+
+
+def test_export_writes_any_kept_checkpoint(unbroken, tmp_path, capsys):
+    def export(name, *flags):
+        return main(["export", str(unbroken), "--output", str(tmp_path / name), *flags])
+
+    assert (export("last"), export("earlier", "--step", "28")) == (0, 0)
+    np.testing.assert_equal(weights(tmp_path / "last"), weights(unbroken / "drafter"))
+    assert (
+        weights(tmp_path / "earlier")["fc.weight"] != weights(tmp_path / "last")["fc.weight"]
+    ).any()
+    assert (export("last"), export("absent", "--step", "5")) == (2, 2)
+    assert "use 28 or 35 or 40" in capsys.readouterr().err
+
+
+def test_a_changed_recipe_and_a_second_writer_are_refused(recipe_file, unbroken):
+    with pytest.raises(dd.InputError, match="made with seed = 0, not 1"):
+        train(read_recipe(recipe_file, seed=1), unbroken)
+    with run_folder.locked(unbroken), pytest.raises(dd.InputError, match="another run"):
+        train(read_recipe(recipe_file), unbroken)
+
+
+def test_steps_that_are_not_finite_are_reported_and_then_stop_the_run(
+    recipe_file, unbroken, tmp_path
+):
+    recipe = read_recipe(recipe_file)
+    started = dataclasses.replace(recipe.drafter, start_from=str(unbroken / "drafter"))
+    with pytest.raises(dd.InputError, match="8 steps in a row"):
+        train(
+            dataclasses.replace(recipe, drafter=started),
+            tmp_path,
+            loss=lambda scores: (jnp.nan * scores.cross_entropy, 1.0 * scores.valid),
+        )
+    records = run_folder.read_metrics(tmp_path)
+    assert len(records) == loop.MAX_SKIPPED_STEPS - 1
+    assert all(record["skipped_documents"] and record["loss"] is None for record in records)
+    assert main(["export", str(tmp_path), "--output", str(tmp_path / "kept")]) == 0
+    np.testing.assert_equal(weights(tmp_path / "kept"), weights(unbroken / "drafter"))
