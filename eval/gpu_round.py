@@ -26,7 +26,7 @@ from ddtree_jax.pallas import measure, resolve_implementation
 from ddtree_jax.pallas.cards import KERNELS, current_card
 from ddtree_jax.tree import BestFirst, accepted_path
 
-QWEN3_8B = {
+QWEN3_8B: dict[str, Any] = {
     "model_type": "qwen3",
     "vocab_size": 151_936,
     "hidden_size": 4096,
@@ -58,7 +58,7 @@ def random_models(config: dict[str, Any], attention: str) -> tuple[Target, Draft
 
     def fill(tensor: Tensor) -> jax.Array:
         if tensor.fill is not None:
-            return jnp.full(tensor.shape, tensor.fill, DTYPE)
+            return jnp.full(tensor.shape, jnp.asarray(tensor.fill), DTYPE)
         return _normal(len(tensor.name), tensor.shape[-1] ** -0.5, tensor.shape, DTYPE)
 
     depth = config["num_hidden_layers"]
@@ -95,16 +95,18 @@ def main() -> None:
     attention = resolve_implementation(kernel, heads=heads, nodes=budget + 1, dtype=DTYPE)
     target, drafter = random_models(config, attention)
     state, shape = midway(target, drafter, context), BestFirst(budget=budget)
-    round_seconds = None
+    round_seconds: float | None = None
 
     def report(name: str, call: Callable[[], Any], repeats: int = 1) -> float | None:
         jax.block_until_ready(call())
         if not state.sequences.running.all():
             raise RuntimeError(f"the row ended during {name!r}, so its time would mean nothing")
         seconds = measure.median_seconds(call, jax.block_until_ready) / repeats if card else None
-        share = {"share_of_round": seconds / round_seconds} if seconds and round_seconds else {}
+        share: dict[str, Any] = (
+            {"share_of_round": seconds / round_seconds} if seconds and round_seconds else {}
+        )
         sizes = {"nodes": 1 if name == "plain step" else budget + 1, "context": context, "rows": 1}
-        emit("round", name=name, attention=attention, seconds=seconds, **sizes, **share)
+        emit("round", None, name=name, attention=attention, seconds=seconds, **(share | sizes))
         return seconds
 
     def advancing(step: Callable[[State], State]) -> Callable[[], Any]:

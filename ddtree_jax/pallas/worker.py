@@ -52,16 +52,16 @@ def _worker() -> Any:
         stdout=subprocess.PIPE,
         start_new_session=True,  # Ctrl-C is the caller's to handle.
     )
-    atexit.register(lambda: (worker.kill(), worker.wait()))
+    atexit.register(worker.kill)
     return worker
 
 
 def _serve() -> None:
     """Until the caller closes the pipe, as it does by ending."""
-    replies = os.fdopen(os.dup(1), "wb")
+    requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever is printed must not be taken for a reply.
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
-        function, arguments = pickle.load(sys.stdin.buffer)
+    while requests.peek(1):
+        function, arguments = pickle.load(requests)
         # A failed kernel leaves its error in the thread, for the next one to trip over.
         with ThreadPoolExecutor(1) as pool:
             call = pool.submit(function, *arguments)
