@@ -49,8 +49,8 @@ def current_card() -> Card | None:
 
 
 def interpreted_card(kernel: str) -> Card:
-    """The kernel's own card, cut down: the interpreter runs blocks one after another."""
-    return (B200 if kernel == "sm100" else RTX_PRO_6000)._replace(multiprocessors=4)
+    """The kernel's own card, cut down: the interpreter runs blocks in turn, so splits only cost."""
+    return (B200 if kernel == "sm100" else RTX_PRO_6000)._replace(multiprocessors=1)
 
 
 def require_support(

@@ -84,7 +84,8 @@ class KernelSuite(Suite):
         if CARD:
             return tree_attention(query, own, context, mask, implementation=self.kernel)
         shape = Shape.of(query, context, mask)
-        tiling = choose_tiling(self.kernel, shape, interpreted_card(self.kernel))
+        card = interpreted_card(self.kernel)._replace(multiprocessors=4)  # So that keys are split.
+        tiling = choose_tiling(self.kernel, shape, card)
         operands = (query, own, context, mask)
         return call_in_worker(interpret_watching_for_races, self.kernel, tiling, operands)
 
