@@ -56,9 +56,10 @@ class Adaptive:
     def __call__(self, situation: Situation) -> int:
         best, *others = sorted(self.budgets, key=situation.speed, reverse=True)
         probes, phase = divmod(situation.steps + 1, self.probe_every)
-        floor = (1 - self.probe_margin) * situation.speed(best)
+        # Estimates can be far off, so probes 1, 2, 4, 8 and so on take a rival however poor.
+        floor = (1 - self.probe_margin) * situation.speed(best) if probes & (probes - 1) else 0
         rivals = [budget for budget in others[:2] if situation.speed(budget) > floor]
-        return rivals[(probes - 1) % len(rivals)] if rivals and phase == 0 else best
+        return rivals[-1 if probes % 3 == 0 else 0] if rivals and phase == 0 else best
 
 
 @dataclasses.dataclass(frozen=True)
