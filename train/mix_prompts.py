@@ -19,7 +19,7 @@ def read(path: Path) -> list[dict]:
 
 
 def main(
-    gsm8k_train: Path, mbpp: Path, self_instruct: list[Path], output: Path, count: int = 1024
+    gsm8k_train: Path, mbpp: Path, self_instruct: list[Path], output: Path, count: int = 704
 ) -> None:
     """Interleaves the sources, so that a shorter list is a prefix of a longer one."""
     tasks = [task for path in self_instruct for task in read(path)]

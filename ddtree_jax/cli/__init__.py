@@ -32,9 +32,12 @@ def _parse(arguments: Sequence[str] | None) -> Any:
     except SystemExit as error:
         if not error.code:
             raise
-        lines = re.sub(r"\x1b\[[0-9;]*m", "", complaint.getvalue()).splitlines()
-        inside = " ".join(line for line in lines if line.startswith("│")).partition("For full")[0]
-        cause = " ".join(re.sub("[│─]", " ", inside).split()) or "the arguments are wrong"
+        text = re.sub(r"\x1b\[[0-9;]*m", "", complaint.getvalue())
+        # Without the frame, its title, and the help that follows the complaint.
+        text = re.sub(r"╭.*╮|[│─╰╯]", " ", text)
+        cause = " ".join(
+            re.split("Got errors|Argument helptext|Perhaps you|For full", text)[0].split()
+        )
         raise InputError(f"{cause.rstrip('.')}; see --help") from None
 
 

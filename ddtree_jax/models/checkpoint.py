@@ -40,9 +40,17 @@ def locate(name: str | os.PathLike[str], files: Sequence[str]) -> Path:
         raise InputError(f"there is no folder {name}; check the path")
 
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import tqdm
 
+    class Passing(tqdm):
+        """A bar that leaves nothing on the screen."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"leave": False})
+
+    patterns = {"allow_patterns": list(files), "ignore_patterns": "*/*"}
     try:
-        return Path(snapshot_download(name, allow_patterns=list(files), ignore_patterns="*/*"))
+        return Path(snapshot_download(name, tqdm_class=Passing, **patterns))
     except errors.GatedRepoError as error:
         raise InputError(
             f"{name} is gated; accept its terms on huggingface.co, then run `hf auth login`"

@@ -65,7 +65,7 @@ def test_labels_are_the_tokens_after_the_anchor_and_end_with_the_answer():
 def test_a_block_sees_no_feature_from_its_anchor_on_and_no_other_block():
     models = cases.pair(CASE)
     batch = featured(*models, packed([document(range(5), range(5, 12))]))
-    features, tokens = np.array(batch.features), batch.tokens.copy()
+    features, tokens = np.array(batch.features), np.array(batch.tokens)
     features[:, 5:], tokens[:, 6:] = np.random.default_rng(0).normal(size=features[:, 5:].shape), 77
     before, after = (
         blocks(*models, batch),
