@@ -38,5 +38,5 @@ gpu-check:
 
 %/installed: pyproject.toml constraints.txt
 	test -x $*/bin/python || $(PYTHON) -m venv $*
-	$*/bin/python -m pip install --progress-bar off $(PACKAGES)
+	$*/bin/python -m pip install --progress-bar off --no-compile $(PACKAGES)
 	touch $@

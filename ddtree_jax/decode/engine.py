@@ -183,7 +183,8 @@ class Engine:
         sequences = self._batch.run(shape, stages, max_rounds, len(live) if self._waiting else 1)
         now = self._batch.now()
 
-        lengths, rounds = [], 0
+        lengths: list[int] = []
+        rounds = 0
         for row, answer in live:
             new = sequences.rounds[row, len(answer.rounds) : sequences.round_count[row]].tolist()
             lengths, rounds = lengths + new, max(rounds, len(new))

@@ -5,7 +5,6 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from ddtree_jax.decode.round import append, block_mask, choose_tokens, decode_round, keep
@@ -24,8 +23,8 @@ def run(
     drafter: Drafter | None,
     state: State,
     shape: Shape | None,
-    max_rounds: ArrayLike = UNLIMITED,
-    min_running: ArrayLike = 1,
+    max_rounds: int | Array = UNLIMITED,
+    min_running: int | Array = 1,
 ) -> State:
     """Decodes until `max_rounds` are done, or fewer than `min_running` rows are left.
 
@@ -43,7 +42,7 @@ def prefill(
     target: Target,
     drafter: Drafter | None,
     state: State,
-    max_chunks: ArrayLike = UNLIMITED,
+    max_chunks: int | Array = UNLIMITED,
     chunk_size: int | None = None,
 ) -> State:
     """Reads the prompts into the caches, and chooses the first token of each answer.
@@ -63,7 +62,7 @@ def prefill(
 
 
 def _repeat(
-    step: Callable[[State], State], go_on: Callable[[State], Array], state: State, most: ArrayLike
+    step: Callable[[State], State], go_on: Callable[[State], Array], state: State, most: int | Array
 ) -> State:
     _, state = lax.while_loop(
         lambda carry: (carry[0] < most) & go_on(carry[1]),

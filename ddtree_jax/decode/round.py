@@ -97,7 +97,7 @@ def commit(
         predicted=entry.write(before.predicted, jax.vmap(Tree.predicted_length)(tree)[:, None]),
         round_count=before.round_count + entry.count,
     )
-    path = verdict.path._replace(count=count)
+    path = verdict.path.replace(count=count)
     return keep(target, drafter, state, verdict.passed, path).replace(sequences=after)
 
 

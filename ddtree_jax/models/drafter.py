@@ -134,7 +134,7 @@ class Drafter(struct.PyTreeNode):
         steps = jnp.broadcast_to(jnp.arange(path.nodes.shape[1]), path.nodes.shape)
         added = self.encode(path.gather(features)[:, None], (path.start[:, None] + steps)[:, None])
         return tuple(
-            attention.commit(cache, new, path._replace(nodes=steps))
+            attention.commit(cache, new, path.replace(nodes=steps))
             for attention, cache, new in zip(self.attentions, context, added, strict=True)
         )
 

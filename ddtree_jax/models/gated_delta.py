@@ -164,7 +164,7 @@ class GatedDelta(struct.PyTreeNode):
             return jnp.where(jnp.expand_dims(kept, (1, *range(3, x.ndim))), path.gather(x, 2), 0)
 
         def slide(tail: Array, new: Array) -> Array:
-            last = path._replace(nodes=path.count[:, None] + jnp.arange(tail.shape[2]))
+            last = path.replace(nodes=path.count[:, None] + jnp.arange(tail.shape[2]))
             return last.gather(jnp.concatenate([tail, new], axis=2), 2)
 
         inputs, key, update, log_decay = jax.tree.map(along_path, pending)

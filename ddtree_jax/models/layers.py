@@ -5,7 +5,7 @@ reads the caches. It returns what each node would add to them, and `commit` adds
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +39,7 @@ class Block(struct.PyTreeNode):
     attention: str = static()
 
 
-class Path(NamedTuple):
+class Path(struct.PyTreeNode):
     """For each row, the first `count` of `nodes` become its tokens from position `start` on."""
 
     nodes: Int[Array, "rows path"]

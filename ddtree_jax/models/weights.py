@@ -165,7 +165,9 @@ def initialise(skeleton: Model, seed: int, mesh: Mesh, dtype: DTypeLike) -> Mode
         typed = values.astype(tensor.dtype or dtype)
         return jax.make_array_from_callback(tensor.shape, tensor.placement(mesh), typed.__getitem__)
 
-    model: Model = structure.unflatten(first_value(*pair) for pair in enumerate(tensors))
+    model: Model = jax.tree.unflatten(
+        structure, [first_value(*pair) for pair in enumerate(tensors)]
+    )
     return model
 
 

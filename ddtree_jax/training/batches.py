@@ -10,7 +10,29 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ddtree_jax.training.corpus import Corpus, Document, anchor_positions
 from ddtree_jax.training.features import FeatureCache
-from ddtree_jax.training.recipe import BatchRecipe
+from ddtree_jax.training.recipe import BatchRecipe, LossRecipe
+
+
+class Vocabulary(NamedTuple):
+    """The tokens that a softmax is taken over, and the log of how many tokens each stands for."""
+
+    ids: Int[Array | np.ndarray, " kept"]
+    log_count: Float[Array | np.ndarray, " kept"]
+
+
+def draw_vocabulary(
+    counts: np.ndarray, tokens: np.ndarray, kept: int, sampled: int, random: np.random.Generator
+) -> Vocabulary:
+    """The batch's own `tokens`, then the most frequent, then a sample that stands for the rest.
+
+    Without the sample, nothing holds down the logits of rare tokens, and trees fill up with them.
+    """
+    priority = counts.astype(np.float64)
+    priority[tokens] += priority.max() + 1
+    first, rest = np.split(np.argsort(-priority, kind="stable"), [kept])
+    sample = random.choice(rest, min(sampled, len(rest)), replace=False)
+    stands_for = np.repeat([1, len(rest) / max(len(sample), 1)], [kept, len(sample)])
+    return Vocabulary(np.append(first, sample).astype(np.int32), np.log(stands_for, dtype="f"))
 
 
 class Batch(NamedTuple):
@@ -20,7 +42,7 @@ class Batch(NamedTuple):
         starts: The slot at which each token's document begins. Padding is a document of its own.
         anchors: The slots of the blocks' roots, padded with -1.
         features: The drafter's layers and then the last; if None, the step runs the target.
-        vocabulary: The token ids that the softmax is taken over; all if None.
+        vocabulary: What the softmax is taken over; all tokens if None.
     """
 
     tokens: Int[Array | np.ndarray, "rows length"]
@@ -28,7 +50,7 @@ class Batch(NamedTuple):
     starts: Int[Array | np.ndarray, "rows length"]
     anchors: Int[Array | np.ndarray, "rows blocks"]
     features: Float[Array | np.ndarray, "rows length layers hidden"] | None = None
-    vocabulary: Int[Array | np.ndarray, " kept"] | None = None
+    vocabulary: Vocabulary | None = None
 
 
 def pack_rows(
@@ -61,7 +83,6 @@ class Batches:
 
     Args:
         documents: Those of the corpus to train on.
-        vocabulary: How many token ids a step's softmax keeps; all if None.
     """
 
     def __init__(
@@ -70,11 +91,11 @@ class Batches:
         documents: np.ndarray,
         cache: FeatureCache | None,
         recipe: BatchRecipe,
-        vocabulary: int | None,
+        loss: LossRecipe,
         seed: int,
     ) -> None:
         self._corpus, self._documents, self._cache = corpus, documents, cache
-        self._recipe, self._vocabulary, self._seed = recipe, vocabulary, seed
+        self._recipe, self._loss, self._seed = recipe, loss, seed
         self._epoch = functools.lru_cache(2)(self._pack_epoch)
         self._first_rows = [0]  # of each epoch
 
@@ -84,17 +105,15 @@ class Batches:
         return [self._row(step * count + row) for row in range(count)]
 
     def __getitem__(self, step: int) -> Batch:
-        rows = self.documents(step)
-        batch = self.assemble(
-            rows, self._recipe.anchors, np.random.default_rng([self._seed, 1, step])
-        )
-        if self._vocabulary is None or self._vocabulary >= len(self._corpus.counts):
+        random = np.random.default_rng([self._seed, 1, step])
+        batch = self.assemble(self.documents(step), self._recipe.anchors, random)
+        counts, kept = self._corpus.counts, self._loss.vocabulary
+        if kept is None or kept >= len(counts):
             return batch
-        # The batch's own tokens come first, so that copying a rare one is learnt too.
-        priority = self._corpus.counts.astype(np.float64)
-        priority[batch.tokens] += priority.max() + 1
-        kept = np.argsort(-priority, kind="stable")[: self._vocabulary]
-        return batch._replace(vocabulary=kept.astype(np.int32))
+        vocabulary = draw_vocabulary(
+            counts, np.asarray(batch.tokens), kept, self._loss.sampled, random
+        )
+        return batch._replace(vocabulary=vocabulary)
 
     def assemble(
         self, rows: Sequence[Sequence[int]], anchors: int, random: np.random.Generator

@@ -73,7 +73,7 @@ def prepare_data(
     # The same documents whatever the seed, so that runs can be compared.
     held_out = usable[np.linspace(0, len(usable) - 1, count).astype(int)]
     trained = np.setdiff1d(usable, held_out)
-    batches = Batches(corpus, trained, cache, recipe.batch, recipe.loss.vocabulary, recipe.seed)
+    batches = Batches(corpus, trained, cache, recipe.batch, recipe.loss, recipe.seed)
     return Data(batches, held_out, corpus.counts, target.mesh)
 
 

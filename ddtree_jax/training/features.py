@@ -89,7 +89,7 @@ class FeatureCache:
         self.announce(target, int(corpus.length[np.isin(corpus.shard, missing)].sum()))
         with progress("Features", len(missing)) as show:
             for done, number in enumerate(missing, 1):
-                documents = np.flatnonzero(corpus.shard == number)
+                documents = np.flatnonzero(corpus.shard == number).tolist()
                 features = [self._compute(target, corpus[index].tokens) for index in documents]
                 self.write(corpus.shards[number], features)
                 show(done, "shards")

@@ -87,11 +87,13 @@ def score_slots(
     target: Head,
     labels: Int[Array, "rows blocks slots"],
     valid: Bool[Array, "rows blocks slots"],
+    log_count: Float[Array, " vocab"] | None = None,
     candidates: int = 0,
     block: int = VOCABULARY_BLOCK,
 ) -> tuple[Scores, Array, Array]:
     """Takes `block` rows of the heads at a time, and makes their logits again for the gradient.
 
+    `log_count` says how many tokens each row stands for, if the heads are a sample.
     Also returns the drafter's `candidates` best logits in each slot, and their indices.
     """
     vocab = drafter.weights.outputs
@@ -101,10 +103,11 @@ def score_slots(
         # The last block is moved back to fit; the rows that it repeats are left out.
         ids = jnp.minimum(index * block, vocab - block) + jnp.arange(block)
         fresh, logits = ids >= index * block, drafter.logits(ids)
-        teacher = jnp.where(fresh, target.logits(ids), -jnp.inf)
+        stands_for = 0 if log_count is None else log_count[ids]
+        teacher = jnp.where(fresh, target.logits(ids) + stands_for, -jnp.inf)
         best, chosen = top_k(jnp.where(fresh, logits, -jnp.inf), min(candidates, block))
         return (
-            jax.nn.logsumexp(logits, axis=-1, where=fresh),
+            jax.nn.logsumexp(logits + stands_for, axis=-1, where=fresh),
             jnp.where(fresh & (ids == labels[..., None]), logits, 0).sum(-1),
             lax.stop_gradient(logits).max(-1),
             jax.nn.logsumexp(teacher, axis=-1),

@@ -92,6 +92,7 @@ class LossRecipe:
         weights: Over slots: `decay` as `exp(-(slot - 1) / gamma)`, or `d-pace`.
         gamma: The paper's for the block size if None.
         vocabulary: Takes the softmax over only this many frequent tokens, which is cheaper.
+        sampled: And over this many others, drawn in each step to stand for the rest.
     """
 
     labels: Literal["tokens", "distribution"] = "distribution"
@@ -99,6 +100,7 @@ class LossRecipe:
     weights: Literal["decay", "d-pace"] = "decay"
     gamma: float | None = _within(None, 1e-3)
     vocabulary: int | None = _within(None, 2)
+    sampled: int = _within(512, 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,7 +158,7 @@ def parse_recipe(table: Mapping[str, Any]) -> Recipe:
 
 def flatten(recipe: Recipe) -> dict[str, Any]:
     """With keys such as `loss.gamma`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in dataclasses.asdict(recipe).items():
         flat |= (
             {f"{key}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {key: value}

@@ -75,7 +75,9 @@ class Checkpoints:
                 f"checkpoint {step} in {self._checkpointer.directory} cannot be read "
                 f"({str(error)[:200]}); delete its folder to fall back on the one before"
             ) from error
-        state: TrainState = jax.tree.structure(abstract).unflatten(arrays[key] for key in wanted)
+        state: TrainState = jax.tree.unflatten(
+            jax.tree.structure(abstract), [arrays[key] for key in wanted]
+        )
         return state
 
     def close(self) -> None:

@@ -98,7 +98,7 @@ def random_drafter(
     ids = first = np.arange(config.draft_vocab_size, dtype=np.int32)
     if counts is not None:
         ids = np.sort(np.argsort(-counts, kind="stable")[: len(first)]).astype(np.int32)
-    rows = target.output_head.take(replicate(ids, target.mesh)).matrix(target.dtype)
+    rows = target.output_head.take(jnp.asarray(ids)).matrix(target.dtype)
     offsets = replicate(ids - first, target.mesh)
     return drafter.replace(head=drafter.head.replace(weight=rows), offsets=offsets)
 

@@ -185,9 +185,10 @@ def score_batch(target: Target, drafter: Drafter, batch: Batch, objective: Objec
     slots, valid = label_slots(batch, hidden.shape[2])
     tokens, head = at_slots(batch.tokens, slots), target.output_head
     labels, own_head = tokens, drafter.head or head
-    vocabulary = batch.vocabulary if drafter.vocabulary is None else drafter.vocabulary
+    vocabulary, log_count = drafter.vocabulary, None
+    if vocabulary is None and batch.vocabulary is not None:
+        vocabulary, log_count = map(jnp.asarray, batch.vocabulary)
     if vocabulary is not None:
-        vocabulary = jnp.asarray(vocabulary)
         labels = jnp.full(head.outputs, -1).at[vocabulary].set(jnp.arange(len(vocabulary)))[tokens]
         head = head.take(vocabulary)
         own_head = own_head.take(vocabulary) if drafter.vocabulary is None else own_head
@@ -199,6 +200,7 @@ def score_batch(target: Target, drafter: Drafter, batch: Batch, objective: Objec
         Head(target_hidden, head, lambda logits: logits / objective.temperature),
         labels,
         valid,
+        log_count,
         candidates=drafter.selector.top_k if drafter.selector else 0,
     )
     if drafter.selector is None:

@@ -30,6 +30,7 @@ def requests_and_solo_runs():
     return [(request, reply.token_ids) for request, reply in zip(requests, replies, strict=True)]
 
 
+@pytest.mark.slow
 def test_tokens_equal_the_solo_run_whatever_the_neighbours_do():
     """A state machine over submit, step and cancel, under a policy that keeps changing its mind."""
     pool, random = requests_and_solo_runs(), np.random.default_rng(0)

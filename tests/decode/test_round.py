@@ -31,7 +31,7 @@ def assert_close(left, right):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), left, right)
 
 
-@pytest.mark.parametrize("case", [CASE, "qwen3.5-hybrid"])
+@pytest.mark.parametrize("case", [CASE, pytest.param("qwen3.5-hybrid", marks=pytest.mark.slow)])
 def test_committing_a_path_equals_a_prefill_of_it(case):
     prompt, answer = cases.prompts(case)[2], cases.expected(case)["rows"][2]["token_ids"]
     tree = tree_of([answer[0], (answer[1] + 1) % 96, *answer[1:3]], [-1, 0, 0, 2], 2)
@@ -43,7 +43,7 @@ def test_committing_a_path_equals_a_prefill_of_it(case):
     assert_close((state.cache, state.context), (fresh.cache, fresh.context))
 
 
-@pytest.mark.parametrize("case", [CASE, "qwen3.5-hybrid"])
+@pytest.mark.parametrize("case", [CASE, pytest.param("qwen3.5-hybrid", marks=pytest.mark.slow)])
 def test_each_node_of_a_random_tree_equals_a_sequential_pass(case):
     target, prompt, nodes = cases.pair(case)[0], cases.prompts(case)[1], 20
     state = start(case, prompt)

@@ -33,6 +33,7 @@ def test_random_targets(name):
     check(name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["llama-linear-rope-biases", "qwen3.5-moe-multimodal", "nvfp4-moe", "fp8-block"]
 )

@@ -6,7 +6,7 @@ from ddtree_jax.files.prompts import Row
 from ddtree_jax.training import answering, read_recipe
 from ddtree_jax.training.batches import Batches
 from ddtree_jax.training.features import FeatureCache
-from ddtree_jax.training.recipe import BatchRecipe, CorpusRecipe
+from ddtree_jax.training.recipe import BatchRecipe, CorpusRecipe, LossRecipe
 from tests import cases, toys
 
 
@@ -79,7 +79,14 @@ def test_a_batch_is_a_function_of_seed_and_step_and_an_epoch_has_every_document_
     corpus = answering.build_corpus(toys.pair()[0], given, tmp_path, 1, None)
 
     def batches(seed):
-        return Batches(corpus, np.arange(11), None, BatchRecipe(2, 48, 3), 20, seed)
+        return Batches(
+            corpus,
+            np.arange(11),
+            None,
+            BatchRecipe(2, 48, 3),
+            LossRecipe(vocabulary=20, sampled=4),
+            seed,
+        )
 
     walked = batches(0)
     order = [d for step in range(9) for row in walked.documents(step) for d in row]
@@ -87,7 +94,9 @@ def test_a_batch_is_a_function_of_seed_and_step_and_an_epoch_has_every_document_
     assert order[:11] != order[11:22]
     np.testing.assert_equal(batches(0)[7], walked[7])
     assert not np.array_equal(batches(1)[7].tokens, walked[7].tokens)
-    assert set(walked[7].tokens.ravel()) <= set(walked[7].vocabulary)
+    assert set(walked[7].tokens.ravel()) <= set(walked[7].vocabulary.ids[:20])
+    assert len(set(walked[7].vocabulary.ids)) == 24
+    np.testing.assert_allclose(np.exp(walked[7].vocabulary.log_count), [1] * 20 + [3] * 4, 1e-6)
 
 
 @pytest.mark.parametrize(

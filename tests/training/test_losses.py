@@ -49,3 +49,17 @@ def test_vocabulary_blocks_equal_full_logits_in_value_and_gradient():
 
     results = (jax.jit(jax.value_and_grad(f, has_aux=True))(hidden / 4) for f in (blocked, whole))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(1.0 * a, b, 1e-5, 1e-5), *results)
+
+
+def test_a_sampled_token_stands_for_as_many_as_it_is_told():
+    random = np.random.default_rng(0)
+    hidden, teacher = random.normal(size=(2, 1, 2, 3, 8)).astype("f")
+    rows, labels = jnp.asarray(random.normal(size=(3, 8)), "f"), np.zeros((1, 2, 3), int)
+
+    @jax.jit
+    def losses(rows, log_count):
+        heads = (Head(states, Linear(rows), jnp.positive) for states in (hidden, teacher))
+        return score_slots(*heads, labels, labels == 0, log_count)[0][:2]
+
+    repeated = losses(rows[np.array([0, 1, 2, 2, 2])], None)
+    np.testing.assert_allclose(losses(rows, np.log([1, 1, 3])), repeated, atol=1e-5)

@@ -76,7 +76,7 @@ def test_a_block_sees_no_feature_from_its_anchor_on_and_no_other_block():
     assert np.abs(before[0, 1] - after[0, 1]).max() > 0.1
 
 
-@pytest.mark.parametrize("case", [CASE, "dflash2"])
+@pytest.mark.parametrize("case", [CASE, pytest.param("dflash2", marks=pytest.mark.slow)])
 def test_training_gives_the_logits_and_the_rounds_of_decoding(case):
     (target, drafter), batch = cases.pair(case), packed([generated(2, case=case)])
     batch = featured(target, drafter, batch)
@@ -88,7 +88,7 @@ def test_training_gives_the_logits_and_the_rounds_of_decoding(case):
     assert acceptance_lengths(target, drafter, [batch], shapes) == pytest.approx(wanted)
 
 
-@pytest.mark.parametrize("case", [CASE, "qwen3.5-hybrid"])
+@pytest.mark.parametrize("case", [CASE, pytest.param("qwen3.5-hybrid", marks=pytest.mark.slow)])
 def test_a_packed_document_scores_as_it_does_alone(case):
     models, second = cases.pair(case), generated(1, 20, case)
     alone = score(*models, packed([second]), DISTIL)
@@ -137,7 +137,7 @@ def test_a_step_that_is_not_finite_changes_nothing():
 
 @pytest.mark.parametrize(
     "sizes",
-    [{"kind": "dflash2"}, pytest.param({"vocabulary": 95}, marks=pytest.mark.slow)],
+    [{"vocabulary": 95}, pytest.param({"kind": "dflash2"}, marks=pytest.mark.slow)],
     ids=str,
 )
 def test_a_drafter_that_overfits_one_answer_has_whole_blocks_accepted(sizes, tmp_path):
