@@ -23,7 +23,7 @@ def main(
     request = dd.Request(prompt, max_new_tokens=max_new_tokens, temperature=temperature, seed=seed)
     console.write(f"{prompt}\n")
     replies: dict[str, dd.Reply] = {}
-    for method, tree in {"plain": None, "chain": dd.Chain(), "tree": dd.BestFirst()}.items():
+    for method, tree in {"plain": None, "chain": dd.Chain(), "tree": "auto"}.items():
         console.write(f"\n--- {method}\n")
         for update in dd.stream(target, drafter, request, tree=tree):
             console.write(update.text)

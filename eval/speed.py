@@ -70,7 +70,7 @@ def main(
     pair = (model, dd.load_drafter(drafter, model))
     decoders: dict[str, Decoder] = {
         name: functools.partial(ours, dd.Engine(*pair, tree=tree))
-        for name, tree in {"plain": None, "chain": dd.Chain(), "tree": dd.BestFirst()}.items()
+        for name, tree in {"plain": None, "chain": dd.Chain(), "tree": "auto"}.items()
     }
     peer = TorchPeer(torch_python) if torch_python else None
     for dtype in torch_dtypes if peer else ():

@@ -41,7 +41,7 @@ class Generate:
         raw: Use no chat template.
         method: One token a pass, the drafter's first choices, or a tree of its guesses.
         budget: Draft nodes in every round. If left out, the fastest is found while decoding.
-        shape: How the tree is grown.
+        shape: best-first, chain or shortlist; the last if left out and the drafter has one.
         block_size: A shorter block than the drafter's own.
         max_new_tokens: 256 if left out.
         temperature: 0 is greedy.
@@ -71,7 +71,7 @@ class Generate:
     raw: bool = False
     method: Literal["plain", "chain", "tree"] = "tree"
     budget: Count = None
-    shape: Annotated[str, arg(metavar="NAME")] = "best-first"
+    shape: Annotated[str | None, arg(metavar="NAME")] = None
     block_size: Count = None
     max_new_tokens: Count = None
     temperature: float = 0.0
@@ -129,14 +129,14 @@ class Generate:
         raise InputError('give either a prompt, as in ddtree generate "Hello", or --prompts FILE')
 
     def _engine(self) -> "Engine":
-        from ddtree_jax.decode.engine import Engine
+        from ddtree_jax.decode.engine import Engine, default_shape
         from ddtree_jax.decode.planner import check_budget, default_policy
         from ddtree_jax.decode.policies import Adaptive, BatchThreshold
         from ddtree_jax.models import loading
-        from ddtree_jax.tree import BestFirst, Chain
+        from ddtree_jax.tree import BestFirst, Chain, Shape, Shortlist
 
-        shapes = {"best-first": BestFirst, "chain": Chain}
-        if self.shape not in shapes:
+        shapes: dict[str, type[Shape]] = {k().name: k for k in (BestFirst, Chain, Shortlist)}
+        if self.shape is not None and self.shape not in shapes:
             raise InputError(f"unknown shape {self.shape!r}; {did_you_mean(self.shape, shapes)}")
         budget = None if self.budget is None else check_budget(self.budget)
         threshold = self.disable_batch_threshold
@@ -152,7 +152,8 @@ class Generate:
         drafter = None if drafter_name is None else loading.load_drafter(drafter_name, target)
         if drafter and self.block_size is not None:
             drafter = drafter.with_block_size(self.block_size)
-        tree = shapes["chain" if self.method == "chain" else self.shape](budget)
+        shape = "chain" if self.method == "chain" else self.shape
+        tree = (shapes[shape] if shape else default_shape(drafter))(budget)
         policy = default_policy(drafter, tree)
         if threshold is not None:
             if isinstance(policy, Adaptive):

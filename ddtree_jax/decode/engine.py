@@ -3,6 +3,7 @@
 import collections
 import itertools
 from collections.abc import Sequence
+from typing import Literal
 
 from ddtree_jax.decode.answer import Answer
 from ddtree_jax.decode.batch import Batch, is_prefilled
@@ -19,13 +20,18 @@ from ddtree_jax.models.mesh import DATA, MODEL
 from ddtree_jax.models.target import Target
 from ddtree_jax.pallas import resolve_implementation
 from ddtree_jax.progress import log
-from ddtree_jax.tree import BestFirst, Shape
+from ddtree_jax.tree import BestFirst, Shape, Shortlist
 
 MAX_BATCH_SIZE = 4096
 
 # A longer prompt is read over several steps, so that it does not stall the running rows.
 _CHUNKS_PER_STEP = 8
-DEFAULT_TREE = BestFirst()
+
+TreeChoice = Shape | Literal["auto"] | None
+
+
+def default_shape(drafter: Drafter | None) -> type[Shape]:
+    return Shortlist if drafter and drafter.config.shortlist else BestFirst
 
 
 class Engine:
@@ -36,7 +42,8 @@ class Engine:
     Args:
         target: The model whose output is wanted.
         drafter: None for plain decoding.
-        tree: How trees are grown; None for plain decoding.
+        tree: How trees are grown; None for plain decoding. `auto` is `Shortlist()` if the
+            drafter has one, else `BestFirst()`.
         policy: Chooses the budget. By default it is the tree's own, or adaptive if it has none.
         batch_size: The most rows decoded together.
         attention: `auto`, `xla`, `sm100` or `sm120`.
@@ -48,7 +55,7 @@ class Engine:
         target: Target,
         drafter: Drafter | None = None,
         *,
-        tree: Shape | None = DEFAULT_TREE,
+        tree: TreeChoice = "auto",
         policy: Policy | None = None,
         batch_size: int = 1,
         attention: str = "auto",
@@ -56,12 +63,18 @@ class Engine:
     ) -> None:
         if not is_integer(batch_size) or not 1 <= batch_size <= MAX_BATCH_SIZE:
             raise InputError(f"the batch size cannot be {batch_size!r}; use 1 to {MAX_BATCH_SIZE}")
+        if tree == "auto":
+            tree = default_shape(drafter)()
         if tree is not None and not isinstance(tree, Shape):
             raise InputError(f"tree cannot be {tree!r}; use a shape such as BestFirst(budget=15)")
         if drafter is None or tree is None:
             drafter = tree = None
         else:
             check_pair(drafter.config, target.config)
+            if isinstance(tree, Shortlist):
+                if not drafter.config.shortlist:
+                    raise InputError("this drafter has no shortlist; use the best-first shape")
+                drafter = drafter.restricted(target, drafter.config.shortlist)
         policy = policy or default_policy(drafter, tree)
         target = target.replace(attention=_resolve_attention(attention, target, drafter, tree))
         self._target, self._drafter, self._tree, self._batch_size = (

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ddtree_jax.decode.engine import DEFAULT_TREE, Engine
+from ddtree_jax.decode.engine import Engine, TreeChoice
 from ddtree_jax.decode.policies import Policy
 from ddtree_jax.decode.reply import Reply, Update
 from ddtree_jax.decode.request import Prompt, Request, check_settings, is_integer
@@ -12,7 +12,6 @@ from ddtree_jax.errors import InputError, did_you_mean
 from ddtree_jax.models.drafter import Drafter
 from ddtree_jax.models.target import Target
 from ddtree_jax.progress import log
-from ddtree_jax.tree import Shape
 
 MAX_SAMPLES = 65_536
 STREAMING_ROUNDS = 2
@@ -23,7 +22,7 @@ def generate(
     drafter: Drafter | None,
     prompts: Iterable[Request | Prompt],
     *,
-    tree: Shape | None = DEFAULT_TREE,
+    tree: TreeChoice = "auto",
     policy: Policy | None = None,
     batch_size: int = 1,
     attention: str = "auto",
@@ -58,7 +57,7 @@ def stream(
     drafter: Drafter | None,
     prompt: Request | Prompt,
     *,
-    tree: Shape | None = DEFAULT_TREE,
+    tree: TreeChoice = "auto",
     policy: Policy | None = None,
     attention: str = "auto",
     **settings: Any,

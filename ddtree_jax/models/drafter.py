@@ -1,11 +1,12 @@
 """The DFlash drafter (arXiv 2602.06036): one pass guesses a whole block of tokens."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
@@ -16,7 +17,7 @@ from ddtree_jax.models.drafter_config import DrafterConfig
 from ddtree_jax.models.families.dense import qwen3_layer
 from ddtree_jax.models.layers import Attention, Block, Hidden, Layer, Path, RmsNorm, static
 from ddtree_jax.models.linear import Linear
-from ddtree_jax.models.mesh import check_divides
+from ddtree_jax.models.mesh import check_divides, replicate
 from ddtree_jax.models.target import Target
 from ddtree_jax.models.weights import Scope
 from ddtree_jax.pallas import KeyValues, TreeMask, pack_bits
@@ -109,6 +110,13 @@ class Drafter(struct.PyTreeNode):
                 f"{self.config.block_size}, the size that it was trained with"
             )
         return self.replace(config=dataclasses.replace(self.config, block_size=block_size))
+
+    def restricted(self, target: Target, tokens: Sequence[int] | np.ndarray) -> "Drafter":
+        """The same drafter, proposing only `tokens`, through those rows of the target's head."""
+        ids = np.asarray(tokens, np.int32)
+        rows = target.output_head.take(jnp.asarray(ids)).matrix(target.dtype)
+        offsets = replicate(ids - np.arange(len(ids), dtype=np.int32), target.mesh)
+        return self.replace(head=target.output_head.replace(weight=rows), offsets=offsets)
 
     @property
     def attentions(self) -> list[Attention]:

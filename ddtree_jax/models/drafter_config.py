@@ -48,6 +48,7 @@ class DrafterConfig:
         draft_vocab_size: How many tokens it can propose.
         window_from_anchor: Whether all slots share the anchor's window, as in speculators.
         thinking: Whether it was trained on answers with thinking on.
+        shortlist: The tokens that were most frequent in its training, if it says.
         text: The config.json that it was read from.
     """
 
@@ -65,6 +66,7 @@ class DrafterConfig:
     window_from_anchor: bool
     dflash2: DFlash2Config | None
     thinking: bool
+    shortlist: tuple[int, ...] = dataclasses.field(repr=False, compare=False)
     text: str = dataclasses.field(repr=False, compare=False)
 
     @property
@@ -115,6 +117,7 @@ def parse_drafter_config(
             window_from_anchor=foreign,
             dflash2=dflash2,
             thinking=bool(raw.get("ddtree", {}).get("thinking")),
+            shortlist=tuple(map(int, raw.get("ddtree", {}).get("shortlist", ()))),
             text=json.dumps(stored),
         )
         _check_ranges(config)
@@ -135,6 +138,8 @@ def _check_ranges(config: DrafterConfig) -> None:
         raise ValueError(f"block_size {config.block_size} is not from 2 to {MAX_BLOCK_SIZE}")
     if not 0 <= config.mask_id < vocab:
         raise ValueError(f"mask_token_id {config.mask_id} is outside the vocabulary")
+    if not all(0 <= token < vocab for token in config.shortlist):
+        raise ValueError("the shortlist has a token outside the vocabulary")
     if not 0 < config.draft_vocab_size <= vocab:
         raise ValueError(f"a draft vocabulary of {config.draft_vocab_size} is not within {vocab}")
     if not all(type(layer) is int and layer >= 0 for layer in config.feature_layers):
@@ -184,6 +189,8 @@ def exported_config(config: DrafterConfig) -> dict[str, Any]:
     """With both spellings of the block size and of RoPE, so that old and new readers agree."""
     raw: dict[str, Any] = json.loads(config.text)
     raw["ddtree"] = raw.get("ddtree", {}) | {"version": FORMAT_VERSION}
+    if config.shortlist:
+        raw["ddtree"]["shortlist"] = list(config.shortlist)
     if speculators.is_speculators(raw):
         return raw | {"block_size": config.block_size}
     rope = dict(_layer_config(raw).rope_parameters)

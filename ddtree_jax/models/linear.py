@@ -57,8 +57,10 @@ class Linear(struct.PyTreeNode):
         if self.cpu and len(flat) <= _FEW_TOKENS:
             # XLA's CPU product repacks its right operand on every call, so the small operand goes
             # there. The barriers keep the compiler from folding the transposes back in.
-            columns = lax.optimization_barrier(flat.T)
-            product = lax.optimization_barrier(_dot(weight, columns)).T
+            # Its kernels are also quicker on 4 or 8 columns than on 3 or 6.
+            padding = -len(flat) % min(8, 1 << (len(flat) - 1).bit_length())
+            columns = lax.optimization_barrier(jnp.pad(flat.T, [(0, 0), (0, padding)]))
+            product = lax.optimization_barrier(_dot(weight, columns)).T[: len(flat)]
         else:
             product = _dot(flat, weight.T)
         product = product.reshape(*x.shape[:-1], -1)

@@ -37,7 +37,8 @@ def _absorb(
     """One step of the online softmax. `seen` is each block's own, or shared by a row's blocks."""
     keys = "rhbkd" if seen.keys.ndim == 5 else "rhkd"
     visible = visible[:, None, :, None]
-    scores = _einsum(f"rhbgnd,{keys}->rhbgnk", query, seen.keys) * query.shape[-1] ** -0.5
+    # With the keys on the left, a CPU need not transpose them.
+    scores = _einsum(f"{keys},rhbgnd->rhbgnk", seen.keys, query) * query.shape[-1] ** -0.5
     scores = jnp.where(visible, scores, _HIDDEN)
     peak = lax.stop_gradient(scores.max(-1, keepdims=True))
     if so_far is not None:

@@ -18,6 +18,7 @@ from jax.experimental import multihost_utils
 from ddtree_jax.errors import InputError
 from ddtree_jax.files.prompts import read_prompts
 from ddtree_jax.files.storage import write_json
+from ddtree_jax.models.drafter import Drafter
 from ddtree_jax.models.loading import load_target
 from ddtree_jax.models.mesh import sharding
 from ddtree_jax.models.target import Target
@@ -122,7 +123,13 @@ def _take_steps(
                     log.info("Step %d%s", step, tau)
                 if record.get("tau_tree", 0.0) >= best:
                     best = record.get("tau_tree", 0.0)
-                    _keep(target, state, recipe, run, record)
+                    _keep(
+                        target,
+                        setup.with_shortlist(state.drafter, data.counts),
+                        recipe,
+                        run,
+                        record,
+                    )
             run_folder.append_metrics(run, record)
             # The checkpoint comes last: whatever it makes a resumed run skip is already on disk.
             stopping = interrupted()
@@ -167,9 +174,9 @@ def _evaluate(target: Target, state: TrainState, data: Data, recipe: Recipe) -> 
 
 
 def _keep(
-    target: Target, state: TrainState, recipe: Recipe, run: Path, record: dict[str, Any]
+    target: Target, drafter: Drafter, recipe: Recipe, run: Path, record: dict[str, Any]
 ) -> None:
-    drafter = jax.device_put(state.drafter, sharding(target.mesh, ()))
+    drafter = jax.device_put(drafter, sharding(target.mesh, ()))
     if jax.process_index() == 0:
         write_drafter(run / "drafter", drafter, recipe, record)
 

@@ -1,5 +1,6 @@
 """From a recipe to a first drafter, an optimiser and an objective."""
 
+import dataclasses
 import functools
 import json
 from typing import Any
@@ -23,7 +24,7 @@ from ddtree_jax.models.drafter_config import (
     parse_drafter_config,
 )
 from ddtree_jax.models.loading import load_drafter, read_drafter_config
-from ddtree_jax.models.mesh import on_cpu, replicate, sharding, spread
+from ddtree_jax.models.mesh import on_cpu, sharding, spread
 from ddtree_jax.models.target import Target
 from ddtree_jax.training.batches import Batch
 from ddtree_jax.training.losses import Decayed, DPace
@@ -32,6 +33,8 @@ from ddtree_jax.training.step import Objective, TrainState, scale_inputs, train_
 
 _FEATURE_LAYERS = 5
 _ROPE_BASE = 1e6
+# A shortlist is a twelfth of the vocabulary, and must cover this much of the corpus.
+_SHORTLIST_SHARE, _SHORTLIST_COVERAGE = 12, 0.95
 
 
 def drafter_config(target: Target, recipe: DrafterRecipe, thinking: bool = False) -> DrafterConfig:
@@ -95,12 +98,24 @@ def random_drafter(
     drafter = weights.initialise(skeleton, seed, target.mesh, target.dtype)
     if drafter.head is None:
         return drafter
-    ids = first = np.arange(config.draft_vocab_size, dtype=np.int32)
-    if counts is not None:
-        ids = np.sort(np.argsort(-counts, kind="stable")[: len(first)]).astype(np.int32)
-    rows = target.output_head.take(jnp.asarray(ids)).matrix(target.dtype)
-    offsets = replicate(ids - first, target.mesh)
-    return drafter.replace(head=drafter.head.replace(weight=rows), offsets=offsets)
+    size = config.draft_vocab_size
+    return drafter.restricted(
+        target, range(size) if counts is None else most_frequent(counts, size)
+    )
+
+
+def most_frequent(counts: np.ndarray, size: int) -> list[int]:
+    return sorted(np.argsort(-counts, kind="stable")[:size].tolist())
+
+
+def with_shortlist(drafter: Drafter, counts: np.ndarray) -> Drafter:
+    """Names the corpus's frequent tokens, if a head over only those is much cheaper."""
+    size = len(counts) // _SHORTLIST_SHARE
+    covered = np.sort(counts)[::-1][:size].sum() / counts.sum()
+    if drafter.config.reduced or drafter.selector or covered < _SHORTLIST_COVERAGE:
+        return drafter
+    shortlist = tuple(most_frequent(counts, min(size, np.count_nonzero(counts))))
+    return drafter.replace(config=dataclasses.replace(drafter.config, shortlist=shortlist))
 
 
 def make_optimiser(recipe: OptimiserRecipe, steps: int) -> optax.GradientTransformation:

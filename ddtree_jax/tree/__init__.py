@@ -3,7 +3,7 @@
 from ddtree_jax.tree.draft import Draft, Selector
 from ddtree_jax.tree.growth import Children, Frontier, grow
 from ddtree_jax.tree.record import Tree
-from ddtree_jax.tree.shapes import BestFirst, Chain, Shape
+from ddtree_jax.tree.shapes import BestFirst, Chain, Shape, Shortlist
 from ddtree_jax.tree.verification import accepted_path
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "Frontier",
     "Selector",
     "Shape",
+    "Shortlist",
     "Tree",
     "accepted_path",
     "grow",

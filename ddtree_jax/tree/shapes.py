@@ -43,6 +43,14 @@ class BestFirst(Shape):
         return grow(draft.root, draft.children(self.size), budget=self.size, depth=draft.slots)
 
 
+class Shortlist(BestFirst):
+    """Best-first among a drafter's frequent tokens; the engine restricts its head to them."""
+
+    @property
+    def name(self) -> str:
+        return "shortlist"
+
+
 class Chain(Shape):
     """The first choice in every slot, as in DFlash. With no budget, the whole block."""
 

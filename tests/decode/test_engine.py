@@ -7,6 +7,8 @@ import pytest
 
 import ddtree_jax as dd
 from ddtree_jax.decode import batch
+from ddtree_jax.training.setup import with_shortlist
+from ddtree_jax.tree import Shortlist
 from tests import cases, toys
 
 CASE = "qwen2-sliding-target"
@@ -150,3 +152,19 @@ def test_thinking_with_a_drafter_trained_without_it_warns_once(caplog):
 def test_bad_input(prompts, options, message):
     with pytest.raises(dd.InputError, match=message):
         dd.generate(*toys.pair(), prompts, **options)
+
+
+def test_a_shortlist_is_the_default_and_only_its_tokens_are_drafted(tmp_path):
+    target, drafter = toys.pair()
+    counts = np.zeros(32, int)
+    counts[[2, 3]] = 50
+    dd.save_drafter(with_shortlist(drafter, counts), tmp_path)
+    listed = dd.load_drafter(tmp_path, target)
+    assert listed.config.shortlist == (2, 3)
+    assert not with_shortlist(drafter, counts + 1).config.shortlist
+    # Every path of two tokens fits in the budget, so the drafter's own guesses do not matter.
+    options = {"policy": dd.FixedBudget(6), "max_new_tokens": 6}
+    [reply] = dd.generate(target, listed.with_block_size(3), [[0]], **options)
+    assert (reply.shape, reply.token_ids, reply.rounds) == ("shortlist", [*range(1, 7)], [3, 1, 1])
+    with pytest.raises(dd.InputError, match="no shortlist"):
+        dd.Engine(target, drafter, tree=Shortlist())
