@@ -19,7 +19,7 @@ test-slow: .venv-dev/installed
 
 # The kernels, on the oldest jax that they support.
 test-oldest-jax: .venv-oldest/installed
-	.venv-oldest/bin/python -m pytest -n 2 tests/pallas/test_compile.py \
+	JAX_PLATFORMS=cpu .venv-oldest/bin/python -m pytest --noconftest tests/pallas/test_compile.py \
 		tests/pallas/test_back_ends.py -k 'test_compile or TestSm'
 
 lint: .venv-dev/installed
@@ -33,7 +33,7 @@ gpu-check:
 
 .venv/installed: PACKAGES = --constraint constraints.txt --editable .
 .venv-dev/installed: PACKAGES = --constraint constraints.txt --editable '.[dev,kernels]'
-.venv-oldest/installed: PACKAGES = --editable '.[kernels]' pytest pytest-xdist \
+.venv-oldest/installed: PACKAGES = --editable '.[kernels]' pytest \
 	jax==0.11.2 jax-cuda13-plugin==0.11.2 jax-cuda13-pjrt==0.11.2
 
 %/installed: pyproject.toml constraints.txt

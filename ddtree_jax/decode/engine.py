@@ -189,7 +189,9 @@ class Engine:
     def _decode(self, max_rounds: int) -> None:
         self._reshape()
         live, rows = self._live(), len(self._rows)
-        budget = self._planner.choose(len(live), rows) if self._planner else 0
+        budget = 0
+        if self._planner:
+            budget, max_rounds = self._planner.plan(len(live), rows, max_rounds)
         shape = self._tree.replace(budget=budget) if self._tree and budget else None
         stages = Stages.of(answer.job.request for _, answer in live)
         started = self._batch.now()

@@ -43,13 +43,31 @@ class Planner:
     def __init__(self, target: Target, drafter: Drafter, shape: Shape, policy: Policy) -> None:
         self._policy = policy
         self._steps = 0
+        self._warm: set[tuple[int, int]] = set()
+        self._warming: tuple[int, int, int] | None = None
         self._path = _costs_path(target, drafter, shape)
         self.acceptance = Acceptance(drafter.config.block_size - 1)
         self.costs = Costs(free_tokens=6 if on_cpu(target.mesh) else 200)
         with contextlib.suppress(InputError):
             self.costs = Costs.load(self._path)
 
-    def choose(self, live_rows: int, rows: int) -> int:
+    def plan(self, live_rows: int, rows: int, max_rounds: int) -> tuple[int, int]:
+        """The next step's budget and its most rounds.
+
+        A program's first round is several times slower than the rest. So it is a step of its
+        own, which is not timed, and the step after it keeps its budget.
+        """
+        warming, self._warming = self._warming, None
+        if warming and warming[:2] == (live_rows, rows):
+            return warming[2], max_rounds
+        budget = self._choose(live_rows, rows)
+        if (rows, budget) in self._warm:
+            return budget, max_rounds
+        self._warm.add((rows, budget))
+        self._warming = (live_rows, rows, budget)
+        return budget, 1
+
+    def _choose(self, live_rows: int, rows: int) -> int:
         situation = Situation(live_rows, rows, self._steps, self.costs, self.acceptance)
         self._steps += 1
         budget = check_budget(self._policy(situation))
@@ -63,9 +81,9 @@ class Planner:
     def observe(
         self, rows: int, budget: int, lengths: Sequence[int], rounds: int, seconds: float
     ) -> None:
-        if rounds:
+        self.acceptance = self.acceptance.after(budget, lengths, rounds)
+        if rounds and not self._warming:
             self.costs = self.costs.after(rows, budget, seconds / rounds)
-            self.acceptance = self.acceptance.after(budget, lengths, rounds)
 
     def save(self) -> None:
         # A read-only cache folder only means that the next run starts from guesses.

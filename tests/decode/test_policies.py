@@ -5,7 +5,9 @@ import pytest
 
 import ddtree_jax as dd
 from ddtree_jax.decode.estimates import Acceptance, Costs
+from ddtree_jax.decode.planner import Planner
 from ddtree_jax.decode.policies import Situation
+from tests import toys
 
 BUDGETS = dd.Adaptive().budgets
 GOOD = dict(zip(BUDGETS, (1, 1.9, 2.2, 2.45, 2.65, 2.8, 2.95, 3.1), strict=True))
@@ -63,3 +65,13 @@ def test_a_cost_table_survives_its_file_and_a_damaged_one_is_refused(tmp_path):
     path.write_text(path.read_text().replace("0.3", "0"))
     with pytest.raises(dd.InputError, match="not a cost table"):
         Costs.load(path)
+
+
+def test_the_slow_first_round_of_a_program_is_not_timed(tmp_path, monkeypatch):
+    monkeypatch.setenv("DDTREE_CACHE", str(tmp_path))
+    planner = Planner(*toys.pair(), dd.BestFirst(), lambda situation: 3 + situation.steps)
+    assert planner.plan(1, 1, 8) == (3, 1)
+    planner.observe(1, 3, [2], 1, seconds=9.0)
+    assert planner.plan(1, 1, 8) == (3, 8)
+    planner.observe(1, 3, [2] * 8, 8, seconds=2.0)
+    assert planner.costs.timings == {(1, 3): (0.25,)}
