@@ -114,7 +114,7 @@ def with_shortlist(drafter: Drafter, counts: np.ndarray) -> Drafter:
     covered = np.sort(counts)[::-1][:size].sum() / counts.sum()
     if drafter.config.reduced or drafter.selector or covered < _SHORTLIST_COVERAGE:
         return drafter
-    shortlist = tuple(most_frequent(counts, min(size, np.count_nonzero(counts))))
+    shortlist = tuple(most_frequent(counts, min(size, int(np.count_nonzero(counts)))))
     return drafter.replace(config=dataclasses.replace(drafter.config, shortlist=shortlist))
 
 
