@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated
 
 from tyro.conf import arg
@@ -113,6 +114,15 @@ def _join(coordinator: str) -> None:
         coordinator_bind_address=coordinator,
         cluster_detection_method="deactivate",
     )
+
+
+def check_new(path: Path) -> None:
+    """Refuses, before any work is done, a file for results that holds some or cannot be made."""
+    if path.exists() and not (path.is_file() and path.stat().st_size == 0):
+        raise InputError(f"{path} exists already; delete it, or choose another name")
+    nearest = next(folder for folder in path.absolute().parents if folder.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"{path} cannot be written in {nearest}; choose another place")
 
 
 def parse_mesh(text: str) -> tuple[int, int]:

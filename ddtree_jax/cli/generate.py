@@ -3,12 +3,14 @@
 import dataclasses
 import json
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from tyro.conf import Positional, UseAppendAction, arg
 
-from ddtree_jax.cli.console import Count, Model, Text, parse_mesh, say, start_jax, write
-from ddtree_jax.errors import InputError, did_you_mean
+from ddtree_jax.cli.console import Count, Model, Text, check_new, parse_mesh, say, start_jax, write
+from ddtree_jax.errors import InputError
+from ddtree_jax.files import write_atomically
 from ddtree_jax.files.prompts import Row, read_prompts
 from ddtree_jax.progress import log
 
@@ -19,10 +21,11 @@ if TYPE_CHECKING:
 _SETTINGS = (
     *("max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop", "repetition_penalty"),
     *("frequency_penalty", "presence_penalty", "system", "thinking", "raw"),
+    *("accept_threshold_single", "accept_threshold_acc"),
 )
 _JSON_KEYS = (
     *("token_ids", "text", "finish_reason", "error", "rounds", "predicted", "budgets", "shape"),
-    *("attention", "first_token_seconds", "decode_seconds"),
+    *("attention", "lossy", "first_token_seconds", "decode_seconds"),
 )
 
 
@@ -41,7 +44,8 @@ class Generate:
         raw: Use no chat template.
         method: One token a pass, the drafter's first choices, or a tree of its guesses.
         budget: Draft nodes in every round. If left out, the fastest is found while decoding.
-        shape: best-first, chain or shortlist; the last if left out and the drafter has one.
+        shape: best-first, shortlist, chain, widths, beam, ngram or noise-aware, perhaps with
+            options, as in best-first:depth=3,width=2. If left out, the best that the drafter has.
         block_size: A shorter block than the drafter's own.
         max_new_tokens: 256 if left out.
         temperature: 0 is greedy.
@@ -53,12 +57,15 @@ class Generate:
         repetition_penalty: Above 1, shrinks the logits of tokens in the prompt or the answer.
         frequency_penalty: Subtracted from a logit for each use of its token in the answer.
         presence_penalty: Subtracted from a logit if its token is in the answer.
+        accept_threshold_single: Lossy below 1: accept any draft that is at least this probable.
+        accept_threshold_acc: Lossy below 1: accept as if drafts' probabilities were divided by it.
         dtype: The arithmetic; float32 on a CPU and bfloat16 elsewhere if left out.
         batch_size: Rows decoded together.
         disable_batch_threshold: Do not speculate above this many live rows; 0 always does.
         attention: auto, xla, sm100 or sm120. With no GPU, a kernel runs in the interpreter.
         mesh: How many devices split the rows, and how many split the weights.
         json: Print a line of JSON for each answer, in input order.
+        trace: A new file for each round's tree, scores and accepted path, as JSON Lines.
     """
 
     prompt: Positional[Annotated[str | None, arg(metavar="PROMPT")]] = None
@@ -83,15 +90,20 @@ class Generate:
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
+    accept_threshold_single: float = 1.0
+    accept_threshold_acc: float = 1.0
     dtype: Literal["float32", "bfloat16"] | None = None
     batch_size: int = 1
     disable_batch_threshold: Count = None
     attention: Annotated[str, arg(metavar="NAME")] = "auto"
     mesh: Annotated[str, arg(metavar="DATA,MODEL")] = "1,1"
     json: bool = False
+    trace: Annotated[Path | None, arg(metavar="FILE")] = None
 
     def run(self) -> int:
         rows = self._rows()
+        if self.trace:
+            check_new(self.trace)
         start_jax()
         import jax
 
@@ -106,8 +118,9 @@ class Generate:
             engine, requests, generation.STREAMING_ROUNDS if streaming else 8
         )
         totals, previous_error = _Totals(), None
+        replies = generation.in_order(totals.watch(updates, streaming and speaks))
         for index, reply in enumerate(
-            generation.in_order(totals.watch(updates, streaming and speaks))
+            _traced(replies, self.trace) if self.trace and speaks else replies
         ):
             if reply.error and reply.error != previous_error:
                 where = rows[index // self.samples].where
@@ -129,15 +142,13 @@ class Generate:
         raise InputError('give either a prompt, as in ddtree generate "Hello", or --prompts FILE')
 
     def _engine(self) -> "Engine":
-        from ddtree_jax.decode.engine import Engine, default_shape
+        from ddtree_jax.decode.engine import Engine
         from ddtree_jax.decode.planner import check_budget, default_policy
         from ddtree_jax.decode.policies import Adaptive, BatchThreshold
+        from ddtree_jax.decode.shaping import default_shape, named_shape
         from ddtree_jax.models import loading
-        from ddtree_jax.tree import BestFirst, Chain, Shape, Shortlist
 
-        shapes: dict[str, type[Shape]] = {k().name: k for k in (BestFirst, Chain, Shortlist)}
-        if self.shape is not None and self.shape not in shapes:
-            raise InputError(f"unknown shape {self.shape!r}; {did_you_mean(self.shape, shapes)}")
+        shape = None if self.shape is None else named_shape(self.shape)
         budget = None if self.budget is None else check_budget(self.budget)
         threshold = self.disable_batch_threshold
         if threshold is not None and threshold < 0:
@@ -152,15 +163,15 @@ class Generate:
         drafter = None if drafter_name is None else loading.load_drafter(drafter_name, target)
         if drafter and self.block_size is not None:
             drafter = drafter.with_block_size(self.block_size)
-        shape = "chain" if self.method == "chain" else self.shape
-        tree = (shapes[shape] if shape else default_shape(drafter))(budget)
+        shape = named_shape("chain") if self.method == "chain" else shape
+        tree = (shape or default_shape(drafter)()).replace(budget=budget)
         policy = default_policy(drafter, tree)
         if threshold is not None:
             if isinstance(policy, Adaptive):
                 policy = Adaptive(tuple(budget for budget in policy.budgets if budget))
             policy = BatchThreshold(threshold, policy)
         options: dict[str, Any] = {"batch_size": self.batch_size, "attention": self.attention}
-        return Engine(target, drafter, tree=tree, policy=policy, **options)
+        return Engine(target, drafter, tree=tree, policy=policy, trace=bool(self.trace), **options)
 
     def _format(self, reply: "Reply", streamed: bool, count: int) -> str:
         if self.json:
@@ -172,6 +183,20 @@ class Generate:
         return "\n" if streamed else reply.text + "\n" * min(count, 2)
 
 
+def _traced(replies: Iterable["Reply"], path: Path) -> Iterator["Reply"]:
+    """Also an interrupted run keeps the traces of the answers that it finished."""
+    from ddtree_jax.decode.trace import trace_lines
+
+    lines = []
+    try:
+        for index, reply in enumerate(replies):
+            lines.append(trace_lines(index, reply.trace))
+            yield reply
+    finally:
+        if lines:
+            write_atomically(path, "".join(lines))
+
+
 @dataclasses.dataclass
 class _Totals:
     tokens: int = 0
@@ -179,6 +204,7 @@ class _Totals:
     rounds: int = 0
     seconds: float = 0.0
     failures: int = 0
+    lossy: bool = False
 
     def watch(self, updates: Iterable["Update"], echo: bool) -> Iterator["Update"]:
         for update in updates:
@@ -192,6 +218,7 @@ class _Totals:
                 self.rounds += len(reply.rounds)
                 self.seconds += reply.decode_seconds
                 self.failures += reply.error is not None
+                self.lossy |= reply.lossy
             yield update
 
     def summary(self, batched: bool) -> str:
@@ -199,4 +226,5 @@ class _Totals:
             return f"{self.tokens} token(s), all from the prefill"
         speed = f"{self.round_tokens / self.seconds:.1f} tokens/s{' for each row' * batched}"
         tau = self.round_tokens / self.rounds
-        return f"{self.tokens} tokens, {speed}, acceptance length {tau:.2f}"
+        caveat = "; lossy: with an accept threshold, the output is not the target's" * self.lossy
+        return f"{self.tokens} tokens, {speed}, acceptance length {tau:.2f}{caveat}"

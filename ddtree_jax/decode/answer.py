@@ -1,11 +1,17 @@
 """The host's record of one request in flight."""
 
+import itertools
+
 import numpy as np
 
 from ddtree_jax.decode.reply import FinishReason, Reply, Transcript, Update
 from ddtree_jax.decode.request import Job
+from ddtree_jax.decode.round import impossible
 from ddtree_jax.decode.state import Sequences, Status
+from ddtree_jax.decode.trace import Round
 from ddtree_jax.models.tokenizer import Tokenizer
+from ddtree_jax.tree import Tree
+from ddtree_jax.tree.rules import RULES
 
 _NOT_FINITE = "the target's logits are not finite; check its weights, or use --dtype float32"
 
@@ -13,7 +19,9 @@ _NOT_FINITE = "the target's logits are not finite; check its weights, or use --d
 class Answer:
     """Follows one row from step to step, and applies what only the host can: stop strings."""
 
-    def __init__(self, ticket: int, job: Job, tokenizer: Tokenizer | None, now: float) -> None:
+    def __init__(
+        self, ticket: int, job: Job, tokenizer: Tokenizer | None, shape: str, now: float
+    ) -> None:
         self.ticket = ticket
         self.job = job
         self.finish_reason: FinishReason | None = None
@@ -22,6 +30,8 @@ class Answer:
         self.rounds: list[int] = []
         self._predicted: list[float] = []
         self._budgets: list[int] = []
+        self._trace: list[Round] = []
+        self._tokenizer, self._shape = tokenizer, shape
         self._transcript = Transcript(tokenizer, job.stop_strings) if tokenizer else None
         self._reported = 0
         self._submitted = self._first_token = self._last_token = now
@@ -31,7 +41,7 @@ class Answer:
         if not self.token_ids:
             self._first_token = now
         self._last_token = now
-        status = Status(int(sequences.status[row]))
+        status = int(sequences.status[row])
         tokens = sequences.answer(row)
         for count in range(len(self.token_ids) + 1, len(tokens) + 1):
             self.token_ids.append(tokens[count - 1])
@@ -53,13 +63,23 @@ class Answer:
 
         if status == Status.NOT_FINITE:
             self.fail(_NOT_FINITE)
+        elif status >= Status.IMPOSSIBLE:
+            self.fail(impossible(self._shape, RULES[status - Status.IMPOSSIBLE]))
         elif status != Status.RUNNING:
             self.finish_reason = "stop" if status == Status.STOP else "length"
+
+    def trace(self, tree: Tree, path: np.ndarray) -> None:
+        """Keeps the tree of the round that `follow` has just seen, if that committed anything."""
+        if len(self._trace) < len(self.rounds):
+            count, bonus = self.rounds[-1], self.token_ids[-1]
+            position = len(self.token_ids) - count
+            accepted = path[:count].tolist()
+            self._trace.append(Round.of(tree, accepted, position, bonus, self._tokenizer))
 
     def fail(self, error: str) -> None:
         self.finish_reason, self.error = "error", error
 
-    def update(self, shape: str, attention: str, features: np.ndarray | None = None) -> Update:
+    def update(self, attention: str, features: np.ndarray | None = None) -> Update:
         """What is new since the last update."""
         new, self._reported = self.token_ids[self._reported :], len(self.token_ids)
         text = self._transcript.take(self.finish_reason is not None) if self._transcript else ""
@@ -74,11 +94,20 @@ class Answer:
             rounds=self.rounds,
             predicted=self._predicted,
             budgets=self._budgets,
-            shape=shape,
+            shape=self._shape,
+            lossy=self.job.request.lossy,
             attention=attention,
             first_token_seconds=self._first_token - self._submitted,
             decode_seconds=self._last_token - self._first_token,
             prompt_ids=list(self.job.prompt_ids),
             features=None if features is None else features[:cached].copy(),
+            pieces=self._pieces(),
+            trace=self._trace,
         )
         return Update(self.ticket, new, text, reply)
+
+    def _pieces(self) -> list[str]:
+        spans = itertools.pairwise([0, *itertools.accumulate([1, *self.rounds])])
+        if self._transcript:
+            return [self._transcript.between(*span) for span in spans]
+        return ["".join(f"{token} " for token in self.token_ids[slice(*span)]) for span in spans]

@@ -16,9 +16,10 @@ from ddtree_jax.errors import InputError
 from ddtree_jax.models.drafter import Drafter
 from ddtree_jax.models.target import Target
 from ddtree_jax.progress import log
-from ddtree_jax.tree import Shape
+from ddtree_jax.tree import Shape, Tree
 
 _run = jax.jit(loop.run, donate_argnames="state")
+_traced_round = jax.jit(loop.traced_round, donate_argnames="state")
 _prefill = jax.jit(loop.prefill, donate_argnames="state")
 _insert = jax.jit(state.insert, donate_argnames="state")
 _release = jax.jit(state.release, donate_argnames="state")
@@ -26,20 +27,25 @@ _resize = jax.jit(state.resize, static_argnames="capacity")
 
 
 class Batch:
-    """Owns one `State`. Its clock stands still while programs compile."""
+    """Owns one `State`. Its clock stands still while programs compile.
+
+    With `trace`, a call of `run` is one round, and `traced` then tells what happened in it.
+    """
 
     def __init__(
-        self, target: Target, drafter: Drafter | None, kept_layers: tuple[int, ...]
+        self, target: Target, drafter: Drafter | None, kept_layers: tuple[int, ...], trace: bool
     ) -> None:
+        self._trace = trace
+        self._seen: tuple[Tree, np.ndarray] | None = None
         self._models = (target, drafter)
         self._target = target
         self._kept_layers = kept_layers
         self._state: State | None = None
         self._compiled: set[Hashable] = set()
-        self._compile_seconds = 0.0
+        self.compile_seconds = 0.0
 
     def now(self) -> float:
-        return time.perf_counter() - self._compile_seconds
+        return time.perf_counter() - self.compile_seconds
 
     @property
     def size(self) -> tuple[int, int]:
@@ -52,7 +58,7 @@ class Batch:
         single = state.state_of(*self._models, [job], capacity, self._kept_layers)
         if ("start", capacity) not in self._compiled:
             self._compiled.add(("start", capacity))
-            self._compile_seconds += time.perf_counter() - started
+            self.compile_seconds += time.perf_counter() - started
         return single
 
     def prefill(self, single: State, max_chunks: int) -> tuple[State, Sequences]:
@@ -89,9 +95,19 @@ class Batch:
         staged = self._held.replace(sampling=self._held.sampling.replace(stages=stages))
         budget = 0 if shape is None else shape.budget
         key = (f"rounds at budget {budget} for {staged.rows} row(s)", staged.capacity, stages)
-        self._state = self._call(_run, key, *self._models, staged, shape, max_rounds, min_running)
-        sequences: Sequences = jax.device_get(self._state.sequences)
+        arguments = (key, *self._models, staged, shape)
+        if self._trace:
+            self._state, seen = self._call(_traced_round, *arguments)
+            self._seen = jax.device_get(seen)
+        else:
+            self._state = self._call(_run, *arguments, max_rounds, min_running)
+        sequences: Sequences = jax.device_get(self._held.sequences)
         return sequences
+
+    def traced(self, row: int) -> tuple[Tree, np.ndarray] | None:
+        """A row's tree and accepted nodes in the last round."""
+        seen: tuple[Tree, np.ndarray] | None = jax.tree.map(lambda x: x[row], self._seen)
+        return seen
 
     def features(self, row: int, single: State | None = None) -> np.ndarray | None:
         features = (single or self._held).features
@@ -120,7 +136,7 @@ class Batch:
         assert self._state is not None
         return self._state
 
-    def _call(self, program: Any, key: tuple[Any, ...], *arguments: Any) -> State:
+    def _call(self, program: Any, key: tuple[Any, ...], *arguments: Any) -> Any:
         """`key` tells apart what `program` compiles; it starts with words for the user, or None."""
         if key not in self._compiled:
             started = time.perf_counter()
@@ -128,9 +144,8 @@ class Batch:
                 log.debug("Compiling %s", key[0])
             program.lower(*arguments).compile()
             self._compiled.add(key)
-            self._compile_seconds += time.perf_counter() - started
-        result: State = program(*arguments)
-        return result
+            self.compile_seconds += time.perf_counter() - started
+        return program(*arguments)
 
 
 def is_prefilled(sequences: Sequences) -> bool:

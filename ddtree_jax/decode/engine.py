@@ -3,7 +3,6 @@
 import collections
 import itertools
 from collections.abc import Sequence
-from typing import Literal
 
 from ddtree_jax.decode.answer import Answer
 from ddtree_jax.decode.batch import Batch, is_prefilled
@@ -12,26 +11,25 @@ from ddtree_jax.decode.policies import Policy
 from ddtree_jax.decode.reply import Update
 from ddtree_jax.decode.request import Job, Prompt, Request, is_integer, prepare
 from ddtree_jax.decode.sampling import Stages
+from ddtree_jax.decode.shaping import TreeChoice, name_in_use, prepare_shape
 from ddtree_jax.decode.state import State, Status, capacity_for
 from ddtree_jax.errors import InputError
 from ddtree_jax.models.drafter import Drafter
-from ddtree_jax.models.drafter_config import check_pair
 from ddtree_jax.models.mesh import DATA, MODEL
 from ddtree_jax.models.target import Target
 from ddtree_jax.pallas import resolve_implementation
 from ddtree_jax.progress import log
-from ddtree_jax.tree import BestFirst, Shape, Shortlist
+from ddtree_jax.tree import Oracle, Shape
 
 MAX_BATCH_SIZE = 4096
 
 # A longer prompt is read over several steps, so that it does not stall the running rows.
 _CHUNKS_PER_STEP = 8
 
-TreeChoice = Shape | Literal["auto"] | None
 
-
-def default_shape(drafter: Drafter | None) -> type[Shape]:
-    return Shortlist if drafter and drafter.config.shortlist else BestFirst
+def check_batch_size(batch_size: int) -> None:
+    if not is_integer(batch_size) or not 1 <= batch_size <= MAX_BATCH_SIZE:
+        raise InputError(f"the batch size cannot be {batch_size!r}; use 1 to {MAX_BATCH_SIZE}")
 
 
 class Engine:
@@ -42,12 +40,13 @@ class Engine:
     Args:
         target: The model whose output is wanted.
         drafter: None for plain decoding.
-        tree: How trees are grown; None for plain decoding. `auto` is `Shortlist()` if the
-            drafter has one, else `BestFirst()`.
+        tree: A shape or its name; None for plain decoding. `auto` is `NoiseAware()` if the
+            drafter has fitted weights, else `Shortlist()` if it has one, else `BestFirst()`.
         policy: Chooses the budget. By default it is the tree's own, or adaptive if it has none.
         batch_size: The most rows decoded together.
         attention: `auto`, `xla`, `sm100` or `sm120`.
         keep_features: Target layers whose outputs each reply should carry.
+        trace: Whether each reply should carry its rounds' trees. A step is then one round.
     """
 
     def __init__(
@@ -60,23 +59,17 @@ class Engine:
         batch_size: int = 1,
         attention: str = "auto",
         keep_features: Sequence[int] = (),
+        trace: bool = False,
     ) -> None:
-        if not is_integer(batch_size) or not 1 <= batch_size <= MAX_BATCH_SIZE:
-            raise InputError(f"the batch size cannot be {batch_size!r}; use 1 to {MAX_BATCH_SIZE}")
-        if tree == "auto":
-            tree = default_shape(drafter)()
-        if tree is not None and not isinstance(tree, Shape):
-            raise InputError(f"tree cannot be {tree!r}; use a shape such as BestFirst(budget=15)")
+        check_batch_size(batch_size)
         if drafter is None or tree is None:
             drafter = tree = None
         else:
-            check_pair(drafter.config, target.config)
-            if isinstance(tree, Shortlist):
-                if not drafter.config.shortlist:
-                    raise InputError("this drafter has no shortlist; use the best-first shape")
-                drafter = drafter.restricted(target, drafter.config.shortlist)
+            drafter, tree = prepare_shape(target, drafter, tree)
+        if isinstance(tree, Oracle):
+            raise InputError("the oracle needs the answer in advance; use it in `ddtree ablate`")
         policy = policy or default_policy(drafter, tree)
-        target = target.replace(attention=_resolve_attention(attention, target, drafter, tree))
+        target = target.replace(attention=resolve_attention(attention, target, drafter, tree))
         self._target, self._drafter, self._tree, self._batch_size = (
             target,
             drafter,
@@ -84,7 +77,7 @@ class Engine:
             batch_size,
         )
         self._planner = Planner(target, drafter, tree, policy) if drafter and tree else None
-        self._batch = Batch(target, drafter, tuple(keep_features))
+        self._batch = Batch(target, drafter, tuple(keep_features), trace)
         self._tickets = itertools.count()
         self._capacity = 0
         self._waiting: collections.OrderedDict[int, Answer] = collections.OrderedDict()
@@ -99,6 +92,11 @@ class Engine:
         unreported = sum(update.reply is not None for update in self._updates)
         return len(self._waiting) + len(self._live()) + unreported
 
+    @property
+    def compile_seconds(self) -> float:
+        """The time that it has spent compiling, which no reply's timings include."""
+        return self._batch.compile_seconds
+
     def submit(self, request: Request | Prompt) -> int:
         """Queues a request, and returns its ticket. A bad one fails alone, in the next step."""
         request = request if isinstance(request, Request) else Request(request)
@@ -107,7 +105,8 @@ class Engine:
             job = prepare(self._target, request)
         except InputError as refusal:
             job, error = Job(request, (), 0, (), ()), str(refusal)
-        answer = Answer(ticket, job, self._target.tokenizer, self._batch.now())
+        shape = name_in_use(self._tree, not error and request.temperature > 0 and not request.lossy)
+        answer = Answer(ticket, job, self._target.tokenizer, shape, self._batch.now())
         if error:
             answer.fail(error)
             self._report(answer)
@@ -204,6 +203,8 @@ class Engine:
             new = sequences.rounds[row, len(answer.rounds) : sequences.round_count[row]].tolist()
             lengths, rounds = lengths + new, max(rounds, len(new))
             answer.follow(sequences, row, budget, now)
+            if traced := self._batch.traced(row):
+                answer.trace(*traced)
             self._report(answer, row)
             if answer.finish_reason:
                 self._rows[row] = None
@@ -215,8 +216,7 @@ class Engine:
     def _report(self, answer: Answer, row: int | None = None, single: State | None = None) -> None:
         done = row is not None and answer.finish_reason
         features = self._batch.features(row or 0, single) if done else None
-        shape = self._tree.name if self._tree else "plain"
-        self._updates.append(answer.update(shape, self._target.attention, features))
+        self._updates.append(answer.update(self._target.attention, features))
 
     def _warn_of_thinking(self, request: Request) -> None:
         drafter = self._drafter
@@ -229,7 +229,7 @@ class Engine:
             )
 
 
-def _resolve_attention(
+def resolve_attention(
     name: str, target: Target, drafter: Drafter | None, tree: Shape | None
 ) -> str:
     parts = target.mesh.shape[MODEL]

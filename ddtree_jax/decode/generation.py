@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ddtree_jax.decode.engine import Engine, TreeChoice
+from ddtree_jax.decode.engine import Engine
 from ddtree_jax.decode.policies import Policy
 from ddtree_jax.decode.reply import Reply, Update
 from ddtree_jax.decode.request import Prompt, Request, check_settings, is_integer
+from ddtree_jax.decode.shaping import TreeChoice
 from ddtree_jax.errors import InputError, did_you_mean
 from ddtree_jax.models.drafter import Drafter
 from ddtree_jax.models.target import Target
@@ -27,12 +28,13 @@ def generate(
     batch_size: int = 1,
     attention: str = "auto",
     samples: int = 1,
+    trace: bool = False,
     **settings: Any,
 ) -> list[Reply]:
     """Answers prompts with exactly the target's tokens, in the order given.
 
     Args:
-        target, drafter, tree, policy, batch_size, attention: As for `Engine`.
+        target, drafter, tree, policy, batch_size, attention, trace: As for `Engine`.
         prompts: Each is text, chat messages, token ids, or a `Request` with its own settings.
         samples: Replies for each prompt, next to each other in the result.
         **settings: Fields of `Request`, such as `max_new_tokens`, `temperature` and `seed`.
@@ -40,9 +42,8 @@ def generate(
     Raises:
         InputError: If every request fails. If only some do, their replies say why.
     """
-    engine = Engine(
-        target, drafter, tree=tree, policy=policy, batch_size=batch_size, attention=attention
-    )
+    options: dict[str, Any] = {"batch_size": batch_size, "attention": attention, "trace": trace}
+    engine = Engine(target, drafter, tree=tree, policy=policy, **options)
     replies = list(in_order(updates(engine, requests_for(prompts, samples, **settings))))
     failures = [(index, reply.error) for index, reply in enumerate(replies) if reply.error]
     if failures and len(failures) == len(replies):

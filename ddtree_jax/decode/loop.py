@@ -11,7 +11,7 @@ from ddtree_jax.decode.round import append, block_mask, choose_tokens, decode_ro
 from ddtree_jax.decode.state import State, Status, place
 from ddtree_jax.models.drafter import Drafter
 from ddtree_jax.models.layers import Path
-from ddtree_jax.models.mesh import on_cpu
+from ddtree_jax.models.mesh import constrain, on_cpu
 from ddtree_jax.models.target import Target
 from ddtree_jax.tree import Shape, Tree
 
@@ -31,11 +31,20 @@ def run(
     Both may be traced. Under `jit`, donate `state`, so that the caches are updated in place.
     """
     return _repeat(
-        lambda state: place(target, decode_round(target, drafter, state, shape)),
+        lambda state: place(target, decode_round(target, drafter, state, shape)[0]),
         lambda state: state.sequences.running.sum() >= min_running,
         state,
         max_rounds,
     )
+
+
+def traced_round(
+    target: Target, drafter: Drafter | None, state: State, shape: Shape | None
+) -> tuple[State, tuple[Tree, Array]]:
+    """One round of `run`, with each row's tree and accepted nodes."""
+    state, tree, path = decode_round(target, drafter, state, shape)
+    seen = jax.tree.map(lambda x: constrain(x, target.mesh), (tree, path.nodes))
+    return place(target, state), seen
 
 
 def prefill(

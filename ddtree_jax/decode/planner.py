@@ -18,7 +18,7 @@ from ddtree_jax.files import cache_folder
 from ddtree_jax.models.drafter import Drafter
 from ddtree_jax.models.mesh import on_cpu
 from ddtree_jax.models.target import Target
-from ddtree_jax.tree import Chain, Shape
+from ddtree_jax.tree import Shape
 
 MAX_BUDGET = 1024
 
@@ -34,7 +34,8 @@ def default_policy(drafter: Drafter | None, shape: Shape | None) -> Policy:
         return FixedBudget(0)
     if shape.budget is not None:
         return FixedBudget(check_budget(shape.budget))
-    return FixedBudget(drafter.config.block_size - 1) if isinstance(shape, Chain) else Adaptive()
+    whole = shape.full_size(drafter.config.block_size - 1)
+    return Adaptive() if whole is None else FixedBudget(check_budget(whole))
 
 
 class Planner:

@@ -6,14 +6,16 @@ from typing import Literal
 
 import numpy as np
 
+from ddtree_jax.decode.trace import Round
 from ddtree_jax.models.tokenizer import Tokenizer
+from ddtree_jax.tree.drawing import rounds_html
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Reply:
-    """The answer to one request.
+    """The answer to one request. In a notebook it shows its text, coloured by round.
 
     Attributes:
         token_ids: New tokens only, ending with the stop token if there is one.
@@ -23,9 +25,12 @@ class Reply:
         predicted: For each round, the length that the drafter expected of its whole tree.
         budgets: For each round, the draft nodes that it was allowed.
         shape, attention: What was really used.
+        lossy: Whether an accept threshold was on, so that the tokens may not be the target's.
         first_token_seconds: From submission to the first token, without compilation.
         decode_seconds: From the first token to the last, without compilation.
         features: `[tokens - 1, layers, hidden]`, of prompt and answer, if the engine keeps any.
+        pieces: The text of the first token, and then of each round.
+        trace: Each round's tree, if the engine traces.
     """
 
     token_ids: list[int]
@@ -37,10 +42,13 @@ class Reply:
     budgets: list[int]
     shape: str
     attention: str
+    lossy: bool
     first_token_seconds: float
     decode_seconds: float
     prompt_ids: list[int] = dataclasses.field(repr=False)
     features: np.ndarray | None = dataclasses.field(repr=False, compare=False)
+    pieces: list[str] = dataclasses.field(repr=False)
+    trace: list[Round] = dataclasses.field(repr=False)
 
     @property
     def acceptance_length(self) -> float:
@@ -50,6 +58,9 @@ class Reply:
     @property
     def tokens_per_second(self) -> float:
         return sum(self.rounds) / self.decode_seconds if self.rounds else 0.0
+
+    def _repr_html_(self) -> str | None:
+        return None if self.error else rounds_html(self.pieces, self.rounds)
 
 
 def acceptance_length(replies: Sequence[Reply]) -> float:
@@ -87,6 +98,7 @@ class Transcript:
         self._settled: list[int] = []
         self._open: list[int] = []
         self._settled_length = 0
+        self._ends = [0]  # of the settled text, after each count of tokens
 
     def add(self, token: int) -> None:
         self._open.append(token)
@@ -99,6 +111,12 @@ class Transcript:
             self.text, self.stopped = self.text[: min(starts)], True
         elif not piece.endswith("\N{REPLACEMENT CHARACTER}"):
             self._settled, self._open, self._settled_length = self._open, [], len(self.text)
+        self._ends.append(self._settled_length)
+
+    def between(self, first: int, end: int) -> str:
+        """The text of the tokens from `first` up to `end`. A split character goes to its last."""
+        start, stop = (self._ends[n] if n < len(self._ends) - 1 else None for n in (first, end))
+        return "" if start is None else self.text[start:stop]
 
     def take(self, final: bool) -> str:
         """The text since the last call, less a part of a character or of a stop string."""

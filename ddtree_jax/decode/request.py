@@ -35,6 +35,8 @@ class Request:
         system: A system message.
         thinking: Passed to the chat template as `enable_thinking`.
         raw: Skips the chat template.
+        accept_threshold_single, accept_threshold_acc: SGLang's. Below 1 they accept more drafts
+            when sampling, and the output is no longer the target's.
     """
 
     prompt: Prompt
@@ -53,6 +55,12 @@ class Request:
     system: str | None = None
     thinking: bool = False
     raw: bool = False
+    accept_threshold_single: float = 1.0
+    accept_threshold_acc: float = 1.0
+
+    @property
+    def lossy(self) -> bool:
+        return (self.accept_threshold_single, self.accept_threshold_acc) != (1, 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,6 +104,8 @@ def check_settings(request: Request) -> None:
         ("frequency_penalty", within(request.frequency_penalty, -2, 2), "-2 to 2"),
         ("presence_penalty", within(request.presence_penalty, -2, 2), "-2 to 2"),
         ("stop", all(isinstance(s, str) and s for s in stops), "strings that are not empty"),
+        ("accept_threshold_single", within(request.accept_threshold_single, 0, 1), "0 to 1"),
+        ("accept_threshold_acc", within(request.accept_threshold_acc, 0, 1), "0 to 1"),
     ):
         if not valid:
             raise InputError(f"{name} cannot be {getattr(request, name)!r}; use {cure}")

@@ -8,12 +8,14 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ddtree_jax.decode.sampling import choose
 from ddtree_jax.decode.state import Sequences, State, Status
+from ddtree_jax.errors import InputError
 from ddtree_jax.models.drafter import Drafter
 from ddtree_jax.models.layers import Path
 from ddtree_jax.models.target import Pass, Target
 from ddtree_jax.pallas import TreeMask, pack_bits
 from ddtree_jax.tree import Draft, Selector, Shape, Tree, accepted_path
-from ddtree_jax.tree.draft import top_k
+from ddtree_jax.tree.draft import recent, top_k
+from ddtree_jax.tree.rules import broken_rule, malformation
 
 
 class Verdict(NamedTuple):
@@ -32,14 +34,14 @@ class Verdict(NamedTuple):
 
 def decode_round(
     target: Target, drafter: Drafter | None, state: State, shape: Shape | None
-) -> State:
+) -> tuple[State, Tree, Path]:
     """One round. With no drafter, no shape or a budget of 0, it is a step of plain decoding."""
     if drafter is None or shape is None or shape.budget == 0:
         tree = jax.vmap(Tree.root_only)(state.sequences.root)
     else:
         tree = build(shape, draft(target, drafter, state, slots=shape.budget))
     verdict = verify(target, state, tree)
-    return commit(target, drafter, state, tree, verdict)
+    return commit(target, drafter, state, tree, verdict), tree, verdict.path
 
 
 def draft(target: Target, drafter: Drafter, state: State, slots: int | None = None) -> Draft:
@@ -47,7 +49,9 @@ def draft(target: Target, drafter: Drafter, state: State, slots: int | None = No
     sequences = state.sequences
     root, anchor = sequences.root, _live_length(sequences)[:, None]
     hidden = drafter(target, state.context, root[:, None], anchor, jnp.zeros_like(anchor))
-    return read_out(target, drafter, root, sequences.generated, hidden[:, 0, :slots])
+    drafts = read_out(target, drafter, root, sequences.generated, hidden[:, 0, :slots])
+    context = jax.vmap(recent)(sequences.tokens, sequences.length)
+    return drafts.replace(context=context, noise=state.sampling.noise)
 
 
 def read_out(
@@ -70,7 +74,18 @@ def read_out(
 
 def build(shape: Shape, drafts: Draft) -> Tree:
     """Grows each row's tree."""
-    return jax.vmap(shape)(drafts)
+
+    def one_row(draft: Draft) -> Tree:
+        tree = shape(draft)
+        if rule := malformation(tree, shape.budget):
+            raise InputError(impossible(shape.name, rule))
+        return tree
+
+    return jax.vmap(one_row)(drafts)
+
+
+def impossible(shape: str, rule: str) -> str:
+    return f"the shape {shape} returned an impossible tree: {rule}"
 
 
 def verify(target: Target, state: State, tree: Tree) -> Verdict:
@@ -87,7 +102,7 @@ def commit(
     target: Target, drafter: Drafter | None, state: State, tree: Tree, verdict: Verdict
 ) -> State:
     """Appends the target's choices along each accepted path, up to a stop or the limit."""
-    before = state.sequences
+    before = _end_if_impossible(state.sequences, tree, target.config.vocab_size)
     offered = jnp.where(before.running, verdict.path.count, 0)
     after = append(before, verdict.path.gather(verdict.choice), offered)
     count = after.length - before.length
@@ -99,6 +114,13 @@ def commit(
     )
     path = verdict.path.replace(count=count)
     return keep(target, drafter, state, verdict.passed, path).replace(sequences=after)
+
+
+def _end_if_impossible(sequences: Sequences, tree: Tree, vocab: int) -> Sequences:
+    """Verifying such a tree would give wrong tokens in silence."""
+    rule = jax.vmap(broken_rule, (0, 0, None))(tree, sequences.root, vocab)
+    ends = sequences.running & (rule >= 0)
+    return sequences.replace(status=jnp.where(ends, Status.IMPOSSIBLE + rule, sequences.status))
 
 
 def _live_length(sequences: Sequences) -> Int[Array, " rows"]:

@@ -17,6 +17,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from ddtree_jax.decode.request import Job, Request
 from ddtree_jax.tree import Tree
+from ddtree_jax.tree.noise import Noise, gumbel, uniform
 
 Logits = Float[Array, "nodes vocab"]
 
@@ -28,6 +29,7 @@ class Stages(NamedTuple):
     top_k: bool = False
     top_p: bool = False
     penalties: bool = False
+    thresholds: bool = False
 
     @classmethod
     def of(cls, requests: Iterable[Request]) -> "Stages":
@@ -37,6 +39,7 @@ class Stages(NamedTuple):
                 r.temperature > 0 and r.top_k > 0,
                 r.temperature > 0 and r.top_p < 1,
                 bool(r.repetition_penalty != 1 or r.frequency_penalty or r.presence_penalty),
+                r.temperature > 0 and r.lossy,
             )
             for r in requests
         ]
@@ -53,6 +56,8 @@ class Sampling(struct.PyTreeNode):
     repetition_penalty: Float[Array, " *rows"]
     frequency_penalty: Float[Array, " *rows"]
     presence_penalty: Float[Array, " *rows"]
+    accept_threshold_single: Float[Array, " *rows"]
+    accept_threshold_acc: Float[Array, " *rows"]
     stages: Stages = struct.field(pytree_node=False)
 
     @classmethod
@@ -61,30 +66,33 @@ class Sampling(struct.PyTreeNode):
             return jnp.asarray(np.array([getattr(job.request, name) for job in jobs], dtype))
 
         return cls(
-            key=jnp.asarray(np.stack([_key(job) for job in jobs])),
+            key=jnp.asarray(np.stack([request_key(job) for job in jobs])),
             temperature=column("temperature"),
             top_k=column("top_k", np.int32),
             top_p=column("top_p"),
             repetition_penalty=column("repetition_penalty"),
             frequency_penalty=column("frequency_penalty"),
             presence_penalty=column("presence_penalty"),
+            accept_threshold_single=column("accept_threshold_single"),
+            accept_threshold_acc=column("accept_threshold_acc"),
             stages=Stages.of(job.request for job in jobs),
         )
 
+    @property
+    def lossy(self) -> Bool[Array, " *rows"]:
+        return jnp.minimum(self.accept_threshold_single, self.accept_threshold_acc) < 1
 
-def _key(job: Job) -> np.ndarray:
+    @property
+    def noise(self) -> Noise | None:
+        """What a shape may know. A lossy row's draws must not depend on its tree's noise."""
+        temperature = jnp.where(self.lossy, 0, self.temperature)
+        return Noise(self.key, temperature) if self.stages.noise else None
+
+
+def request_key(job: Job) -> np.ndarray:
     numbers = (job.request.seed, job.request.sample, *job.prompt_ids)
     digest = hashlib.blake2b(" ".join(map(str, numbers)).encode(), digest_size=8).digest()
     return np.frombuffer(digest, "<u4")
-
-
-def gumbel_noise(
-    key: UInt32[Array, "2"], positions: Int[Array, " positions"], vocab: int
-) -> Float[Array, "positions vocab"]:
-    typed = jax.random.wrap_key_data(key, impl="threefry2x32")
-    return jax.vmap(
-        lambda position: jax.random.gumbel(jax.random.fold_in(typed, position), (vocab,), "float32")
-    )(positions)
 
 
 def choose(
@@ -112,9 +120,34 @@ def choose(
             kept = _best_until(scaled, jax.nn.softmax(scaled), sampling.top_p)
             scaled = jnp.where(kept | (sampling.top_p >= 1), scaled, -jnp.inf)
         positions = root_position + 1 - prompt_length + jnp.arange(tree.max_depth + 1)
-        noise = gumbel_noise(sampling.key, positions, logits.shape[-1])[tree.depth]
+        if stages.thresholds:
+            scaled = jnp.where(sampling.lossy, _relax(scaled, sampling, tree, positions), scaled)
+        ids = jnp.broadcast_to(jnp.arange(logits.shape[-1]), (len(positions), logits.shape[-1]))
+        noise = gumbel(sampling.key, positions, ids)[tree.depth]
         logits = jnp.where(sampled, scaled + noise, logits)
     return jnp.where(usable, jnp.argmax(logits, axis=-1), -1)
+
+
+def _relax(scaled: Logits, sampling: Sampling, tree: Tree, positions: Array) -> Logits:
+    """SGLang's lossy rule, as what is left to sample from after each node.
+
+    A node draws one uniform number, and visits its children in order. The first that passes a
+    threshold is all that is left. If none does, every token but theirs is.
+    """
+    nodes, vocab = jnp.arange(len(scaled)), scaled.shape[-1]
+    is_child = (tree.parent == nodes[:, None]) & tree.valid
+    probs = jnp.where(is_child, jax.nn.softmax(scaled)[:, tree.token], 0)
+    # The id after the last token's gives a number that no token's noise depends on.
+    coin = jax.vmap(uniform, (None, 0, None))(sampling.key, positions, jnp.array([vocab]))
+    passes = (probs > 0) & (
+        (coin[tree.depth] * sampling.accept_threshold_acc < probs.cumsum(1))
+        | (probs >= sampling.accept_threshold_single)
+    )
+    only = jnp.where(jnp.arange(vocab) == tree.token[passes.argmax(1), None], 0.0, -jnp.inf)
+    others = scaled.at[nodes[:, None], tree.token].min(jnp.where(is_child, -jnp.inf, jnp.inf))
+    # Rounding can leave the sum short of the coin when the children are all that is possible.
+    others = jnp.where(jnp.isfinite(others.max(-1, keepdims=True)), others, scaled)
+    return jnp.where(passes.any(1, keepdims=True), only, others)
 
 
 def _penalise(

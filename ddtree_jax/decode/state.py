@@ -27,6 +27,7 @@ class Status(enum.IntEnum):
     STOP = 3
     LENGTH = 4
     NOT_FINITE = 5
+    IMPOSSIBLE = 16  # plus the index of the rule that the row's tree broke
 
 
 class Sequences(struct.PyTreeNode):

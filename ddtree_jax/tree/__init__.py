@@ -1,21 +1,40 @@
 """Draft trees: the record, the shapes and verification. Arrays in, arrays out, one row each."""
 
-from ddtree_jax.tree.draft import Draft, Selector
+from ddtree_jax.tree import sglang
+from ddtree_jax.tree.draft import Draft, Scoring, Selector
+from ddtree_jax.tree.fitted import NGram, NoiseAware
 from ddtree_jax.tree.growth import Children, Frontier, grow
 from ddtree_jax.tree.record import Tree
-from ddtree_jax.tree.shapes import BestFirst, Chain, Shape, Shortlist
+from ddtree_jax.tree.shapes import (
+    Beam,
+    BestFirst,
+    Chain,
+    Oracle,
+    Shape,
+    Shortlist,
+    Widths,
+    as_shape,
+)
 from ddtree_jax.tree.verification import accepted_path
 
 __all__ = [
+    "Beam",
     "BestFirst",
     "Chain",
     "Children",
     "Draft",
     "Frontier",
+    "NGram",
+    "NoiseAware",
+    "Oracle",
+    "Scoring",
     "Selector",
     "Shape",
     "Shortlist",
     "Tree",
+    "Widths",
     "accepted_path",
+    "as_shape",
     "grow",
+    "sglang",
 ]

@@ -1,8 +1,12 @@
 """A tree as fixed-size arrays."""
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
+
+from ddtree_jax.tree.drawing import tree_svg
 
 
 class Tree(struct.PyTreeNode):
@@ -48,3 +52,17 @@ class Tree(struct.PyTreeNode):
     def predicted_length(self) -> Float[Array, ""]:
         """The acceptance length that the drafter expects; the root stands for the bonus token."""
         return jnp.where(self.valid, jnp.exp(self.log_prob), 0).sum()
+
+    def unpadded(self) -> tuple[list[int], "Tree"]:
+        """The indices of the valid nodes, and the tree of only those. Runs on the host."""
+        kept = np.flatnonzero(self.valid)
+        tree: Tree = jax.tree.map(lambda x: np.asarray(x)[kept], self)
+        parent = np.where(tree.parent < 0, -1, np.searchsorted(kept, tree.parent))
+        return kept.tolist(), tree.replace(parent=parent)
+
+    def _repr_svg_(self) -> str | None:
+        """With token ids for labels. A batch of one draws its only row."""
+        if self.token.size != self.token.shape[-1]:
+            return None
+        _, tree = jax.tree.map(np.ravel, self).unpadded()
+        return tree_svg(list(map(str, tree.token)), tree.parent.tolist(), tree.log_prob.tolist())

@@ -1,25 +1,63 @@
 """Shapes: values that turn a draft into a tree."""
 
-from flax import struct
+import dataclasses
+import itertools
+import math
+import numbers
+import operator
+from collections.abc import Callable
+from typing import Any, ClassVar
 
-from ddtree_jax.tree.draft import Draft
-from ddtree_jax.tree.growth import grow
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array
+
+from ddtree_jax.tree.draft import OWN, Draft, Scoring
+from ddtree_jax.tree.growth import Frontier, grow
 from ddtree_jax.tree.record import Tree
 
 
+def option(default: Any) -> Any:
+    """A shape's setting. It is static, and shows in the shape's name if it is not the default."""
+    return struct.field(pytree_node=False, default=default, kw_only=True)
+
+
 class Shape(struct.PyTreeNode):
-    """How a tree is grown. Subclass it and define `__call__`; arrays may be fields.
+    """How a tree is grown. Use `as_shape`, or subclass it and define `__call__`.
 
     Attributes:
         budget: Draft nodes in every round, not counting the root. With None, the engine
             chooses, and sets this field before it calls the shape.
+        shortlist: Drafts only the drafter's frequent tokens, which makes its head cheap.
+        nested: Whether each tree is a prefix of the tree at any greater budget. Replay then
+            builds one tree for all budgets. A class that defines `__call__` does not inherit it.
     """
 
     budget: int | None = struct.field(pytree_node=False, default=None)
+    shortlist: bool | None = option(False)
+    nested: ClassVar[bool] = False
+    kind: ClassVar[str]
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.kind = vars(cls).get("kind", cls.__name__)
+        cls.nested = vars(cls).get("nested", cls.nested and "__call__" not in vars(cls))
+
+    @classmethod
+    def options(cls) -> dict[str, Any]:
+        """The static fields but the budget, with their defaults."""
+        fields = (f for f in dataclasses.fields(cls) if not f.metadata.get("pytree_node", True))
+        return {field.name: field.default for field in fields if field.name != "budget"}
 
     @property
     def name(self) -> str:
-        return type(self).__name__
+        """As `--shape` takes it."""
+        changed = [
+            f"{key}={'x'.join(map(str, value)) if isinstance(value, tuple) else value}".lower()
+            for key, default in self.options().items()
+            if (value := getattr(self, key)) != default
+        ]
+        return f"{self.kind}:{','.join(changed)}" if changed else self.kind
 
     @property
     def size(self) -> int:
@@ -28,36 +66,144 @@ class Shape(struct.PyTreeNode):
             raise ValueError(f"give the shape a budget, as in {type(self).__name__}(budget=15)")
         return self.budget
 
+    @property
+    def scoring(self) -> Scoring:
+        """The rule that it passes to `Draft.top`. Replay ranks the vocabulary once for each."""
+        return OWN
+
+    def full_size(self, slots: int) -> int | None:
+        """The budget beyond which the tree grows no more, if that is its natural size."""
+        return None
+
     def __call__(self, draft: Draft) -> Tree:
         raise NotImplementedError
 
 
+def as_shape(function: Callable[[Draft, int], Tree]) -> type[Shape]:
+    """Makes a kind of shape of `function(draft, budget)`. Call the result with a budget."""
+    members = {"__call__": lambda self, draft: function(draft, self.size)}
+    return type(function.__name__, (Shape,), members | {"__doc__": function.__doc__})
+
+
+def _check_count(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise ValueError(f"a shape's {name} cannot be {value!r}; use a whole number from 1")
+
+
 class BestFirst(Shape):
-    """The `budget` most probable paths: the tree of the DDTree paper (arXiv 2604.12989)."""
+    """The `budget` most probable paths: the tree of the DDTree paper (arXiv 2604.12989).
+
+    Attributes:
+        depth: A limit on the length of a path.
+        width: A limit on the children of a node.
+        temperature: Divides the drafter's logits. Below 1 trees get deeper; above, wider.
+    """
+
+    depth: int | None = option(None)
+    width: int | None = option(None)
+    temperature: float = option(1.0)
+    kind, nested = "best-first", True
+
+    def __post_init__(self) -> None:
+        for name in ("depth", "width"):
+            if getattr(self, name) is not None:
+                _check_count(name, getattr(self, name))
+        if not isinstance(self.temperature, int | float) or not 0 < self.temperature < math.inf:
+            raise ValueError(f"a shape's temperature cannot be {self.temperature!r}; use above 0")
 
     @property
-    def name(self) -> str:
-        return "best-first"
+    def scoring(self) -> Scoring:
+        return Scoring(float(self.temperature))
 
     def __call__(self, draft: Draft) -> Tree:
-        return grow(draft.root, draft.children(self.size), budget=self.size, depth=draft.slots)
+        children = draft.children(min(self.size, self.width or self.size), self.scoring)
+        depth = min(draft.slots, self.depth or draft.slots)
+        return grow(draft.root, children, budget=self.size, depth=depth)
 
 
 class Shortlist(BestFirst):
-    """Best-first among a drafter's frequent tokens; the engine restricts its head to them."""
+    """Best-first among the drafter's frequent tokens."""
 
-    @property
-    def name(self) -> str:
-        return "shortlist"
+    shortlist: bool | None = option(True)
+    kind = "shortlist"
 
 
 class Chain(Shape):
     """The first choice in every slot, as in DFlash. With no budget, the whole block."""
 
-    @property
-    def name(self) -> str:
-        return "chain"
+    kind, nested = "chain", True
+
+    def full_size(self, slots: int) -> int:
+        return slots
 
     def __call__(self, draft: Draft) -> Tree:
         length = draft.slots if self.budget is None else min(self.budget, draft.slots)
         return grow(draft.root, draft.children(1), budget=length, depth=length)
+
+
+class Widths(Shape):
+    """A fixed pattern: a node at depth `d` has `widths[d]` children.
+
+    With no budget, the whole pattern; with a smaller one, its most probable nodes.
+    """
+
+    widths: tuple[int, ...] = option((3, 2, 1, 1))
+    kind, nested = "widths", True
+
+    def __post_init__(self) -> None:
+        widths = self.widths if isinstance(self.widths, tuple | list) else [self.widths]
+        for width in widths or [self.widths]:
+            _check_count("widths", width)
+        object.__setattr__(self, "widths", tuple(widths))
+
+    def full_size(self, slots: int) -> int:
+        return sum(itertools.accumulate(self.widths[:slots], operator.mul))
+
+    def __call__(self, draft: Draft) -> Tree:
+        whole = self.full_size(draft.slots)
+        budget = whole if self.budget is None else min(self.budget, whole)
+        widest = draft.children(min(max(self.widths), budget))
+
+        def children(depth: int, frontier: Frontier) -> tuple[Array, Array]:
+            tokens, log_probs = widest(depth, frontier)
+            return tokens[..., : self.widths[depth]], log_probs[..., : self.widths[depth]]
+
+        return grow(draft.root, children, budget=budget, depth=min(draft.slots, len(self.widths)))
+
+
+class Beam(Shape):
+    """A beam search that keeps `width` paths at each depth, cut to the `budget` best nodes."""
+
+    width: int = option(4)
+    kind, nested = "beam", True
+
+    def __post_init__(self) -> None:
+        _check_count("width", self.width)
+
+    def __call__(self, draft: Draft) -> Tree:
+        children = draft.children(min(self.width, self.size))
+        return grow(draft.root, children, budget=self.size, depth=draft.slots, beam=self.width)
+
+
+class Oracle(Shape):
+    """Knows the answer, and follows it while it stays among each slot's `width` best tokens.
+
+    From the same root, no tree of those tokens gets further. It exists only in replay.
+    """
+
+    width: int = option(16)
+    kind, nested = "oracle", True
+
+    def __post_init__(self) -> None:
+        _check_count("width", self.width)
+
+    def __call__(self, draft: Draft) -> Tree:
+        future, guesses = draft.future, draft.children(self.width)
+        assert future is not None
+
+        def children(depth: int, frontier: Frontier) -> tuple[Array, Array]:
+            found = (guesses(depth, frontier)[0] == future[depth]).any()
+            return future[depth, None], jnp.where(found, 0.0, -jnp.inf)[None]
+
+        length = min(self.size, draft.slots)
+        return grow(draft.root, children, budget=length, depth=length)

@@ -59,6 +59,17 @@ def test_a_shorter_block_and_the_threshold_rule(generate, toy):
     assert [set(json.loads(line)["budgets"]) for line in together] == [{0}, {0}]
 
 
+def test_a_trace_is_written_once_and_a_lossy_run_says_so(generate, toy, tmp_path):
+    flags = ["--shape", "widths:2x1", "--trace", tmp_path / "t", "--accept-threshold-acc", 0.5]
+    status, out, err = generate("hello", *toy, *flags, "--temperature", 0.1, "--json")
+    row, lines = json.loads(out), (tmp_path / "t").read_text().splitlines()
+    assert (status, row["shape"], row["lossy"]) == (0, "widths:widths=2x1", True)
+    assert "lossy" in err
+    assert [len(json.loads(line)["accepted"]) for line in lines] == row["rounds"]
+    assert sorted(json.loads(lines[0])["parents"])[:3] == [-1, 0, 0]
+    assert "exists already" in generate("hello", *toy, *flags)[2]
+
+
 def test_one_bad_row_fails_alone(generate, toy, tmp_path):
     (tmp_path / "p.jsonl").write_text('{"input_ids": [5]}\n{"input_ids": [99]}\n{"prompt": "x"}')
     status, out, err = generate(
@@ -83,6 +94,10 @@ def test_one_bad_row_fails_alone(generate, toy, tmp_path):
         ([*PAIR, *PROMPTS, "--max-new-tokens", 10**12], "context holds 4096"),
         ([*PAIR, *PROMPTS, "--block-size", 9], "use 2 to 8"),
         ([*PAIR, *PROMPTS, "--shape", "bestfirst"], "did you mean 'best-first'"),
+        ([*PAIR, *PROMPTS, "--shape", "bush"], "use one of best-first, shortlist, chain"),
+        ([*PAIR, *PROMPTS, "--shape", "beam:0"], "width cannot be 0"),
+        ([*PAIR, *PROMPTS, "--shape", "oracle"], "use it in `ddtree ablate`"),
+        ([*PAIR, *PROMPTS, "--accept-threshold-acc", 2], "use 0 to 1"),
         ([*PAIR, *PROMPTS, "--mesh", "two"], "write DATA,MODEL"),
         (["hi", "--budget", "many"], "--budget"),
         (["hi", "--bugdet", 3], "--bugdet"),

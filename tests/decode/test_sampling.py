@@ -6,6 +6,7 @@ import pytest
 
 import ddtree_jax as dd
 from ddtree_jax.decode.sampling import _best_until
+from ddtree_jax.tree.noise import gumbel
 from tests import cases, toys
 
 ROWS = 1024
@@ -40,6 +41,31 @@ def frequencies(probabilities, length, **settings):
 def test_frequencies_match_the_target_not_the_drafter(settings, wanted):
     found = frequencies([0.5, 0.3, 0.2], 2, **settings)
     assert found == pytest.approx({(token,): p for token, p in enumerate(wanted)}, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("single", "acc", "wanted"),
+    [
+        (1, 1, [0.5, 0.3, 0.2]),
+        (0.9, 1, [0.5, 0.3, 0.2]),
+        (0.25, 1, [0, 1]),
+        (1, 0.8, [0.375, 0.375, 0.25]),
+        (1, 0.4, [0, 0.75, 0.25]),
+        (1, 0, [0, 1]),
+    ],
+)
+def test_accept_thresholds_favour_the_drafts_in_their_order(single, acc, wanted):
+    """The root's children are the tokens 1 and 2."""
+    found = frequencies(
+        [0.5, 0.3, 0.2], 2, accept_threshold_single=single, accept_threshold_acc=acc
+    )
+    assert found == pytest.approx({(t,): p for t, p in enumerate(wanted) if p}, abs=0.05)
+
+
+def test_the_noise_is_that_of_jax():
+    key = jax.random.key(5, impl="threefry2x32")
+    ours = gumbel(jax.random.key_data(key), np.array([7]), np.arange(999)[None])[0]
+    np.testing.assert_allclose(ours, jax.random.gumbel(jax.random.fold_in(key, 7), (999,)))
 
 
 def test_two_fair_steps_are_independent():

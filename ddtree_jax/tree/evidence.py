@@ -1,0 +1,136 @@
+"""What is known about each possible child of a path, as the inputs of a log-linear model."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from ddtree_jax.tree.draft import Draft, Scoring
+from ddtree_jax.tree.ngrams import ORDER, Counts, match_lengths
+
+CANDIDATES = 32
+SITUATIONS = ("first", "expected", "forked")
+FEATURES = (
+    *("log_prob", "prob", "noise", "rest", "rest_log_prob", "copied", "copied_noise"),
+    *(f"corpus_{n}" for n in range(1, ORDER + 1)),
+    *(f"seen_{n}" for n in range(ORDER + 1)),
+    *(f"share_{n}" for n in range(ORDER + 1)),
+)
+
+_FLOOR = -30.0
+
+Features = dict[str, Float[Array, "paths options"]]
+
+
+class Evidence(NamedTuple):
+    """About the options after each path.
+
+    They are the drafter's candidates, then a token that is copied from the context, and last the
+    rest of the vocabulary, whose token is -1.
+
+    Attributes:
+        features: By their names in `FEATURES`. One that is missing is 0.
+        situation: How much each of `SITUATIONS` applies: the path is only the root; the drafter
+            expected it; or it did not, and then its guess for this slot says less.
+    """
+
+    tokens: Int[Array, "paths options"]
+    possible: Bool[Array, "paths options"]
+    features: Features
+    situation: Float[Array, "paths situations"]
+
+
+class Witness:
+    """Gathers the evidence about the paths of one draft."""
+
+    def __init__(self, draft: Draft, scoring: Scoring, ngram: bool, counts: Counts | None) -> None:
+        self._draft, self._scoring, self._counts = draft, scoring, counts
+        self._context = draft.context if ngram else None
+        self._top = draft.top(CANDIDATES, scoring)
+        self._tokens = self._top.tokens if draft.selector is None else draft.selector.tokens
+        noisy = scoring.noisy and draft.noise is not None
+        self._noise = draft.noise_of(self._tokens) if noisy else None
+
+    def __call__(self, paths: Int[Array, "paths depth_plus_1"]) -> Evidence:
+        slot, context = paths.shape[1] - 1, self._context
+        guesses = self._tokens[slot]
+        log_probs = self._top.log_probs[slot]
+        if self._draft.selector is not None:
+            log_probs = self._draft.selected(slot, paths[:, -1], self._scoring)
+
+        def options(guessed: Array | float, copied: Array | float, rest: Array | float) -> Array:
+            parts = zip((guessed, copied, rest), (len(guesses), 1, 1), strict=True)
+            return jnp.hstack([jnp.broadcast_to(x, (len(paths), n)) for x, n in parts])
+
+        copied = jnp.full((len(paths), 1), -1)
+        if context is not None:
+            before = jnp.broadcast_to(context[-ORDER - 1 : -1], (len(paths), ORDER))
+            history = jnp.hstack([before, paths])[:, -ORDER:]
+            matched = match_lengths(context, history)
+            copied = _best_copy(context, matched, guesses)
+        tokens = options(guesses, copied, -1)
+
+        probs, floored = jnp.exp(log_probs), jnp.maximum(log_probs, _FLOOR)
+        rest = jnp.log(jnp.maximum(1 - probs.sum(-1, keepdims=True), 1e-3))
+        features = {
+            "log_prob": options(floored, floored.min(-1, keepdims=True), 0.0),
+            "prob": options(probs, 0.0, 0.0),
+            "rest": options(0.0, 0.0, 1.0),
+            "rest_log_prob": options(0.0, 0.0, rest),
+            "copied": options(0.0, 1.0, 0.0),
+        }
+        if self._noise is not None:
+            features["noise"] = options(self._noise[slot], 0.0, 0.0)
+        if self._noise is not None and context is not None:
+            features["copied_noise"] = options(0.0, self._draft.noise_of(copied.T, slot).T, 0.0)
+        if context is not None:
+            features |= _from_context(context, matched, guesses, copied)
+        if context is not None and self._counts is not None:
+            features |= _from_corpus(self._counts, history, tokens[:, :-1])
+        possible = options(log_probs > -jnp.inf, copied >= 0, True)
+        return Evidence(tokens, possible, features, self._situation(paths))
+
+    def _situation(self, paths: Int[Array, "paths depth_plus_1"]) -> Array:
+        depth = paths.shape[1] - 1
+        tokens, log_probs = (x[:depth] for x in self._top)
+        expected = jnp.where(paths[:, 1:, None] == tokens, jnp.exp(log_probs), 0).sum(-1).prod(-1)
+        return jnp.stack([expected * (depth == 0), expected * (depth > 0), 1 - expected], axis=1)
+
+
+def _best_copy(
+    context: Int[Array, " window"], matched: Int[Array, "paths window"], guesses: Array
+) -> Int[Array, "paths 1"]:
+    """What followed the longest and latest match, among the tokens that were not guessed."""
+    is_new = (context[:, None] != guesses).all(-1)
+    rank = jnp.where(is_new & (matched > 0), matched * len(context) + jnp.arange(len(context)), -1)
+    best = rank.max(-1, keepdims=True)
+    return jnp.where(best >= 0, context[best % len(context)], -1)
+
+
+def _from_context(
+    context: Int[Array, " window"],
+    matched: Int[Array, "paths window"],
+    guesses: Int[Array, " candidates"],
+    copied: Int[Array, "paths 1"],
+) -> Features:
+    """How often each option has followed the path's last 0, 1, 2 ... tokens in the context."""
+    places = (matched[:, None] >= jnp.arange(ORDER + 1)[:, None]).astype(jnp.float32)
+    # Sums of zeros and ones are exact, whatever the padding and the precision.
+    guessed = places @ (context[:, None] == guesses).astype(jnp.float32)
+    counts = jnp.dstack([guessed, (places * (context == copied)[:, None]).sum(-1)])
+    total = places.sum(-1, keepdims=True)
+    counts = jnp.dstack([counts, total - counts.sum(-1, keepdims=True)])
+    seen, share = jnp.minimum(counts, 1), counts / (total + 0.5)
+    return {
+        f"{name}_{n}": values[:, n]
+        for name, values in (("seen", seen), ("share", share))
+        for n in range(ORDER + 1)
+    }
+
+
+def _from_corpus(counts: Counts, history: Array, tokens: Int[Array, "paths n"]) -> Features:
+    """How much each further token of history changes an option's log-probability."""
+    probs = counts.probabilities(history, tokens)
+    logs = jnp.log(jnp.dstack([probs, jnp.maximum(1 - probs.sum(-1), 0.02)]))
+    gains = jnp.diff(logs, axis=1, prepend=0.0)
+    return {f"corpus_{n + 1}": gains[:, n] for n in range(ORDER)}

@@ -1,0 +1,121 @@
+"""Shapes that correct the drafter's guesses with what it could not know.
+
+A drafter guesses every slot at once. So it knows neither the tokens that a path has taken in the
+slots before, nor the noise that the target will sample with. A small log-linear model weighs both
+against its guesses. The n-gram correction follows DForkTree (arXiv 2611.12356), and the use of the
+noise extends Daliri, Musco and Suresh (arXiv 2408.07978) from chains to trees.
+"""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Float
+
+from ddtree_jax.tree.draft import Draft, Scoring
+from ddtree_jax.tree.evidence import FEATURES, SITUATIONS, Evidence, Witness
+from ddtree_jax.tree.growth import Frontier, grow
+from ddtree_jax.tree.ngrams import Counts
+from ddtree_jax.tree.record import Tree
+from ddtree_jax.tree.shapes import Shape, option
+
+Weights = Float[Array, "situations features"]
+
+MODELS = ("greedy", "greedy_ngram", "sampled", "sampled_ngram", "noisy", "noisy_ngram")
+
+_UNFITTED = {"log_prob": 1.0, "rest_log_prob": 1.0, "share_1": 1.0, "share_2": 1.0, "share_3": 1.0}
+
+
+class Fitted(struct.PyTreeNode):
+    """What `ddtree fit` stores beside a drafter.
+
+    Attributes:
+        weights: For each of `MODELS`.
+        counts: None if there was no corpus.
+        shortlist: Whether the weights are for the drafter's shortlist.
+    """
+
+    weights: Mapping[str, Weights]
+    counts: Counts | None = None
+    shortlist: bool = struct.field(pytree_node=False, default=False)
+
+    @classmethod
+    def guess(cls) -> "Fitted":
+        """Cautious weights for a drafter that has none."""
+        row = np.array([_UNFITTED.get(name, 0) for name in FEATURES], np.float32)
+        return cls(dict.fromkeys(MODELS, jnp.tile(row, (len(SITUATIONS), 1))))
+
+
+def weigh(evidence: Evidence, weights: Weights) -> Float[Array, "paths options"]:
+    """The log-probability of each option."""
+    mixed = (evidence.situation[..., None] * weights).sum(-2)
+    scores = sum(
+        mixed[..., FEATURES.index(name), None] * values
+        for name, values in sorted(evidence.features.items())
+    )
+    return jax.nn.log_softmax(jnp.where(evidence.possible, scores, -jnp.inf))
+
+
+class NGram(Shape):
+    """Best-first, with each child's score corrected by how well it follows its path.
+
+    The evidence is the request's own context, and the counts of a corpus if there are any.
+
+    Attributes:
+        fitted: The drafter's own if None, or cautious weights if it has none.
+        shortlist: As the weights were fitted if None.
+    """
+
+    fitted: Fitted | None = struct.field(default=None, repr=False)
+    shortlist: bool | None = option(None)
+    kind, nested = "ngram", True
+
+    @property
+    def uses_ngrams(self) -> bool:
+        return True
+
+    def model(self, sampled: bool) -> str:
+        """Which of `MODELS` it uses at temperature 0 or 1."""
+        choice = "greedy" if not sampled else "noisy" if self.scoring.noisy else "sampled"
+        return choice + "_ngram" * self.uses_ngrams
+
+    def witness(self, draft: Draft) -> Witness:
+        counts = self.fitted.counts if self.fitted else None
+        return Witness(draft, self.scoring, self.uses_ngrams, counts)
+
+    def __call__(self, draft: Draft) -> Tree:
+        witness, known = self.witness(draft), (self.fitted or Fitted.guess()).weights
+        weights = known[self.model(sampled=False)]
+        if draft.noise is not None:
+            warmth = jnp.minimum(draft.noise.temperature, 1)
+            weights = weights + warmth * (known[self.model(sampled=True)] - weights)
+
+        def children(_: int, frontier: Frontier) -> tuple[Array, Array]:
+            evidence = witness(frontier.tokens)
+            return evidence.tokens[:, :-1], weigh(evidence, weights)[:, :-1]
+
+        return grow(draft.root, children, budget=self.size, depth=draft.slots)
+
+
+class NoiseAware(NGram):
+    """`NGram`, which also ranks tokens by the noise that the target is about to sample with.
+
+    The output is the same, and the tree holds the tokens that will be drawn. In a greedy row it
+    is `NGram`.
+
+    Attributes:
+        ngram: False leaves the n-grams out, and so shows what the noise alone is worth.
+    """
+
+    ngram: bool = option(True)
+    kind = "noise-aware"
+
+    @property
+    def uses_ngrams(self) -> bool:
+        return self.ngram
+
+    @property
+    def scoring(self) -> Scoring:
+        return Scoring(noisy=True)

@@ -1,0 +1,113 @@
+"""What tends to follow a few tokens: in a corpus, and in the request's own context."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Float, Int, UInt16
+
+ORDER = 4
+"""The longest n-gram of the corpus, and the most tokens that are matched in the context."""
+
+_WAYS = 4
+_LEVEL_BITS, _PRINT_BITS = 5, 11
+_LEVELS_PER_DOUBLING = 1.5
+_BASE = np.uint32(0x9E3779B1)
+# How many sightings of a history it takes to outweigh what the shorter history says.
+_SMOOTHING = 4.0
+
+Words = TypeVar("Words", np.ndarray, Array)
+
+
+def _extend(key: Words, token: Words) -> Words:
+    """The key of an n-gram, from that of all but its last token. The empty one's is 0."""
+    key = (key ^ (token + 1).astype(np.uint32)) * _BASE
+    key = (key ^ key >> 15) * np.uint32(0x85EBCA6B)
+    return key ^ key >> 13
+
+
+def _place(key: Words, buckets: int) -> tuple[Words, Words]:
+    """A key's bucket, and its fingerprint there."""
+    return (key >> _PRINT_BITS) % np.uint32(buckets), key & np.uint32(2**_PRINT_BITS - 1)
+
+
+class Counts(struct.PyTreeNode):
+    """How often n-grams occur in a corpus, in two bytes for each.
+
+    Attributes:
+        table: A hash table. An entry is a fingerprint and the logarithm of a count; 0 is empty.
+            About one absent n-gram in 500 meets another's fingerprint, which only costs a node.
+        total: The tokens that were counted.
+    """
+
+    table: UInt16[Array, "buckets ways"]
+    total: Float[Array, ""]
+
+    @classmethod
+    def of(cls, documents: Iterable[tuple[np.ndarray, np.ndarray]], entries: int) -> "Counts":
+        """Counts the n-grams that end in an answer, given each document's tokens and `is_answer`.
+
+        Where they do not all fit in `entries`, the frequent and the short ones stay.
+        """
+        padded = [[np.pad(x, (ORDER, 0)) for x in (ids + 1, mask)] for ids, mask in documents]
+        tokens, is_answer = map(np.concatenate, zip(*padded, strict=True))
+        key, found = np.zeros(len(tokens), np.uint32), []
+        for _ in range(ORDER):
+            key = _extend(np.roll(key, 1), tokens - 1)
+            found.append(np.unique(key[is_answer], return_counts=True))
+        keys, counts = map(np.concatenate, zip(*found, strict=True))
+
+        buckets = min(max(1, entries // _WAYS), len(keys), 2 ** (32 - _PRINT_BITS))
+        bucket, fingerprint = _place(keys, buckets)
+        order = np.lexsort((-counts, bucket))
+        way = np.arange(len(order)) - np.searchsorted(bucket[order], bucket[order])
+        kept = order[way < _WAYS]
+        level = np.minimum(1 + np.rint(np.log2(counts) * _LEVELS_PER_DOUBLING), 2**_LEVEL_BITS - 1)
+        table = np.zeros((buckets, _WAYS), np.uint16)
+        table[bucket[kept], way[way < _WAYS]] = (fingerprint * 2**_LEVEL_BITS + level)[kept]
+        return cls(jnp.asarray(table), jnp.float32(is_answer.sum()))
+
+    def is_sound(self) -> bool:
+        table = self.table
+        shaped = table.dtype == np.uint16 and table.shape[1:] == (_WAYS,) and len(table) > 0
+        return bool(shaped and self.total.shape == () and self.total > 0)
+
+    def _count(self, key: Array) -> Array:
+        bucket, fingerprint = _place(key, len(self.table))
+        entries = self.table[bucket]
+        mine = entries >> _LEVEL_BITS == fingerprint[..., None]
+        level = jnp.where(mine, entries & (2**_LEVEL_BITS - 1), 0).max(-1).astype(jnp.float32)
+        return jnp.where(level > 0, jnp.exp2((level - 1) / _LEVELS_PER_DOUBLING), 0)
+
+    def probabilities(
+        self, history: Int[Array, "paths order"], tokens: Int[Array, "paths n"]
+    ) -> Float[Array, "paths order n"]:
+        """Of `tokens` after the last 0, 1, 2 and 3 tokens of `history`, smoothed."""
+        keys = jnp.zeros((len(history), 1), jnp.uint32)
+        for column in range(1 - ORDER, 0):
+            keys = jnp.pad(_extend(keys, history[:, column, None]), [(0, 0), (1, 0)])
+        joint = self._count(_extend(keys[..., None], tokens[:, None]))
+        # Counts are rounded and may be missing, so a history's can be less than its followers'.
+        seen = jnp.maximum(self._count(keys), joint.sum(-1))[..., None]
+        orders = [(joint[:, 0] + 0.5) / (self.total + 1)]
+        for n in range(1, ORDER):
+            orders.append((joint[:, n] + _SMOOTHING * orders[-1]) / (seen[:, n] + _SMOOTHING))
+        return jnp.stack(orders, axis=1)
+
+
+def match_lengths(
+    context: Int[Array, " window"], history: Int[Array, "paths order"]
+) -> Int[Array, "paths window"]:
+    """For each token of the context, how many of those before it are the end of `history`.
+
+    Padding gets -1.
+    """
+    padded = jnp.pad(context, (ORDER, 0), constant_values=-1)
+    length, matching = jnp.where(context >= 0, 0, -1), context >= 0
+    for back in range(1, ORDER + 1):
+        earlier = padded[ORDER - back : -back]
+        matching = matching & (earlier == history[:, -back, None]) & (earlier >= 0)
+        length = length + matching
+    return length
