@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ddtree_jax.errors import InputError
@@ -50,6 +51,7 @@ class DrafterConfig:
         thinking: Whether it was trained on answers with thinking on.
         shortlist: The tokens that were most frequent in its training, if it says.
         text: The config.json that it was read from.
+        folder: Where it was loaded from, and where its fitted shapes would be.
     """
 
     stack: StackConfig
@@ -68,6 +70,7 @@ class DrafterConfig:
     thinking: bool
     shortlist: tuple[int, ...] = dataclasses.field(repr=False, compare=False)
     text: str = dataclasses.field(repr=False, compare=False)
+    folder: Path | None = dataclasses.field(default=None, repr=False, compare=False)
 
     @property
     def reduced(self) -> bool:

@@ -1,5 +1,6 @@
 """Targets and drafters from a hub id or a folder, and drafters back to a folder."""
 
+import dataclasses
 import itertools
 import os
 from collections.abc import Mapping
@@ -34,6 +35,7 @@ from ddtree_jax.models.weights import Scope
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUNDLED_DRAFTER = Path(__file__).parent / "bundled"
+SHAPES_FILE = "shapes.npz"  # not safetensors, which SGLang and vLLM would take for weights
 
 _MODELOPT_CONFIG = "hf_quant_config.json"
 _OWN_TABLES = ("embed_tokens", "lm_head")
@@ -55,9 +57,7 @@ def load_target(
     dtype = arithmetic_type(dtype, devices)
     # The config is judged before any weights are downloaded.
     folder = locate(name, SETTINGS_FILES)
-    raw = read_json(folder / "config.json")
-    if "quantization_config" not in raw and (folder / _MODELOPT_CONFIG).exists():
-        raw["quantization_config"] = read_json(folder / _MODELOPT_CONFIG)
+    raw = _target_config(folder)
     declare_target(raw, Scope(devices))
     tokenizer, stop_ids = load_tokenizer(folder), _stop_ids(folder, raw)
 
@@ -66,6 +66,19 @@ def load_target(
     skeleton = declare_target(raw, Scope(devices, checkpoint))
     target = weights.load(skeleton, checkpoint, devices, dtype)
     return target.replace(name=os.fspath(name), tokenizer=tokenizer, stop_ids=stop_ids)
+
+
+def outline_target(name: Name, mesh: Mesh, dtype: DTypeLike) -> Target:
+    """Shapes and placements, from the config alone. Quantised weights count as `dtype`."""
+    skeleton = declare_target(_target_config(locate(name, SETTINGS_FILES)), Scope(mesh))
+    return weights.abstract(skeleton, mesh, dtype).replace(name=os.fspath(name))
+
+
+def _target_config(folder: Path) -> dict[str, Any]:
+    raw = read_json(folder / "config.json")
+    if "quantization_config" not in raw and (folder / _MODELOPT_CONFIG).exists():
+        raw["quantization_config"] = read_json(folder / _MODELOPT_CONFIG)
+    return raw
 
 
 def arithmetic_type(dtype: DTypeLike | None, mesh: Mesh) -> np.dtype:
@@ -111,7 +124,8 @@ def load_drafter(name: Name | None, target: Target) -> Drafter:
     name = find_drafter(name, target.name)
     config = read_drafter_config(name)
     check_pair(config, target.config)
-    checkpoint = Checkpoint(locate(name, WEIGHT_FILES))
+    folder = locate(name, (*WEIGHT_FILES, SHAPES_FILE))
+    config, checkpoint = dataclasses.replace(config, folder=folder), Checkpoint(folder)
     checkpoint.skip(("t2d", "verifier_"))  # what speculators keeps only for training
     own = [table for table in _OWN_TABLES if checkpoint.shape(f"{table}.weight")]
     skeleton = Drafter.declare(config, Scope(target.mesh), own)

@@ -22,7 +22,11 @@ class Tokenizer:
         return self._encode(text, add_special_tokens=True)
 
     def encode_chat(
-        self, messages: Sequence[Message], thinking: bool = False, answered: bool = False
+        self,
+        messages: Sequence[Message],
+        thinking: bool = False,
+        answered: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> list[int]:
         """Ends with the assistant's header, unless the conversation is already `answered`."""
         from jinja2 import TemplateError
@@ -32,6 +36,7 @@ class Tokenizer:
         try:
             text = self.backend.apply_chat_template(
                 list(messages),
+                tools=list(tools) if tools else None,
                 tokenize=False,
                 add_generation_prompt=not answered,
                 enable_thinking=thinking,
