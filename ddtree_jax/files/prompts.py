@@ -25,8 +25,11 @@ _TITLE_LINES = 10
 
 
 class Row(NamedTuple):
+    """`constraint` is the object that a JSON row holds under that key, if it has one."""
+
     prompt: Prompt
     where: str
+    constraint: Any = None
 
 
 def read_prompts(path: str | Path, field: str | None = None) -> list[Row]:
@@ -46,7 +49,7 @@ def read_prompts(path: str | Path, field: str | None = None) -> list[Row]:
         records = _json(text, name)
     else:
         records = ((line.strip(), where) for line, where in _lines(text, name))
-    rows = [Row(_prompt(record, where, fields), where) for record, where in records]
+    rows = [Row(_prompt(r, where, fields), where, _constraint(r)) for r, where in records]
     if not rows:
         raise InputError(f"{name} holds no prompts; add at least one")
     return rows
@@ -156,6 +159,11 @@ def _prompt(record: Any, where: str, fields: tuple[str, ...]) -> Prompt:
         if all(isinstance(item, Mapping) for item in value):
             return [_message(item, where) for item in value]
     raise InputError(f"{where} holds no text, messages or token ids; mend or remove it")
+
+
+def _constraint(record: Any) -> Any:
+    value = record.get("constraint") if isinstance(record, Mapping) else None
+    return value if isinstance(value, Mapping) else None
 
 
 def _message(item: Mapping[str, Any], where: str) -> dict[str, str]:
