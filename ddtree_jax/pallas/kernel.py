@@ -22,6 +22,8 @@ from ddtree_jax.pallas.softmax import Softmax, merge_splits
 from ddtree_jax.pallas.tiling import Tiling, ceil_div
 
 _GRID = ("row", "kv_head", "split", "tile")
+# Three warpgroups start with 168 registers a thread. The loader needs few, and gives up the rest.
+_LOADER_REGISTERS, _COMPUTING_REGISTERS = 40, 232
 
 
 class Work(NamedTuple):
@@ -51,12 +53,14 @@ class Architecture(NamedTuple):
         layout: Of the scores in registers.
         scratch: The types of the memory and barriers that `attend` needs.
         attend: Runs all steps, and leaves the normalised output in `Work.tile`.
+        sums_in_registers: If so, two computing warpgroups take the loader's registers.
     """
 
     name: str
     layout: Any
     scratch: Callable[[Tiling, Any], Any]
     attend: Callable[[Work, Any], Softmax]
+    sums_in_registers: bool = False
 
 
 class _Scratch(NamedTuple):
@@ -86,12 +90,17 @@ def _thread_block(
     warpgroup = lax.axis_index("warpgroup")
     head = row * lax.axis_size("kv_head") + kv_head
     steps = Steps.of_split(schedule.bounds.at[row, tile], split, tiling)
+    trades_registers = architecture.sums_in_registers and tiling.warpgroups == 2 and not interpreted
 
     def load() -> None:
+        if trades_registers:
+            plgpu.set_max_registers(_LOADER_REGISTERS, action="decrease")
         near, far = jax.tree.map(lambda ref: ref.at[head], (own, context))
         load_key_blocks(steps, near, far, scratch.keys, scratch.values, scratch.landed)
 
     def compute() -> None:
+        if trades_registers:
+            plgpu.set_max_registers(_COMPUTING_REGISTERS, action="increase")
         queries = pl.ds((tile * tiling.warpgroups + warpgroup) * tiling.queries, tiling.queries)
         mine, filled = scratch.tiles.at[warpgroup], scratch.tiles_filled.at[warpgroup]
         plgpu.copy_gmem_to_smem(query.at[head, queries], mine, filled)

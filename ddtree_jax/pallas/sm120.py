@@ -68,4 +68,4 @@ def _attend(work: Work, _: None) -> Softmax:
     return softmax
 
 
-ARCHITECTURE = Architecture("sm120", _SUM, lambda tiling, dtype: None, _attend)
+ARCHITECTURE = Architecture("sm120", _SUM, lambda tiling, dtype: None, _attend, True)
