@@ -10,11 +10,25 @@ from typing import Any
 
 import tyro
 
+from ddtree_jax.cli.ablate import Ablate
 from ddtree_jax.cli.console import report, say
+from ddtree_jax.cli.diagnose import Diagnose
+from ddtree_jax.cli.evaluate import Evaluate
 from ddtree_jax.cli.export import Export
+from ddtree_jax.cli.fit import Fit
 from ddtree_jax.cli.generate import Generate
 from ddtree_jax.cli.train import Train
 from ddtree_jax.errors import InputError
+
+_COMMANDS: dict[str, Any] = {
+    "generate": Generate,
+    "train": Train,
+    "export": Export,
+    "fit": Fit,
+    "eval": Evaluate,
+    "ablate": Ablate,
+    "diagnose": Diagnose,
+}
 
 
 def _parse(arguments: Sequence[str] | None) -> Any:
@@ -23,7 +37,7 @@ def _parse(arguments: Sequence[str] | None) -> Any:
     try:
         with contextlib.redirect_stderr(complaint):
             return tyro.extras.subcommand_cli_from_dict(
-                {"generate": Generate, "train": Train, "export": Export},
+                _COMMANDS,
                 prog="ddtree",
                 description="Speculative decoding with DFlash drafters and DDTree draft trees.",
                 args=arguments,

@@ -23,7 +23,7 @@ from ddtree_jax.tree.shapes import Shape, option
 
 Weights = Float[Array, "situations features"]
 
-MODELS = ("greedy", "greedy_ngram", "sampled", "sampled_ngram", "noisy", "noisy_ngram")
+MODELS = ("greedy", "greedy_ngram", "sampled_ngram", "noisy", "noisy_ngram")
 
 _UNFITTED = {"log_prob": 1.0, "rest_log_prob": 1.0, "share_1": 1.0, "share_2": 1.0, "share_3": 1.0}
 

@@ -6,6 +6,23 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Float, Int, UInt32
 
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+
+
+def _threefry(key: tuple[Array, Array], counter: Array) -> tuple[Array, Array]:
+    """Threefry-2x32 (Salmon et al., 2011), as in `jax.random.fold_in`.
+
+    JAX's own runs its rounds as a loop on a CPU, which cannot be fused and is far slower.
+    """
+    keys = (*key, key[0] ^ key[1] ^ 0x1BD11BDA)
+    left, right = keys[0], keys[1] + counter.astype(jnp.uint32)
+    for group in range(1, 6):
+        for bits in _ROTATIONS[(group - 1) % 2]:
+            left = left + right
+            right = left ^ (right << bits | right >> (32 - bits))
+        left, right = left + keys[group % 3], right + keys[(group + 1) % 3] + group
+    return left, right
+
 
 def uniform(
     key: UInt32[Array, "2"], position: Int[Array, ""], tokens: Int[Array, " *tokens"]
@@ -15,17 +32,21 @@ def uniform(
     So the noise of a few tokens can be had without drawing that of the whole vocabulary.
     """
     here = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), position)
-    words = jax.random.key_data(jax.vmap(jax.random.fold_in, (None, 0))(here, tokens.ravel()))
+    words = jax.random.key_data(here)
+    left, right = _threefry((words[0], words[1]), tokens)
     # 23 random bits under the exponent of 1.0 are a float in [1, 2).
-    bits = (words[:, 0] ^ words[:, 1]) >> 9 | 0x3F800000
+    bits = (left ^ right) >> 9 | 0x3F800000
     values = lax.bitcast_convert_type(bits, jnp.float32) - 1
-    return jnp.maximum(values, jnp.finfo(jnp.float32).tiny).reshape(tokens.shape)
+    return jnp.maximum(values, jnp.finfo(jnp.float32).tiny)
 
 
 def gumbel(
     key: UInt32[Array, "2"], positions: Int[Array, " positions"], tokens: Int[Array, "positions n"]
 ) -> Float[Array, "positions n"]:
-    return -jnp.log(-jnp.log(jax.vmap(uniform, (None, 0, 0))(key, positions, tokens)))
+    values = -jnp.log(-jnp.log(jax.vmap(uniform, (None, 0, 0))(key, positions, tokens)))
+    # Or the compiler draws it again inside everything that reads it.
+    kept: Array = lax.optimization_barrier(values)
+    return kept
 
 
 class Noise(struct.PyTreeNode):

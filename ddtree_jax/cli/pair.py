@@ -1,0 +1,59 @@
+"""The flags that name a target and its drafter, for the commands that study a pair."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from tyro.conf import arg
+
+from ddtree_jax.cli.console import Count, Model, Text, parse_mesh
+from ddtree_jax.progress import log
+
+if TYPE_CHECKING:
+    from ddtree_jax.models.drafter import Drafter
+    from ddtree_jax.models.target import Target
+
+
+@dataclasses.dataclass(frozen=True)
+class Pair:
+    """The models.
+
+    Attributes:
+        target: The model whose output is wanted; SmolLM2-135M-Instruct if left out.
+        drafter: A DFlash drafter for it; the bundled one if left out.
+        block_size: A shorter block than the drafter's own.
+        dtype: The arithmetic; float32 on a CPU and bfloat16 elsewhere if left out.
+        mesh: How many devices split the rows, and how many split the weights.
+    """
+
+    target: Model = None
+    drafter: Model = None
+    block_size: Count = None
+    dtype: Literal["float32", "bfloat16"] | None = None
+    mesh: Annotated[str, arg(metavar="DATA,MODEL")] = "1,1"
+
+    def load(self) -> tuple["Target", "Drafter"]:
+        from ddtree_jax.models import loading
+
+        name = self.target or loading.DEFAULT_TARGET
+        drafter_name = loading.find_drafter(self.drafter, name)
+        loading.read_drafter_config(drafter_name)  # refused before the target is downloaded
+        log.debug("Loading %s", name)
+        target = loading.load_target(name, dtype=self.dtype, mesh=parse_mesh(self.mesh))
+        drafter = loading.load_drafter(drafter_name, target)
+        shorter = self.block_size is not None
+        return target, drafter.with_block_size(self.block_size or 0) if shorter else drafter
+
+
+@dataclasses.dataclass(frozen=True)
+class Wording:
+    """How prompts are put to the target.
+
+    Attributes:
+        system: A system message.
+        thinking: Turn the chat template's thinking on.
+        raw: Use no chat template.
+    """
+
+    system: Text = None
+    thinking: bool = False
+    raw: bool = False

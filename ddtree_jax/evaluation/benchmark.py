@@ -1,0 +1,188 @@
+"""Runs an experiment by live decoding.
+
+The unit of work is a few prompts of one data set at one temperature. Every method answers them in
+turn, so that a drift in the machine's speed falls on all alike, and then the unit is saved. A run
+that was killed goes on from the first unit that is missing.
+"""
+
+import dataclasses
+import hashlib
+import json
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ddtree_jax.decode.engine import Engine
+from ddtree_jax.decode.generation import updates
+from ddtree_jax.decode.reply import Reply
+from ddtree_jax.decode.request import Request, prepare
+from ddtree_jax.decode.shaping import prepare_shape
+from ddtree_jax.errors import InputError
+from ddtree_jax.evaluation.data_sets import Conversation, read_data_set
+from ddtree_jax.evaluation.experiment import PLAIN, Experiment, Method
+from ddtree_jax.evaluation.identity import digest_of, environment, models_identity
+from ddtree_jax.evaluation.report import Answer, Report, summarise
+from ddtree_jax.evaluation.stages import midway, time_stages
+from ddtree_jax.files.storage import claim_folder, read_json, write_atomically, write_json
+from ddtree_jax.models.drafter import Drafter
+from ddtree_jax.models.target import Target
+from ddtree_jax.progress import log, progress
+
+EXPERIMENT_VERSION = 1
+
+_WARM_UP_TOKENS = 4
+# With more requests than rows, most rounds run with a full batch.
+_REQUESTS_PER_ROW = 4
+_KEPT = ("token_ids", "rounds", "decode_seconds", "first_token_seconds", "shape", "attention")
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def default_folder(experiment: Experiment) -> Path:
+    """Named by the settings, so that the same command finds its results again."""
+    return Path("results") / _digest(dataclasses.asdict(experiment))
+
+
+def evaluate(
+    target: Target, drafter: Drafter, experiment: Experiment, folder: str | Path | None = None
+) -> Report:
+    """Measures what `folder` lacks, and writes `results.json` and `report.md` there.
+
+    A folder that holds results of other settings, models, prompts or hardware is refused.
+    """
+    folder = default_folder(experiment) if folder is None else Path(folder)
+    if experiment.block_size is not None:
+        drafter = drafter.with_block_size(experiment.block_size)
+    data = {s: read_data_set(s, experiment.count, experiment.field) for s in experiment.datasets}
+    _check_prompts(target, experiment, data)
+    runner = _Runner(target, drafter, experiment)
+    shapes = [prepare_shape(target, drafter, m.shape)[1] for m in runner.methods if m.shape]
+    about = {
+        "environment": environment(target),
+        "models": models_identity(target, drafter) | {"shapes": digest_of(shapes)},
+        "prompts": {source: _digest(rows) for source, rows in data.items()},
+    }
+    claim_folder(folder, "experiment", EXPERIMENT_VERSION, dataclasses.asdict(experiment) | about)
+
+    size = experiment.batch_size * (1 if experiment.batch_size == 1 else _REQUESTS_PER_ROW)
+    units = [
+        (folder / "answers" / f"{t}-{d}-{at:05}.json", temperature, source, rows[at : at + size])
+        for t, temperature in enumerate(experiment.temperatures)
+        for d, (source, rows) in enumerate(data.items())
+        for at in range(0, len(rows), size)
+    ]
+    missing = [unit for unit in units if not unit[0].exists()]
+    if len(missing) < len(units):
+        log.info("%s has %d of %d parts already", folder, len(units) - len(missing), len(units))
+    with progress("Decoding", len(units), len(units) - len(missing)) as show:
+        for done, (path, temperature, source, rows) in enumerate(missing, 1):
+            write_atomically(path, json.dumps(runner.unit(rows, temperature, path.name)))
+            show(len(units) - len(missing) + done, f"{source}, temperature {temperature:g}")
+
+    cells: dict[tuple[str, float], dict[str, list[Answer]]] = {}
+    for path, temperature, source, _ in units:
+        for label, answers in _read_unit(path, runner.methods).items():
+            cells.setdefault((source, temperature), {}).setdefault(label, []).extend(answers)
+    stages = {}
+    for t, temperature in enumerate(experiment.temperatures):
+        path, source = folder / f"stages-{t}.json", experiment.datasets[0]
+        if not path.exists():
+            first = cells[source, temperature][PLAIN][0].token_ids
+            write_json(path, runner.stages(data[source][0].prompt, first, temperature))
+        stages[temperature] = read_json(path)
+    report = summarise(experiment, about, runner.methods, cells, stages)
+    write_json(folder / "results.json", report.as_json())
+    write_atomically(folder / "report.md", f"{report}\n")
+    return report
+
+
+def _check_prompts(
+    target: Target, experiment: Experiment, data: Mapping[str, Sequence[Conversation]]
+) -> None:
+    """Before hours are spent on the others."""
+    for source, rows in data.items():
+        for number, row in enumerate(rows, 1):
+            try:
+                prepare(target, experiment.request(row.prompt, 0.0))
+            except InputError as error:
+                raise InputError(f"{source}, prompt {number}: {error}") from error
+
+
+def _read_unit(path: Path, methods: Sequence[Method]) -> dict[str, list[Answer]]:
+    try:
+        unit = read_json(path)
+        return {m.label: [Answer(**answer) for answer in unit[m.label]] for m in methods}
+    except (InputError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged; delete it, and it is measured again") from error
+
+
+class _Runner:
+    """Keeps an engine for each method, so that each is compiled and warmed up once."""
+
+    def __init__(self, target: Target, drafter: Drafter, experiment: Experiment) -> None:
+        self._models, self._experiment = (target, drafter), experiment
+        self.methods = experiment.contenders(drafter)
+        options: dict[str, Any] = {
+            "batch_size": experiment.batch_size,
+            "attention": experiment.attention,
+        }
+        self._engines = {
+            m.label: Engine(*self._models, tree=m.shape, **options) for m in self.methods
+        }
+        self._warm: set[tuple[str, bool]] = set()
+
+    def unit(self, rows: Sequence[Conversation], temperature: float, seed: str) -> dict[str, Any]:
+        answers: dict[str, list[dict[str, Any]]] = {label: [] for label in self._engines}
+        turns = [(row.prompt, row.follow_ups) for row in rows]
+        while turns:
+            requests = [self._experiment.request(prompt, temperature) for prompt, _ in turns]
+            replies = {}
+            for label in random.Random(seed).sample(list(answers), len(answers)):
+                compiling = self._engines[label].compile_seconds
+                replies[label] = self._decode(label, requests)
+                compiled = self._engines[label].compile_seconds - compiling
+                answers[label] += [
+                    {key: getattr(reply, key) for key in _KEPT}
+                    | {"compile_seconds": compiled / len(requests)}
+                    for reply in replies[label]
+                ]
+            turns = list(_next_turns(turns, replies[PLAIN]))
+        return answers
+
+    def _decode(self, label: str, requests: Sequence[Request]) -> list[Reply]:
+        engine, kind = self._engines[label], (label, requests[0].temperature > 0)
+        if kind not in self._warm:
+            self._warm.add(kind)
+            limit = min(_WARM_UP_TOKENS, requests[0].max_new_tokens or _WARM_UP_TOKENS)
+            list(updates(engine, [dataclasses.replace(requests[0], max_new_tokens=limit)]))
+        done = {u.ticket: u.reply for u in updates(engine, requests) if u.reply}
+        if error := next((reply.error for reply in done.values() if reply.error), None):
+            raise InputError(f"{label} failed: {error}")
+        return [done[ticket] for ticket in sorted(done)]
+
+    def stages(self, prompt: Any, answer: Sequence[int], temperature: float) -> dict[str, Any]:
+        """Halfway through one answer. An adaptive budget has no one cost."""
+        experiment = self._experiment
+        request = experiment.request(prompt, temperature)
+        ids = prepare(self._models[0], request).prompt_ids
+        sampling = {name: getattr(request, name) for name in ("temperature", "top_k", "top_p")}
+        requests = [midway(ids, answer, **sampling)] * experiment.batch_size
+        fixed = [m for m in self.methods if m.shape is None or m.shape.budget is not None]
+        seconds = time_stages(
+            *self._models, [m.shape for m in fixed], requests, experiment.attention
+        )
+        return {m.label: each._asdict() for m, each in zip(fixed, seconds, strict=True)}
+
+
+def _next_turns(
+    turns: Sequence[tuple[Any, Sequence[str]]], replies: Sequence[Reply]
+) -> Iterator[tuple[Any, Sequence[str]]]:
+    """Every method goes on from the same answer, so all see the same prompts."""
+    for (prompt, follow_ups), reply in zip(turns, replies, strict=True):
+        if follow_ups:
+            before = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            answered = {"role": "assistant", "content": reply.text}
+            yield [*before, answered, {"role": "user", "content": follow_ups[0]}], follow_ups[1:]

@@ -1,0 +1,253 @@
+"""Is this pair of models right, and if acceptance is low, why?"""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from ddtree_jax.decode.generation import generate, requests_for
+from ddtree_jax.decode.reply import Reply
+from ddtree_jax.decode.request import Prompt, Request, prepare
+from ddtree_jax.errors import InputError
+from ddtree_jax.evaluation.recording import Recording, Take, answer, final_states
+from ddtree_jax.evaluation.replay import Replay
+from ddtree_jax.evaluation.screening import Screen
+from ddtree_jax.evaluation.statistics import first_difference, repeated_share
+from ddtree_jax.evaluation.suspects import Change, changes
+from ddtree_jax.evaluation.table import Table
+from ddtree_jax.models.drafter import Drafter
+from ddtree_jax.models.drafter_config import DrafterConfig, check_pair
+from ddtree_jax.models.target import Target
+from ddtree_jax.progress import log, progress
+from ddtree_jax.tree import BestFirst
+
+PROMPTS = (
+    "A train covers 45 miles in each hour. How far does it go in 6 hours?",
+    "Mia buys 4 books at $7 each and pays with a $50 note. How much change does she get?",
+    "A farm has 36 hens, and sells a third of them. How many hens are left?",
+    "Write a Python function that counts the vowels in a string.",
+    "Write a Python function that returns the second largest number in a list.",
+    "Explain in a few sentences why the seasons change.",
+    "Give three tips for sleeping better.",
+    "Write a short email that thanks a colleague for their help.",
+)
+SHAPE = BestFirst(15)
+
+# The widest gap between two logits that rounding explains.
+_ROUNDING = {"float32": 1e-2, "bfloat16": 0.5}
+# A change of the config is judged on the same text, so a small gain is telling.
+_STANDARD_ERRORS, _GAIN_ON_SAME_TEXT = 3.0, 1.01
+_GAIN_ON_OTHER_TEXT = 1.15
+_BINS = 10
+
+
+class Difference(NamedTuple):
+    """Where an answer first leaves plain decoding's, and how far apart the two logits were."""
+
+    answer: int
+    position: int
+    gap: float
+    is_rounding: bool
+
+
+class Slot(NamedTuple):
+    """How often the first guess and one of the best 8 are right, and how sure the first is.
+
+    `calibration_error` is the mean distance between confidence and accuracy, over ten bins.
+    """
+
+    accuracy: float
+    among_8: float
+    confidence: float
+    calibration_error: float
+
+
+class Trial(NamedTuple):
+    """The best of the `tried` changes for one cause. `tau` is None if it was screened out."""
+
+    cause: str
+    tried: int
+    cure: str
+    tau: float | None
+    helps: bool
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Diagnosis:
+    """The result of `diagnose`. It prints as Markdown."""
+
+    answers: int
+    differences: list[Difference]
+    tau: float
+    repeated: float
+    slots: list[Slot]
+    trials: list[Trial]
+
+    @property
+    def findings(self) -> list[Trial]:
+        """The changes that raise acceptance, the best first."""
+        return sorted((t for t in self.trials if t.helps), key=lambda t: -(t.tau or 0))
+
+    @property
+    def healthy(self) -> bool:
+        return not self.findings and all(each.is_rounding for each in self.differences)
+
+    def __repr__(self) -> str:
+        same = f"{self.answers - len(self.differences)} of {self.answers} answers"
+        equality = [f"With a tree, {same} equal those of plain decoding."] + [
+            f"Answer {d.answer + 1} first differs at position {d.position}, where the logits are "
+            f"{d.gap:.2g} apart: {'rounding' if d.is_rounding else 'too far for rounding'}."
+            for d in self.differences
+        ]
+        slots = Table(
+            ["slot", "first guess right", "among 8 best", "confidence", "calibration error"],
+            [[str(n), *(f"{x:.1%}" for x in slot)] for n, slot in enumerate(self.slots, 1)],
+        )
+        trials = Table(
+            ["suspect", "changes tried", "the best", "tau"],
+            [
+                [t.cause, str(t.tried), t.cure, "no better" if t.tau is None else f"{t.tau:.2f}"]
+                for t in self.trials
+            ],
+        )
+        tau = f"Tau is {self.tau:.2f} for {SHAPE.name} at budget {SHAPE.budget}"
+        parts = ["\n".join(equality), f"{tau}; {self.repeated:.1%} of the text repeats."]
+        return "\n\n".join([*parts, str(slots), str(trials), self._verdict()])
+
+    def _verdict(self) -> str:
+        if not all(each.is_rounding for each in self.differences):
+            return "Fault: the output is not the target's. Try --attention xla, and report it."
+        if not self.findings:
+            return "No fault found: none of these changes clearly raises acceptance."
+        cause, _, cure, tau, _ = self.findings[0]
+        return (
+            f"Likely cause: {cause}. To raise tau from {self.tau:.2f} to {tau:.2f}, {cure}. "
+            "Then run this again, since one fault can hide another."
+        )
+
+
+def diagnose(
+    target: Target,
+    drafter: Drafter,
+    prompts: Iterable[Prompt] = PROMPTS,
+    *,
+    attention: str = "auto",
+    max_new_tokens: int = 64,
+    **settings: Any,
+) -> Diagnosis:
+    """Decodes greedily, and tries the usual mistakes.
+
+    Args:
+        attention: Of the decoding that is compared with plain decoding.
+        **settings: `system`, `thinking` and `raw`, as you decode with them.
+    """
+    check_pair(drafter.config, target.config)
+    requests = requests_for(prompts, max_new_tokens=max_new_tokens, **settings)
+    if not requests or any(request.temperature or request.lossy for request in requests):
+        raise InputError("a diagnosis needs at least one prompt, and decodes greedily")
+    suspects = changes(target, drafter.config)
+    configs = [drafter.config, *(change.config for change in suspects)]
+    layers = sorted({target.config.depth - 1}.union(*(c.feature_layers for c in configs)))
+
+    def answered(requests: Sequence[Request]) -> list[Reply]:
+        return list(answer(target, requests, layers, min(len(requests), len(PROMPTS))))
+
+    def replay(replies: Sequence[Reply], config: DrafterConfig) -> Replay:
+        changed = drafter.replace(config=config)
+        states = (final_states(target, changed, r, screen.features(r, config)) for r in replies)
+        takes = (Take(r.prompt_ids, r.token_ids, x) for r, x in zip(replies, states, strict=True))
+        # Replay reads none of what a change touches, so one compiled program serves them all.
+        return Replay(target, drafter, Recording(tuple(takes)), quiet=True)
+
+    log.info("Answering %d prompts, plainly and with a tree", len(requests))
+    plain = answered(requests)
+    if all(len(reply.token_ids) == 1 for reply in plain):
+        raise InputError("every answer ends at its first token; check the prompts and the template")
+    fast = generate(target, drafter, requests, tree=SHAPE, attention=attention)
+    screen = Screen(target, drafter, plain, layers)
+    own = replay(plain, drafter.config)
+    tau, repeated = own(SHAPE).tau, repeated_share([reply.token_ids for reply in plain])
+
+    trials = []
+    for change, tried, promising in _screened(screen, drafter.config, suspects):
+        better = replay(plain, change.config)(SHAPE).tau if promising else None
+        helps = better is not None and better > _GAIN_ON_SAME_TEXT * tau
+        trials.append(Trial(change.cause, tried, change.cure, better, helps))
+    for cause, cure, reworded in _rewordings(target, requests):
+        log.info("Trying: %s", cure)
+        replies = answered(reworded)
+        has_rounds = any(len(reply.token_ids) > 1 for reply in replies)
+        other = replay(replies, drafter.config)(SHAPE).tau if has_rounds else 1.0
+        # A target that falls into loops is easy to guess, and no better for it.
+        loops = repeated_share([reply.token_ids for reply in replies]) > repeated + 0.05
+        trials.append(Trial(cause, 1, cure, other, other > _GAIN_ON_OTHER_TEXT * tau and not loops))
+    differences = list(_differences(target, plain, fast))
+    return Diagnosis(len(plain), differences, tau, repeated, list(_slots(own)), trials)
+
+
+def _screened(
+    screen: Screen, config: DrafterConfig, suspects: Sequence[Change]
+) -> Iterator[tuple[Change, int, bool]]:
+    """For each cause its best change, how many it has, and whether that one is clearly better."""
+    before, gains = screen(config), {}
+    with progress("Trying changes", len(suspects)) as show:
+        for change in suspects:
+            gains[change] = np.nan_to_num(screen(change.config) - before, nan=-np.inf)
+            show(len(gains), change.cause)
+    for cause in dict.fromkeys(change.cause for change in suspects):
+        own = [change for change in suspects if change.cause == cause]
+        best = max(own, key=lambda change: gains[change].mean())
+        gain = gains[best]
+        yield best, len(own), gain.mean() > _STANDARD_ERRORS * gain.std() / np.sqrt(len(gain))
+
+
+def _rewordings(
+    target: Target, requests: Sequence[Request]
+) -> Iterator[tuple[str, str, list[Request]]]:
+    """Other ways to put the same prompts to the target, as far as they give other tokens."""
+    first = requests[0]
+    options: list[tuple[str, str, dict[str, Any]]] = [
+        ("chat template", "use the chat template: leave out --raw", {"raw": False}),
+        ("chat template", "use no chat template: --raw", {"raw": True}),
+        ("system message", "leave out --system", {"system": None}),
+        (
+            "thinking",
+            f"turn thinking {'off' if first.thinking else 'on'}",
+            {"thinking": not first.thinking},
+        ),
+    ]
+    own = [prepare(target, request).prompt_ids for request in requests]
+    for cause, cure, fields in options:
+        reworded = [dataclasses.replace(request, **fields) for request in requests]
+        try:
+            if [prepare(target, request).prompt_ids for request in reworded] != own:
+                yield cause, cure, reworded
+        except InputError:
+            continue  # such as a template that the target lacks
+
+
+def _differences(
+    target: Target, plain: Sequence[Reply], fast: Sequence[Reply]
+) -> Iterator[Difference]:
+    for number, (slow, quick) in enumerate(zip(plain, fast, strict=True)):
+        if (position := first_difference(slow.token_ids, quick.token_ids)) is None:
+            continue
+        gap = np.inf
+        if position < min(len(slow.token_ids), len(quick.token_ids)):
+            assert slow.features is not None
+            last = slow.features[None, len(slow.prompt_ids) + position - 1, -1]
+            logits = np.asarray(target.logits(jnp.asarray(last)))[0]
+            gap = abs(float(logits[slow.token_ids[position]] - logits[quick.token_ids[position]]))
+        yield Difference(number, position, gap, gap <= _ROUNDING[target.dtype.name])
+
+
+def _slots(replay: Replay) -> Iterator[Slot]:
+    (tokens, log_probs), future = replay.candidates(8)
+    for slot in np.flatnonzero((future >= 0).any(0)):
+        known = future[:, slot] >= 0
+        hits = np.asarray(tokens)[known, slot] == future[known, slot, None]
+        right, sure = hits[:, 0], np.nan_to_num(np.exp(np.asarray(log_probs)[known, slot, 0]))
+        error = np.abs(np.bincount((sure * _BINS).astype(int), sure - right)).sum() / len(sure)
+        yield Slot(*map(float, (right.mean(), hits.any(1).mean(), sure.mean(), error)))

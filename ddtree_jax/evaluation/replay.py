@@ -1,0 +1,236 @@
+"""Replay: the rounds that decoding would commit under any shape, with no pass of the target.
+
+The output never depends on the draft. So a recorded answer tells the target's choice at every
+node that can be accepted, and the real head, builder and verifier give the length of a round at
+each anchor. Each shape then starts its rounds where it would have.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from ddtree_jax.decode.planner import check_budget
+from ddtree_jax.decode.round import build, impossible
+from ddtree_jax.decode.shaping import prepare_shape, uses_shortlist
+from ddtree_jax.errors import InputError
+from ddtree_jax.evaluation.anchors import Anchors, Chunk
+from ddtree_jax.evaluation.recording import Recording
+from ddtree_jax.evaluation.statistics import Rounds
+from ddtree_jax.models.drafter import Drafter
+from ddtree_jax.models.mesh import constrain
+from ddtree_jax.models.target import Target
+from ddtree_jax.progress import progress
+from ddtree_jax.tree import Oracle, Scoring, Selector, Shape, accepted_path
+from ddtree_jax.tree.draft import OWN, Candidates
+from ddtree_jax.tree.rules import RULES, broken_rule
+
+_LEAST_WIDTH = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome(Rounds):
+    """What one shape at one budget commits.
+
+    Attributes:
+        rounds, predicted: For each answer, as in its `Reply`.
+        nodes: The draft nodes that the target verifies in a round, padding included.
+    """
+
+    predicted: list[list[float]] = dataclasses.field(repr=False)
+    shape: Shape
+    nodes: int
+
+    def __repr__(self) -> str:
+        return f"Outcome({self.shape.name}, budget {self.shape.budget}: tau {self.tau:.3f})"
+
+
+class _Ranked(NamedTuple):
+    known: dict[Scoring, Candidates]
+    selector: Selector | None
+
+
+class _Played(NamedTuple):
+    """At each anchor, for each budget."""
+
+    length: Int[Array, "anchors budgets"]
+    predicted: Float[Array, "anchors budgets"]
+    nodes: Int[Array, "anchors budgets"]
+    broken: Int[Array, " anchors"]
+
+
+@functools.partial(jax.jit, static_argnames=("scorings", "width"))
+def _rank(
+    target: Target, drafter: Drafter, chunk: Chunk, scorings: tuple[Scoring, ...], width: int
+) -> _Ranked:
+    drafts = chunk.drafts(target, drafter)
+    known = {rule: jax.vmap(lambda d, r=rule: d.top(width, r))(drafts) for rule in scorings}
+    ranked: _Ranked = jax.tree.map(
+        lambda x: constrain(x, target.mesh), _Ranked(known, drafts.selector)
+    )
+    return ranked
+
+
+@functools.partial(jax.jit, static_argnames="budgets")
+def _play(
+    target: Target,
+    drafter: Drafter,
+    chunk: Chunk,
+    ranked: _Ranked,
+    shape: Shape,
+    budgets: tuple[int, ...],
+) -> _Played:
+    """The head runs here only if the shape reads logits that `ranked` does not answer for."""
+    slots = min(shape.size, chunk.hidden.shape[1])
+    drafts = chunk.drafts(target, drafter, slots).replace(
+        **jax.tree.map(lambda x: x[:, :slots], ranked)._asdict(),
+        future=chunk.future[:, :slots] if isinstance(shape, Oracle) else None,
+    )
+    trees = build(shape, drafts)
+    broken = jax.vmap(broken_rule, (0, 0, None))(trees, drafts.root, target.config.vocab_size)
+    # Off the accepted path these are not the target's choices, but there they do not matter.
+    choice = jax.vmap(_following)(chunk.tokens, chunk.root_at, trees.depth)
+    path, count = jax.vmap(accepted_path)(trees, choice)
+
+    # Parents come first, so what a prefix of the tree accepts is a prefix of the path.
+    size = np.minimum(budgets, trees.token.shape[1] - 1)
+    on_path = jnp.arange(path.shape[1]) < count[:, None]
+    length = (on_path[:, None] & (path[:, None] <= size[:, None])).sum(-1)
+    predicted = jnp.where(trees.valid, jnp.exp(trees.log_prob), 0).cumsum(-1)[:, size]
+    played = _Played(length, predicted, jnp.broadcast_to(size, length.shape), broken)
+    return _Played(*(constrain(x, target.mesh) for x in played))
+
+
+def _following(tokens: Array, root_at: Array, depth: Array) -> Array:
+    return tokens.take(root_at + 1 + depth, mode="clip")
+
+
+def checked_budgets(budgets: Iterable[int]) -> list[int]:
+    checked = sorted({check_budget(budget) for budget in budgets})
+    if 0 in checked:
+        raise InputError("a budget of 0 is plain decoding, whose tau is 1; use budgets from 1")
+    return checked
+
+
+def _no_progress(description: str, total: int) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext(lambda done, note: None)
+
+
+class Replay:
+    """Answers for any shape from one recording. It keeps each scoring rule's candidates.
+
+    Call it with a shape for one `Outcome`, or use `sweep` for many. `quiet` shows no progress.
+    """
+
+    def __init__(
+        self, target: Target, drafter: Drafter, recording: Recording, *, quiet: bool = False
+    ) -> None:
+        self._progress = _no_progress if quiet else progress
+        recording.check_models(target, drafter)
+        if not any(len(take.hidden) for take in recording.takes):
+            raise InputError("the recording has no rounds; record answers of more than one token")
+        self.target, self.drafter, self.recording = target, drafter, recording
+        self._anchors = Anchors(recording.takes)
+        self._ranked: dict[tuple[bool, Scoring], tuple[int, list[_Ranked]]] = {}
+
+    def __call__(self, shape: Shape | str) -> Outcome:
+        [outcome] = self.sweep([shape])
+        return outcome
+
+    def sweep(self, shapes: Iterable[Shape | str], budgets: Iterable[int] = ()) -> list[Outcome]:
+        """Each shape at its own budget, or if it has none, at each of `budgets`.
+
+        A shape with a natural size, as the chain has, is not run beyond it.
+        """
+        if isinstance(shapes, str | Shape):
+            raise InputError("shapes must be a list; put a single shape in brackets")
+        budgets = checked_budgets(budgets)
+        prepared = [prepare_shape(self.target, self.drafter, shape) for shape in shapes]
+        runs = [
+            (drafter, shape.replace(budget=group[-1]), group)
+            for drafter, shape in prepared
+            for group in self._budget_groups(shape, budgets)
+        ]
+        for shortlist, drafter in {uses_shortlist(s): d for d, s, _ in runs}.items():
+            self._rank(drafter, [s for _, s, _ in runs if uses_shortlist(s) == shortlist])
+        outcomes: list[Outcome] = []
+        with self._progress("Replaying", len(runs)) as show:
+            for done, (drafter, shape, group) in enumerate(runs):
+                show(done, shape.name)
+                outcomes += self._outcomes(drafter, shape, group)
+        return outcomes
+
+    def candidates(self, width: int) -> tuple[Candidates, Int[np.ndarray, "anchors slots"]]:
+        """The drafter's best guesses at every anchor, and the true tokens; -1 past the end."""
+        self._rank(self.drafter, [Shape(width)])
+        known = self._anchors.join([x.known[OWN] for x in self._ranked[False, OWN][1]])
+        future = self._anchors.join([chunk.future[:, :-1] for chunk in self._anchors])
+        return Candidates(*(x[..., :width] for x in known)), future
+
+    def _budget_groups(self, shape: Shape, budgets: Sequence[int]) -> list[tuple[int, ...]]:
+        """Each group is served by one tree."""
+        whole = shape.full_size(self.drafter.config.block_size - 1)
+        if shape.budget is not None:
+            budgets = checked_budgets([shape.budget])
+        elif whole is not None:
+            budgets = sorted({min(budget, whole) for budget in budgets or [check_budget(whole)]})
+        if not budgets:
+            raise InputError(f"the shape {shape.name} has no budget; give it one, or give budgets")
+        return [tuple(budgets)] if shape.nested else [(budget,) for budget in budgets]
+
+    def _rank(self, drafter: Drafter, shapes: Sequence[Shape]) -> None:
+        """Runs the head once for all the scoring rules whose candidates are missing or too few."""
+        shortlist, width = uses_shortlist(shapes[0]), max(_LEAST_WIDTH, *(s.size for s in shapes))
+        kept = {rule: size for (head, rule), (size, _) in self._ranked.items() if head == shortlist}
+        rules = {s.scoring for s in shapes if kept.get(s.scoring, 0) < s.size}
+        if not rules:
+            return
+        chunks: list[_Ranked] = []
+        with self._progress("Ranking", len(self._anchors)) as show:
+            for chunk in self._anchors:
+                ranked = _rank(self.target, drafter, chunk, tuple(sorted(rules)), width)
+                chunks.append(jax.device_get(ranked))
+                show(len(chunks), "chunks")
+        for rule in rules:
+            each = [_Ranked({rule: x.known[rule]}, x.selector) for x in chunks]
+            self._ranked[shortlist, rule] = (width, each)
+
+    def _outcomes(self, drafter: Drafter, shape: Shape, budgets: tuple[int, ...]) -> list[Outcome]:
+        _, ranked = self._ranked[uses_shortlist(shape), shape.scoring]
+        played: _Played = self._anchors.join(
+            [
+                _play(self.target, drafter, chunk, known, shape, budgets)
+                for chunk, known in zip(self._anchors, ranked, strict=True)
+            ]
+        )
+        if played.broken.max() >= 0:
+            raise InputError(impossible(shape.name, RULES[played.broken[played.broken >= 0][0]]))
+        ends = np.cumsum([len(take.hidden) for take in self.recording.takes]).tolist()
+        outcomes = []
+        for column, budget in enumerate(budgets):
+            lengths, predicted = played.length[:, column].tolist(), played.predicted[:, column]
+            walks = [_walk(lengths, *span) for span in zip([0, *ends], ends, strict=False)]
+            outcomes.append(
+                Outcome(
+                    rounds=[list(walk.values()) for walk in walks],
+                    predicted=[predicted[list(walk)].tolist() if walk else [] for walk in walks],
+                    shape=shape.replace(budget=budget),
+                    nodes=int(played.nodes[0, column]),
+                )
+            )
+        return outcomes
+
+
+def _walk(lengths: Sequence[int], anchor: int, end: int) -> Mapping[int, int]:
+    """Each round of one answer by its anchor. It starts where the last one ended."""
+    rounds = {}
+    while anchor < end:
+        rounds[anchor] = min(lengths[anchor], end - anchor)
+        anchor += rounds[anchor]
+    return rounds

@@ -1,0 +1,116 @@
+"""What each stage of a round costs on this machine."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ddtree_jax.decode import round as stage
+from ddtree_jax.decode.engine import resolve_attention
+from ddtree_jax.decode.loop import prefill
+from ddtree_jax.decode.request import Request
+from ddtree_jax.decode.shaping import prepare_shape, uses_shortlist
+from ddtree_jax.decode.state import State, new_state, place
+from ddtree_jax.models.drafter import Drafter
+from ddtree_jax.models.target import Target
+from ddtree_jax.progress import progress
+from ddtree_jax.tree import Shape, Tree
+
+_REPEATS = 7
+
+
+class StageSeconds(NamedTuple):
+    """Medians. Each stage is a program of its own here, so their sum is a little above a round."""
+
+    draft: float
+    build: float
+    verify: float
+    commit: float
+
+
+_prefill = jax.jit(prefill, donate_argnames="state")
+_draft = jax.jit(stage.draft, static_argnames="slots")
+_build = jax.jit(stage.build)
+_verify = jax.jit(stage.verify)
+
+
+@functools.partial(jax.jit, donate_argnames="state")
+def _commit(
+    target: Target, drafter: Drafter | None, tree: Tree, verdict: stage.Verdict, state: State
+) -> State:
+    """Does a commit's work, and stays at the same root."""
+    committed = stage.commit(target, drafter, state, tree, verdict)
+    return place(target, committed.replace(sequences=state.sequences))
+
+
+def time_stages(
+    target: Target,
+    drafter: Drafter,
+    shapes: Sequence[Shape | None],
+    requests: Sequence[Request],
+    attention: str = "auto",
+) -> list[StageSeconds]:
+    """Times a round of each shape, or of plain decoding for None, after the `requests`' prompts.
+
+    Shapes share the programs that they can. All programs take turns, so that a drift in the
+    machine's speed falls on each alike.
+    """
+    widest = max(filter(None, shapes), key=lambda shape: shape.size, default=None)
+    target = target.replace(attention=resolve_attention(attention, target, drafter, widest))
+    state = _prefill(target, drafter, new_state(target, drafter, requests))
+    programs: dict[Hashable, Callable[[], Any]] = {}
+    results: dict[Hashable, Any] = {}
+
+    def add(key: Hashable, program: Callable[[], Any]) -> Any:
+        if key not in programs:
+            programs[key], results[key] = program, program()
+        return results[key]
+
+    def commit(*arguments: Any) -> Any:
+        nonlocal state
+        state = _commit(target, *arguments, state)
+        return state.sequences.length + 0
+
+    def keys_of(number: int, choice: Shape | None) -> tuple[Hashable, ...]:
+        draft_key = build_key = None
+        if choice is None or choice.size == 0:
+            tree = jax.vmap(Tree.root_only)(jnp.asarray(state.sequences.root))
+        else:
+            guesser, shape = prepare_shape(target, drafter, choice)
+            slots = min(shape.size, drafter.config.block_size - 1)
+            draft_key, build_key = ("draft", uses_shortlist(shape), slots), ("build", number)
+            drafts = add(draft_key, lambda: _draft(target, guesser, state, slots))
+            tree = add(build_key, lambda: _build(shape, drafts))
+        nodes = tree.token.shape[1]
+        verdict = add(("verify", nodes), lambda: (tree, _verify(target, state, tree)))
+        add(("commit", nodes), lambda: commit(drafter, *verdict))
+        return draft_key, build_key, ("verify", nodes), ("commit", nodes)
+
+    keys = []
+    timings: dict[Hashable, list[float]] = {None: [0.0]}
+    with progress("Timing rounds", len(shapes) + _REPEATS) as show:
+        for number, shape in enumerate(shapes):
+            show(number, "compiling")
+            keys.append(keys_of(number, shape))
+        for repeat in range(_REPEATS):
+            show(len(shapes) + repeat, "running")
+            for key, program in programs.items():
+                jax.block_until_ready((results, state))
+                started = time.perf_counter()
+                jax.block_until_ready(program())
+                timings.setdefault(key, []).append(time.perf_counter() - started)
+    return [StageSeconds(*(statistics.median(timings[key]) for key in each)) for each in keys]
+
+
+def midway(prompt_ids: Sequence[int], token_ids: Sequence[int], **settings: Any) -> Request:
+    """A request that stands halfway through an answer, and that no token ends.
+
+    A row that has ended reads no context, so its rounds would be too quick.
+    """
+    half = len(token_ids) // 2
+    prompt = [*prompt_ids, *token_ids[:half]]
+    return Request(prompt, max_new_tokens=max(2, len(token_ids) - half), stop_ids=(), **settings)

@@ -1,0 +1,189 @@
+"""Replay against live decoding, and the recording's file."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import ddtree_jax as dd
+from ddtree_jax.decode.shaping import prepare_shape
+from ddtree_jax.evaluation import Recording, Replay, record
+from ddtree_jax.evaluation.recording import Take
+from ddtree_jax.tree import NGram, NoiseAware, Oracle, as_shape, grow
+from ddtree_jax.tree.fitted import Fitted
+from ddtree_jax.tree.names import SHAPES, parse_shape
+from ddtree_jax.tree.ngrams import Counts
+from tests import cases
+
+CASE, BUDGET = "qwen2-sliding-target", 5
+NAMES = ("best-first:depth=2,width=2,temperature=0.5", "shortlist", "chain", "widths:2x1", "beam:2")
+
+
+@functools.cache
+def pair(case):
+    """A short block, since a tree's compilation grows with its depth."""
+    target, drafter = cases.pair(case)
+    config = dataclasses.replace(drafter.config, block_size=4, shortlist=tuple(range(4, 96)))
+    return target, drafter.replace(config=config)
+
+
+def requests(case):
+    """Greedy and sampled rows, which end at a limit, at a stop token and at their first token."""
+    prompts, answer = cases.prompts(case), cases.expected(case)["rows"][1]["token_ids"]
+    return [
+        dd.Request(prompts[2], max_new_tokens=40),
+        dd.Request(prompts[1], max_new_tokens=40, stop_ids=[answer[12]]),
+        dd.Request(prompts[0], max_new_tokens=1),
+        dd.Request(prompts[3], max_new_tokens=37, temperature=1.0, seed=5),
+        dd.Request(prompts[2], max_new_tokens=30, temperature=0.6, seed=6),
+    ]
+
+
+@functools.cache
+def replay(case=CASE):
+    return Replay(*pair(case), record(*pair(case), requests(case), batch_size=1))
+
+
+@functools.cache
+def prefilled(case):
+    return cases.prefill(*pair(case), dd.new_state(*pair(case), requests(case)))
+
+
+def fitted():
+    """Weights under which every feature counts, and differently in each model."""
+    random, guess = np.random.default_rng(0), Fitted.guess().weights
+    weights = {k: w + 0.3 * random.normal(size=w.shape).astype("f") for k, w in guess.items()}
+    answers = [np.array(row["token_ids"]) for row in cases.expected(CASE)["rows"]]
+    return Fitted(weights, Counts.of([(ids, ids >= 0) for ids in answers], 4096))
+
+
+@as_shape
+def last_slot_first(draft, budget):
+    """Reads the logits themselves, and depends on how many slots it is given."""
+    log_probs, tokens = jax.lax.top_k(jax.nn.log_softmax(draft.logits + draft.logits[-1] / 9), 2)
+    return grow(draft.root, lambda d, _: (tokens[d], log_probs[d]), budget=budget, depth=budget)
+
+
+def assert_equals_decoding(outcome, shape, case=CASE):
+    target, drafter = pair(case)
+    drafter, shape = prepare_shape(target, drafter, shape)
+    live = jax.device_get(cases.run(target, drafter, prefilled(case), shape).sequences)
+    for row, take in enumerate(replay(case).recording.takes):
+        count = live.round_count[row]
+        assert take.token_ids == live.answer(row)
+        assert outcome.rounds[row] == live.rounds[row, :count].tolist()
+        assert outcome.predicted[row] == pytest.approx(live.predicted[row, :count], abs=1e-3)
+    assert outcome.tau > 1.2
+
+
+def every_shape():
+    return [*map(parse_shape, NAMES), NGram(fitted=fitted()), NoiseAware(fitted=fitted())]
+
+
+def test_no_shape_is_left_out_below():
+    assert {shape.kind for shape in every_shape()} | {"oracle"} == set(SHAPES)
+
+
+@pytest.mark.parametrize("shape", every_shape(), ids=lambda shape: shape.kind)
+def test_replay_gives_the_rounds_of_decoding(shape):
+    """The replayed tree is a prefix of a larger one, and the decoded tree is not."""
+    budget = 2 if shape.full_size(3) else BUDGET
+    assert_equals_decoding(replay().sweep([shape], [budget, 9])[0], shape.replace(budget=budget))
+
+
+def test_replay_gives_the_rounds_of_a_users_shape():
+    assert not last_slot_first.nested
+    assert_equals_decoding(replay()(last_slot_first(2)), last_slot_first(2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["dflash2", "qwen3.5-hybrid"])
+def test_replay_of_a_selector_and_of_recurrent_layers(case):
+    shape = NoiseAware(BUDGET) if case == "dflash2" else dd.BestFirst(BUDGET)
+    assert_equals_decoding(replay(case)(shape), shape, case)
+
+
+def test_the_oracle_follows_the_answer_while_it_is_among_the_candidates():
+    (tokens, _), future = replay().candidates(3)
+    reach = 1 + np.cumprod((tokens == future[..., None]).any(-1), axis=1).sum(1)
+    anchor = 0
+    for length in replay()(Oracle(BUDGET, width=3)).rounds[0]:
+        assert length == min(reach[anchor], 39 - anchor)
+        anchor += length
+    assert anchor == 39
+
+
+def test_an_impossible_tree_is_refused_in_replay_too():
+    @as_shape
+    def rootless(draft, budget):
+        return dd.Chain(budget)(draft).replace(depth=jnp.ones(budget + 1, int))
+
+    with pytest.raises(dd.InputError, match="rootless returned an impossible tree: node 0"):
+        replay()(rootless(1))
+
+
+def test_a_recording_is_kept_extended_and_never_replaced(tmp_path):
+    path, whole = tmp_path / "recording", replay().recording
+    options = {"path": path, "batch_size": 1}
+    record(*pair(CASE), requests(CASE)[:2], **options)
+    record(*pair(CASE), requests(CASE), **options)
+    assert len(record(*pair(CASE), requests(CASE)[:1], **options).takes) == 1
+    for ours, wanted in zip(Recording.load(path).takes, whole.takes, strict=True):
+        np.testing.assert_allclose(ours.hidden, wanted.hidden, atol=1e-5)
+        assert ours._replace(hidden=0) == wanted._replace(hidden=0)
+    with pytest.raises(dd.InputError, match=r"answer 1 .* another seed"):
+        record(*pair(CASE), [dataclasses.replace(requests(CASE)[0], seed=1)], **options)
+    with pytest.raises(dd.InputError, match="exists already"):
+        whole.save(path)
+
+
+def test_a_recording_keeps_bfloat16(tmp_path):
+    hidden = np.arange(6).reshape(1, 2, 3).astype(jnp.bfloat16)
+    Recording((Take([1], [2, 3], hidden),)).save(tmp_path / "r")
+    np.testing.assert_array_equal(
+        Recording.load(tmp_path / "r").takes[0].hidden, hidden, strict=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda x: x[:-100], "is damaged"),
+        (lambda x: b"", "is damaged"),
+        (lambda x: x[:-5] + bytes([x[-5] ^ 1]) + x[-4:], "checksum"),
+        (lambda x: x.replace(b'seed\\": 5', b'seed\\": 7'), "checksum"),
+        (lambda x: x.replace(b'recording":"1"', b'recording":"2"'), "format 2"),
+        (lambda x: x.replace(b"ddtree_recording", b"something__other"), "is not a recording"),
+    ],
+)
+def test_a_damaged_recording_is_refused(damage, message, tmp_path):
+    replay().recording.save(tmp_path / "r")
+    (tmp_path / "r").write_bytes(damage((tmp_path / "r").read_bytes()))
+    with pytest.raises(dd.InputError, match=message):
+        Recording.load(tmp_path / "r")
+
+
+def test_a_recording_of_other_models_is_refused():
+    (target, drafter), recording = pair(CASE), replay().recording
+
+    def nudged(model):
+        return model.replace(norm=model.norm.replace(weight=model.norm.weight.at[7].mul(1.1)))
+
+    masked = drafter.replace(config=dataclasses.replace(drafter.config, mask_id=3))
+    for models, part in (
+        ((nudged(target), drafter), "target"),
+        ((target, nudged(drafter)), "drafter"),
+        ((target, masked), "drafter"),
+    ):
+        with pytest.raises(dd.InputError, match=f"made with another {part}"):
+            Replay(*models, recording)
+
+
+def test_what_cannot_be_replayed_is_refused():
+    with pytest.raises(dd.InputError, match="accept threshold"):
+        record(*pair(CASE), [[1]], temperature=1.0, accept_threshold_acc=0.5)
+    with pytest.raises(dd.InputError, match="has no budget"):
+        replay()(dd.BestFirst())
