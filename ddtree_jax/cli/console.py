@@ -17,6 +17,7 @@ from ddtree_jax.progress import log
 
 Text = Annotated[str | None, arg(metavar="TEXT")]
 Count = Annotated[int | None, arg(metavar="N")]
+File = Annotated[Path | None, arg(metavar="FILE")]
 Model = Annotated[str | None, arg(metavar="ID_OR_FOLDER")]
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -65,6 +66,14 @@ def write(text: str) -> None:
         _terminal.wipe()
         print(inert(text) if sys.stdout.isatty() else text, end="", flush=True)
         _terminal.mid_line = sys.stdout.isatty() and not text.endswith("\n")
+
+
+def aside(text: str) -> None:
+    """A piece of streamed text that is no part of the result, on standard error."""
+    if text:
+        _terminal.wipe()
+        print(inert(text), end="", file=sys.stderr, flush=True)
+        _terminal.mid_line = not text.endswith("\n")
 
 
 @contextlib.contextmanager

@@ -8,7 +8,19 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from tyro.conf import Positional, UseAppendAction, arg
 
-from ddtree_jax.cli.console import Count, Model, Text, check_new, parse_mesh, say, start_jax, write
+from ddtree_jax.cli.console import (
+    Count,
+    File,
+    Model,
+    Text,
+    aside,
+    check_new,
+    parse_mesh,
+    say,
+    start_jax,
+    write,
+)
+from ddtree_jax.cli.structure import constraint_of
 from ddtree_jax.errors import InputError
 from ddtree_jax.files import write_atomically
 from ddtree_jax.files.prompts import Row, read_prompts
@@ -21,11 +33,12 @@ if TYPE_CHECKING:
 _SETTINGS = (
     *("max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop", "repetition_penalty"),
     *("frequency_penalty", "presence_penalty", "system", "thinking", "raw"),
-    *("accept_threshold_single", "accept_threshold_acc"),
+    *("accept_threshold_single", "accept_threshold_acc", "reasoning_end", "max_reasoning_tokens"),
 )
 _JSON_KEYS = (
     *("token_ids", "text", "finish_reason", "error", "rounds", "predicted", "budgets", "shape"),
     *("attention", "lossy", "first_token_seconds", "decode_seconds"),
+    *("reasoning", "answer", "tool_calls"),
 )
 
 
@@ -59,6 +72,16 @@ class Generate:
         presence_penalty: Subtracted from a logit if its token is in the answer.
         accept_threshold_single: Lossy below 1: accept any draft that is at least this probable.
         accept_threshold_acc: Lossy below 1: accept as if drafts' probabilities were divided by it.
+        json_schema: The answer must be JSON that this schema allows.
+        regex: The whole answer must match this.
+        choice: The answer must be one of these. Repeat it for each.
+        lark: The answer must follow this Lark grammar.
+        tools: A JSON list of tools, as OpenAI takes them, which the answer may call.
+        tool_choice: auto (if left out), required, none or a tool's name.
+        reasoning_end: Text is free up to this marker, and the answer starts after it. With
+            --thinking, the chat template's own if left out.
+        max_reasoning_tokens: After this many, the marker is forced.
+        no_grammar_aware: Draft as if there were no constraint, for comparison.
         dtype: The arithmetic; float32 on a CPU and bfloat16 elsewhere if left out.
         batch_size: Rows decoded together.
         disable_batch_threshold: Do not speculate above this many live rows; 0 always does.
@@ -92,33 +115,52 @@ class Generate:
     presence_penalty: float = 0.0
     accept_threshold_single: float = 1.0
     accept_threshold_acc: float = 1.0
+    json_schema: File = None
+    regex: Annotated[str | None, arg(metavar="REGEX")] = None
+    choice: UseAppendAction[Annotated[tuple[str, ...], arg(metavar="TEXT")]] = ()
+    lark: File = None
+    tools: File = None
+    tool_choice: Annotated[str | None, arg(metavar="NAME")] = None
+    reasoning_end: Text = None
+    max_reasoning_tokens: Count = None
+    no_grammar_aware: bool = False
     dtype: Literal["float32", "bfloat16"] | None = None
     batch_size: int = 1
     disable_batch_threshold: Count = None
     attention: Annotated[str, arg(metavar="NAME")] = "auto"
     mesh: Annotated[str, arg(metavar="DATA,MODEL")] = "1,1"
     json: bool = False
-    trace: Annotated[Path | None, arg(metavar="FILE")] = None
+    trace: File = None
 
     def run(self) -> int:
         rows = self._rows()
         if self.trace:
             check_new(self.trace)
         start_jax()
+        constraint = constraint_of(self)
         import jax
 
         from ddtree_jax.decode import generation
+        from ddtree_jax.decode.request import Request
 
-        settings = {name: getattr(self, name) for name in _SETTINGS}
-        requests = generation.requests_for((row.prompt for row in rows), self.samples, **settings)
+        settings = {name: getattr(self, name) for name in _SETTINGS} | {"constraint": constraint}
+        prompts = [
+            row.prompt
+            if row.constraint is None
+            else Request(row.prompt, **settings | {"constraint": row.constraint})
+            for row in rows
+        ]
+        requests = generation.requests_for(prompts, self.samples, **settings)
         engine = self._engine()
         streaming = len(requests) == 1 and not self.json
+        # Standard output then holds only the answer, so that it can be piped.
+        apart = self.reasoning_end is not None or any(r.constraint is not None for r in requests)
         speaks = jax.process_index() == 0
         updates = generation.updates(
             engine, requests, generation.STREAMING_ROUNDS if streaming else 8
         )
         totals, previous_error = _Totals(), None
-        replies = generation.in_order(totals.watch(updates, streaming and speaks))
+        replies = generation.in_order(totals.watch(updates, streaming and speaks, apart))
         for index, reply in enumerate(
             _traced(replies, self.trace) if self.trace and speaks else replies
         ):
@@ -127,7 +169,7 @@ class Generate:
                 say(f"ddtree: error: {where}{': ' * bool(where)}{reply.error}")
             previous_error = reply.error
             if speaks:
-                write(self._format(reply, streaming, len(requests)))
+                write(self._format(reply, streaming, len(requests), apart))
         if totals.tokens and speaks:
             say(totals.summary(self.batch_size > 1 and len(requests) > 1))
         return 2 if totals.failures else 0
@@ -171,16 +213,21 @@ class Generate:
                 policy = Adaptive(tuple(budget for budget in policy.budgets if budget))
             policy = BatchThreshold(threshold, policy)
         options: dict[str, Any] = {"batch_size": self.batch_size, "attention": self.attention}
+        options["grammar_aware"] = not self.no_grammar_aware
         return Engine(target, drafter, tree=tree, policy=policy, trace=bool(self.trace), **options)
 
-    def _format(self, reply: "Reply", streamed: bool, count: int) -> str:
+    def _format(self, reply: "Reply", streamed: bool, count: int, apart: bool) -> str:
         if self.json:
             return json.dumps({key: getattr(reply, key) for key in _JSON_KEYS}) + "\n"
         if reply.error:
             return ""
         if reply.text is None:
             return " ".join(map(str, reply.token_ids)) + "\n"
-        return "\n" if streamed else reply.text + "\n" * min(count, 2)
+        return (
+            "\n"
+            if streamed
+            else ((reply.answer or "") if apart else reply.text) + "\n" * min(count, 2)
+        )
 
 
 def _traced(replies: Iterable["Reply"], path: Path) -> Iterator["Reply"]:
@@ -206,10 +253,13 @@ class _Totals:
     failures: int = 0
     lossy: bool = False
 
-    def watch(self, updates: Iterable["Update"], echo: bool) -> Iterator["Update"]:
+    def watch(self, updates: Iterable["Update"], echo: bool, apart: bool) -> Iterator["Update"]:
         for update in updates:
             self.tokens += len(update.token_ids)
-            if echo:
+            if echo and apart:
+                aside(update.text.removesuffix(update.answer))
+                write(update.answer)
+            elif echo:
                 write(update.text)
             else:
                 log.debug("%d tokens", self.tokens)

@@ -4,11 +4,14 @@ import itertools
 
 import numpy as np
 
+from ddtree_jax.decode.guided import Steering
 from ddtree_jax.decode.reply import FinishReason, Reply, Transcript, Update
 from ddtree_jax.decode.request import Job
 from ddtree_jax.decode.round import impossible
 from ddtree_jax.decode.state import Sequences, Status
 from ddtree_jax.decode.trace import Round
+from ddtree_jax.grammar import Tools
+from ddtree_jax.grammar.call_formats import Call
 from ddtree_jax.models.tokenizer import Tokenizer
 from ddtree_jax.tree import Tree
 from ddtree_jax.tree.rules import RULES
@@ -20,10 +23,17 @@ class Answer:
     """Follows one row from step to step, and applies what only the host can: stop strings."""
 
     def __init__(
-        self, ticket: int, job: Job, tokenizer: Tokenizer | None, shape: str, now: float
+        self,
+        ticket: int,
+        job: Job,
+        tokenizer: Tokenizer | None,
+        shape: str,
+        now: float,
+        steering: Steering | None = None,
     ) -> None:
         self.ticket = ticket
         self.job = job
+        self.steering = steering
         self.finish_reason: FinishReason | None = None
         self.error: str | None = None
         self.token_ids: list[int] = []
@@ -33,7 +43,7 @@ class Answer:
         self._trace: list[Round] = []
         self._tokenizer, self._shape = tokenizer, shape
         self._transcript = Transcript(tokenizer, job.stop_strings) if tokenizer else None
-        self._reported = 0
+        self._reported = self._given = 0
         self._submitted = self._first_token = self._last_token = now
 
     def follow(self, sequences: Sequences, row: int, budget: int, now: float) -> None:
@@ -43,6 +53,8 @@ class Answer:
         self._last_token = now
         status = int(sequences.status[row])
         tokens = sequences.answer(row)
+        if self.steering:
+            self.steering.commit(tokens[len(self.token_ids) :])
         for count in range(len(self.token_ids) + 1, len(tokens) + 1):
             self.token_ids.append(tokens[count - 1])
             is_stop_token = status == Status.STOP and count == len(tokens)
@@ -62,7 +74,7 @@ class Answer:
             unexplained -= self.rounds[-1]
 
         if status == Status.NOT_FINITE:
-            self.fail(_NOT_FINITE)
+            self.fail((self.steering and self.steering.guide.after().error) or _NOT_FINITE)
         elif status >= Status.IMPOSSIBLE:
             self.fail(impossible(self._shape, RULES[status - Status.IMPOSSIBLE]))
         elif status != Status.RUNNING:
@@ -83,8 +95,15 @@ class Answer:
         """What is new since the last update."""
         new, self._reported = self.token_ids[self._reported :], len(self.token_ids)
         text = self._transcript.take(self.finish_reason is not None) if self._transcript else ""
+        reasoning, answer = self._parts()
+        self._given += len(text)
+        # The answer is the end of the text, some of which may be held back still.
+        start = (
+            len(self._transcript.text) - len(answer) if self._transcript and answer else self._given
+        )
+        piece = text[max(0, len(text) - self._given + start) :]
         if self.finish_reason is None:
-            return Update(self.ticket, new, text, None)
+            return Update(self.ticket, new, text, None, piece)
         cached = len(self.job.prompt_ids) + len(self.token_ids) - 1
         reply = Reply(
             token_ids=self.token_ids,
@@ -103,8 +122,24 @@ class Answer:
             features=None if features is None else features[:cached].copy(),
             pieces=self._pieces(),
             trace=self._trace,
+            reasoning=reasoning,
+            answer=answer,
+            tool_calls=self._tool_calls(answer),
         )
-        return Update(self.ticket, new, text, reply)
+        return Update(self.ticket, new, text, reply, piece)
+
+    def _parts(self) -> tuple[str | None, str | None]:
+        """The reasoning and the answer."""
+        text = self._transcript.text if self._transcript else None
+        if text is None or self.job.reasoning_end is None:
+            return None, text
+        reasoning, _, answer = text.partition(self.job.reasoning_end)
+        return reasoning, answer
+
+    def _tool_calls(self, answer: str | None) -> list[Call]:
+        if not (isinstance(self.job.constraint, Tools) and self.steering and answer):
+            return []
+        return self.job.constraint.calls(answer, self.steering.guide.vocabulary.template)
 
     def _pieces(self) -> list[str]:
         spans = itertools.pairwise([0, *itertools.accumulate([1, *self.rounds])])

@@ -2,18 +2,20 @@
 
 import os
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from ddtree_jax.decode import loop, state
+from ddtree_jax.decode.guided import Steering, guided_round
 from ddtree_jax.decode.request import Job
 from ddtree_jax.decode.sampling import Stages
 from ddtree_jax.decode.state import Sequences, State, Status
 from ddtree_jax.errors import InputError
 from ddtree_jax.models.drafter import Drafter
+from ddtree_jax.models.mesh import replicate
 from ddtree_jax.models.target import Target
 from ddtree_jax.progress import log
 from ddtree_jax.tree import Shape, Tree
@@ -30,12 +32,18 @@ class Batch:
     """Owns one `State`. Its clock stands still while programs compile.
 
     With `trace`, a call of `run` is one round, and `traced` then tells what happened in it.
+    So it is while any row has masks; `aware` says whether a grammar then builds that row's tree.
     """
 
     def __init__(
-        self, target: Target, drafter: Drafter | None, kept_layers: tuple[int, ...], trace: bool
+        self,
+        target: Target,
+        drafter: Drafter | None,
+        kept_layers: tuple[int, ...],
+        trace: bool,
+        aware: bool,
     ) -> None:
-        self._trace = trace
+        self._trace, self._aware = trace, aware
         self._seen: tuple[Tree, np.ndarray] | None = None
         self._models = (target, drafter)
         self._target = target
@@ -61,9 +69,12 @@ class Batch:
             self.compile_seconds += time.perf_counter() - started
         return single
 
-    def prefill(self, single: State, max_chunks: int) -> tuple[State, Sequences]:
-        key = ("the prefill", single.capacity, single.sampling.stages)
-        single = self._call(_prefill, key, *self._models, single, max_chunks)
+    def prefill(
+        self, single: State, max_chunks: int, steering: Steering | None
+    ) -> tuple[State, Sequences]:
+        key = ("the prefill", single.capacity, single.sampling.stages, steering is None)
+        allowed = steering and replicate(steering.guide.after().mask[None, None], self._target.mesh)
+        single = self._call(_prefill, key, *self._models, single, max_chunks, None, allowed)
         return single, jax.device_get(single.sequences)
 
     def adopt(self, single: State, rows: int) -> None:
@@ -90,17 +101,29 @@ class Batch:
         self._state = None
 
     def run(
-        self, shape: Shape | None, stages: Stages, max_rounds: int, min_running: int
+        self,
+        shape: Shape | None,
+        stages: Stages,
+        max_rounds: int,
+        min_running: int,
+        steering: Mapping[int, Steering],
     ) -> Sequences:
         staged = self._held.replace(sampling=self._held.sampling.replace(stages=stages))
         budget = 0 if shape is None else shape.budget
         key = (f"rounds at budget {budget} for {staged.rows} row(s)", staged.capacity, stages)
-        arguments = (key, *self._models, staged, shape)
-        if self._trace:
-            self._state, seen = self._call(_traced_round, *arguments)
-            self._seen = jax.device_get(seen)
+        arguments = (*self._models, staged, shape)
+        seen = None
+        if steering:
+
+            def call(program: Any, *values: Any) -> Any:
+                return self._call(program, (*key, program), *values)
+
+            self._state, seen = guided_round(call, *arguments, steering, self._aware)
+        elif self._trace:
+            self._state, seen = self._call(_traced_round, key, *arguments)
         else:
-            self._state = self._call(_run, *arguments, max_rounds, min_running)
+            self._state = self._call(_run, key, *arguments, max_rounds, min_running)
+        self._seen = jax.device_get(seen) if self._trace else None
         sequences: Sequences = jax.device_get(self._held.sequences)
         return sequences
 

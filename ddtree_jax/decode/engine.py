@@ -4,15 +4,18 @@ import collections
 import itertools
 from collections.abc import Sequence
 
+import numpy as np
+
 from ddtree_jax.decode.answer import Answer
 from ddtree_jax.decode.batch import Batch, is_prefilled
-from ddtree_jax.decode.planner import Planner, default_policy
+from ddtree_jax.decode.guided import steering_for
+from ddtree_jax.decode.planner import Load, Planner, default_policy
 from ddtree_jax.decode.policies import Policy
 from ddtree_jax.decode.reply import Update
 from ddtree_jax.decode.request import Job, Prompt, Request, is_integer, prepare
 from ddtree_jax.decode.sampling import Stages
 from ddtree_jax.decode.shaping import TreeChoice, name_in_use, prepare_shape
-from ddtree_jax.decode.state import State, Status, capacity_for
+from ddtree_jax.decode.state import Sequences, State, Status, capacity_for
 from ddtree_jax.errors import InputError
 from ddtree_jax.models.drafter import Drafter
 from ddtree_jax.models.mesh import DATA, MODEL
@@ -47,6 +50,7 @@ class Engine:
         attention: `auto`, `xla`, `sm100` or `sm120`.
         keep_features: Target layers whose outputs each reply should carry.
         trace: Whether each reply should carry its rounds' trees. A step is then one round.
+        grammar_aware: False drafts for a constrained request as if it were free, for comparison.
     """
 
     def __init__(
@@ -60,6 +64,7 @@ class Engine:
         attention: str = "auto",
         keep_features: Sequence[int] = (),
         trace: bool = False,
+        grammar_aware: bool = True,
     ) -> None:
         check_batch_size(batch_size)
         if drafter is None or tree is None:
@@ -76,10 +81,12 @@ class Engine:
             tree,
             batch_size,
         )
-        self._planner = Planner(target, drafter, tree, policy) if drafter and tree else None
-        self._batch = Batch(target, drafter, tuple(keep_features), trace)
+        self._policy, self._aware, self._traces = policy, grammar_aware, trace
+        self._planners: dict[Load, Planner] = {}
+        self._batch = Batch(target, drafter, tuple(keep_features), trace, grammar_aware)
         self._tickets = itertools.count()
         self._capacity = 0
+        self._decode_seconds = 0.0
         self._waiting: collections.OrderedDict[int, Answer] = collections.OrderedDict()
         self._prefilling: State | None = None  # of the first waiting request
         self._rows: list[Answer | None] = []
@@ -97,16 +104,22 @@ class Engine:
         """The time that it has spent compiling, which no reply's timings include."""
         return self._batch.compile_seconds
 
+    @property
+    def decode_seconds(self) -> float:
+        """The time that it has spent in rounds: no prefill, and no compilation."""
+        return self._decode_seconds
+
     def submit(self, request: Request | Prompt) -> int:
         """Queues a request, and returns its ticket. A bad one fails alone, in the next step."""
         request = request if isinstance(request, Request) else Request(request)
         ticket, error = next(self._tickets), None
         try:
             job = prepare(self._target, request)
+            steering = steering_for(self._target, job)
         except InputError as refusal:
-            job, error = Job(request, (), 0, (), ()), str(refusal)
+            job, steering, error = Job(request, (), 0, (), ()), None, str(refusal)
         shape = name_in_use(self._tree, not error and request.temperature > 0 and not request.lossy)
-        answer = Answer(ticket, job, self._target.tokenizer, shape, self._batch.now())
+        answer = Answer(ticket, job, self._target.tokenizer, shape, self._batch.now(), steering)
         if error:
             answer.fail(error)
             self._report(answer)
@@ -139,8 +152,8 @@ class Engine:
         if not self._live():
             self._batch.clear()
             self._rows = []
-            if self._planner and not self._waiting:
-                self._planner.save()
+            for planner in () if self._waiting else self._planners.values():
+                planner.save()
         updates, self._updates = self._updates, []
         return updates
 
@@ -170,7 +183,7 @@ class Engine:
             single, self._prefilling = self._prefilling, None
             if single is None or single.capacity != self._capacity:
                 single = self._batch.start(answer.job, self._capacity)
-            single, sequences = self._batch.prefill(single, _CHUNKS_PER_STEP)
+            single, sequences = self._batch.prefill(single, _CHUNKS_PER_STEP, answer.steering)
             if not is_prefilled(sequences):
                 self._prefilling = single
                 return
@@ -187,31 +200,56 @@ class Engine:
 
     def _decode(self, max_rounds: int) -> None:
         self._reshape()
-        live, rows = self._live(), len(self._rows)
-        budget = 0
-        if self._planner:
-            budget, max_rounds = self._planner.plan(len(live), rows, max_rounds)
-        shape = self._tree.replace(budget=budget) if self._tree and budget else None
-        stages = Stages.of(answer.job.request for _, answer in live)
+        live, rows, planner, budget = self._live(), len(self._rows), self._planner(), 0
+        if planner:
+            budget, max_rounds = planner.plan(len(live), rows, max_rounds)
+        earlier = {row: len(answer.rounds) for row, answer in live}
         started = self._batch.now()
-        sequences = self._batch.run(shape, stages, max_rounds, len(live) if self._waiting else 1)
-        now = self._batch.now()
-
-        lengths: list[int] = []
-        rounds = 0
+        sequences = self._run(budget, max_rounds, len(live) if self._waiting else 1)
+        seconds = self._batch.now() - started
+        self._decode_seconds += seconds
+        if planner:
+            new = [
+                sequences.rounds[row, n : sequences.round_count[row]] for row, n in earlier.items()
+            ]
+            planner.observe(rows, budget, np.concatenate(new).tolist(), max(map(len, new)), seconds)
         for row, answer in live:
-            new = sequences.rounds[row, len(answer.rounds) : sequences.round_count[row]].tolist()
-            lengths, rounds = lengths + new, max(rounds, len(new))
-            answer.follow(sequences, row, budget, now)
-            if traced := self._batch.traced(row):
-                answer.trace(*traced)
             self._report(answer, row)
             if answer.finish_reason:
                 self._rows[row] = None
                 if sequences.status[row] == Status.RUNNING:
                     self._batch.release(row)
-        if self._planner:
-            self._planner.observe(rows, budget, lengths, rounds, now - started)
+
+    def _run(self, budget: int, max_rounds: int, min_running: int) -> Sequences:
+        """One call of the batch; or one for each round, while some row needs masks."""
+        live = self._live()
+        shape = self._tree.replace(budget=budget) if self._tree and budget else None
+        stages = Stages.of(answer.job.request for _, answer in live)
+        while True:
+            steering = {row: answer.steering for row, answer in live if answer.steering}
+            sequences = self._batch.run(shape, stages, max_rounds, min_running, steering)
+            now = self._batch.now()
+            for row, answer in live:
+                answer.follow(sequences, row, budget, now)
+                if traced := self._batch.traced(row):
+                    answer.trace(*traced)
+            live = [(row, answer) for row, answer in live if not answer.finish_reason]
+            max_rounds -= 1
+            guided = any(answer.steering for _, answer in live)
+            if not guided or self._traces or max_rounds < 1 or len(live) < min_running:
+                return sequences
+
+    def _planner(self) -> Planner | None:
+        if self._drafter is None or self._tree is None:
+            return None
+        guides = [answer.steering.guide for _, answer in self._live() if answer.steering]
+        # Reasoning is open text, which keeps the shape's own trees.
+        aware = self._aware and not all(guide.is_reasoning for guide in guides)
+        load: Load = "aware" if aware else "blind" if guides else "free"
+        if load not in self._planners:
+            models = (self._target, self._drafter)
+            self._planners[load] = Planner(*models, self._tree, self._policy, load)
+        return self._planners[load]
 
     def _report(self, answer: Answer, row: int | None = None, single: State | None = None) -> None:
         done = row is not None and answer.finish_reason

@@ -29,12 +29,13 @@ def generate(
     attention: str = "auto",
     samples: int = 1,
     trace: bool = False,
+    grammar_aware: bool = True,
     **settings: Any,
 ) -> list[Reply]:
     """Answers prompts with exactly the target's tokens, in the order given.
 
     Args:
-        target, drafter, tree, policy, batch_size, attention, trace: As for `Engine`.
+        target, drafter, tree, policy, batch_size, attention, trace, grammar_aware: As for `Engine`.
         prompts: Each is text, chat messages, token ids, or a `Request` with its own settings.
         samples: Replies for each prompt, next to each other in the result.
         **settings: Fields of `Request`, such as `max_new_tokens`, `temperature` and `seed`.
@@ -43,7 +44,9 @@ def generate(
         InputError: If every request fails. If only some do, their replies say why.
     """
     options: dict[str, Any] = {"batch_size": batch_size, "attention": attention, "trace": trace}
-    engine = Engine(target, drafter, tree=tree, policy=policy, **options)
+    engine = Engine(
+        target, drafter, tree=tree, policy=policy, grammar_aware=grammar_aware, **options
+    )
     replies = list(in_order(updates(engine, requests_for(prompts, samples, **settings))))
     failures = [(index, reply.error) for index, reply in enumerate(replies) if reply.error]
     if failures and len(failures) == len(replies):
@@ -61,10 +64,13 @@ def stream(
     tree: TreeChoice = "auto",
     policy: Policy | None = None,
     attention: str = "auto",
+    grammar_aware: bool = True,
     **settings: Any,
 ) -> Iterator[Update]:
     """As `generate` for one prompt, but yields the answer in pieces. The last has the `Reply`."""
-    engine = Engine(target, drafter, tree=tree, policy=policy, attention=attention)
+    engine = Engine(
+        target, drafter, tree=tree, policy=policy, attention=attention, grammar_aware=grammar_aware
+    )
     for update in updates(engine, requests_for([prompt], **settings), STREAMING_ROUNDS):
         if update.reply and update.reply.error:
             raise InputError(update.reply.error)

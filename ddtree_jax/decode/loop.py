@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from ddtree_jax.decode.round import append, block_mask, choose_tokens, decode_round, keep
+from ddtree_jax.decode.round import Allowed, append, block_mask, choose_tokens, decode_round, keep
 from ddtree_jax.decode.state import State, Status, place
 from ddtree_jax.models.drafter import Drafter
 from ddtree_jax.models.layers import Path
@@ -53,17 +53,19 @@ def prefill(
     state: State,
     max_chunks: int | Array = UNLIMITED,
     chunk_size: int | None = None,
+    allowed: Allowed | None = None,
 ) -> State:
     """Reads the prompts into the caches, and chooses the first token of each answer.
 
     It takes `chunk_size` tokens at a time, so one program serves prompts of every length, in
     memory that is linear in it. Call it again if `max_chunks` leave a prompt unfinished.
+    `allowed` masks the first tokens, as it does a tree of one node in `verify`.
     """
     # A CPU pays for every padded token; an accelerator needs many to be kept busy.
     size = chunk_size or (32 if on_cpu(target.mesh) else 512)
     target = target.replace(attention="prefill")
     return _repeat(
-        lambda state: place(target, _prefill_chunk(target, drafter, state, size)),
+        lambda state: place(target, _prefill_chunk(target, drafter, state, size, allowed)),
         lambda state: (state.sequences.status == Status.PREFILLING).any(),
         state,
         max_chunks,
@@ -81,7 +83,9 @@ def _repeat(
     return state
 
 
-def _prefill_chunk(target: Target, drafter: Drafter | None, state: State, size: int) -> State:
+def _prefill_chunk(
+    target: Target, drafter: Drafter | None, state: State, size: int, allowed: Allowed | None
+) -> State:
     """A chunk is a chain of nodes that are all accepted."""
     sequences = state.sequences
     start, prefilling = sequences.length, sequences.status == Status.PREFILLING
@@ -100,7 +104,7 @@ def _prefill_chunk(target: Target, drafter: Drafter | None, state: State, size: 
     length = start + count - ended
     first = lax.cond(
         ended.any(),
-        lambda hidden: choose_tokens(target, state, tree, hidden, length),
+        lambda hidden: choose_tokens(target, state, tree, hidden, length, allowed),
         lambda _: jnp.zeros_like(tree.token),
         last.gather(passed.outputs[-1]),
     )

@@ -6,6 +6,7 @@ import os
 import platform
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 import jax
 import numpy as np
@@ -15,12 +16,16 @@ from ddtree_jax.decode.policies import Adaptive, FixedBudget, Policy, Situation
 from ddtree_jax.decode.request import is_integer
 from ddtree_jax.errors import InputError
 from ddtree_jax.files import cache_folder
+from ddtree_jax.grammar.search import MAX_DEPTH
 from ddtree_jax.models.drafter import Drafter
 from ddtree_jax.models.mesh import on_cpu
 from ddtree_jax.models.target import Target
 from ddtree_jax.tree import Shape
 
 MAX_BUDGET = 1024
+
+Load = Literal["free", "blind", "aware"]
+"""No row has masks; some do, under the shape's own trees; or a grammar builds some of the trees."""
 
 
 def check_budget(budget: int) -> int:
@@ -39,15 +44,24 @@ def default_policy(drafter: Drafter | None, shape: Shape | None) -> Policy:
 
 
 class Planner:
-    """Round costs outlive it, in a file for this machine, these models and this shape."""
+    """Round costs outlive it, in a file for this machine, these models and this shape.
 
-    def __init__(self, target: Target, drafter: Drafter, shape: Shape, policy: Policy) -> None:
+    Args:
+        load: What the rounds that it plans are like. Masks cost time on the host, and a grammar
+            changes acceptance altogether, so each load has a planner of its own.
+    """
+
+    def __init__(
+        self, target: Target, drafter: Drafter, shape: Shape, policy: Policy, load: Load = "free"
+    ) -> None:
         self._policy = policy
         self._steps = 0
         self._warm: set[tuple[int, int]] = set()
         self._warming: tuple[int, int, int] | None = None
-        self._path = _costs_path(target, drafter, shape)
-        self.acceptance = Acceptance(drafter.config.block_size - 1)
+        self._path = _costs_path(target, drafter, shape, load)
+        self.acceptance = Acceptance(
+            MAX_DEPTH if load == "aware" else drafter.config.block_size - 1
+        )
         self.costs = Costs(free_tokens=6 if on_cpu(target.mesh) else 200)
         with contextlib.suppress(InputError):
             self.costs = Costs.load(self._path)
@@ -92,9 +106,9 @@ class Planner:
             self.costs.save(self._path)
 
 
-def _costs_path(target: Target, drafter: Drafter, shape: Shape) -> Path:
+def _costs_path(target: Target, drafter: Drafter, shape: Shape, load: Load) -> Path:
     machine = (platform.node(), os.cpu_count(), target.mesh.local_devices[0].device_kind)
     sizes = [(x.shape, x.dtype.name) for x in jax.tree.leaves((target, drafter))]
-    program = (jax.__version__, target.attention, target.mesh.devices.shape, shape.name)
+    program = (jax.__version__, target.attention, target.mesh.devices.shape, shape.name, load)
     identity = repr((machine, sizes, program, drafter.config.block_size))
     return cache_folder() / "costs" / f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}.json"

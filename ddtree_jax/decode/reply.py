@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from ddtree_jax.decode.trace import Round
+from ddtree_jax.grammar.call_formats import Call
 from ddtree_jax.models.tokenizer import Tokenizer
 from ddtree_jax.tree.drawing import rounds_html
 
@@ -31,6 +32,9 @@ class Reply:
         features: `[tokens - 1, layers, hidden]`, of prompt and answer, if the engine keeps any.
         pieces: The text of the first token, and then of each round.
         trace: Each round's tree, if the engine traces.
+        reasoning, answer: The text before and after the marker that ends reasoning. With no
+            reasoning, None and the whole text.
+        tool_calls: The `name` and `arguments` of each call, if the constraint is `Tools`.
     """
 
     token_ids: list[int]
@@ -49,6 +53,9 @@ class Reply:
     features: np.ndarray | None = dataclasses.field(repr=False, compare=False)
     pieces: list[str] = dataclasses.field(repr=False)
     trace: list[Round] = dataclasses.field(repr=False)
+    reasoning: str | None = dataclasses.field(repr=False, default=None)
+    answer: str | None = dataclasses.field(repr=False, default=None)
+    tool_calls: list[Call] = dataclasses.field(repr=False, default_factory=list)
 
     @property
     def acceptance_length(self) -> float:
@@ -77,12 +84,14 @@ class Update:
         ticket: What `Engine.submit` returned for the request.
         text: The pieces of one answer join up to its `Reply.text`.
         reply: Set in the request's last update.
+        answer: The part of `text` that follows the reasoning, if there is any, and its marker.
     """
 
     ticket: int
     token_ids: list[int]
     text: str
     reply: Reply | None
+    answer: str = ""
 
 
 class Transcript:

@@ -7,6 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 from ddtree_jax.errors import InputError
+from ddtree_jax.grammar import Constraint, Tools
+from ddtree_jax.grammar.reasoning import MAX_MARKER_LENGTH, is_closed, template_marker
+from ddtree_jax.grammar.refusals import check_text
+from ddtree_jax.grammar.shorthand import as_constraint
+from ddtree_jax.grammar.vocabulary import template_of
 from ddtree_jax.models.target import Target
 from ddtree_jax.models.tokenizer import Message
 
@@ -14,6 +19,8 @@ Prompt = str | Sequence[int] | Sequence[Message]
 
 DEFAULT_MAX_NEW_TOKENS = 256
 MAX_STOP_IDS = 16
+
+_MALFORMED = "a message is malformed; give each a `role` and a text `content`"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +44,11 @@ class Request:
         raw: Skips the chat template.
         accept_threshold_single, accept_threshold_acc: SGLang's. Below 1 they accept more drafts
             when sampling, and the output is no longer the target's.
+        constraint: What the answer must look like: one from `ddtree_jax.grammar`, a JSON schema
+            or a Pydantic model.
+        reasoning_end: The text that ends free reasoning and starts the answer. If None, the chat
+            template's own when the model is thinking.
+        max_reasoning_tokens: After this many tokens of reasoning, that text is forced.
     """
 
     prompt: Prompt
@@ -57,6 +69,9 @@ class Request:
     raw: bool = False
     accept_threshold_single: float = 1.0
     accept_threshold_acc: float = 1.0
+    constraint: Constraint | Mapping[str, Any] | type | None = None
+    reasoning_end: str | None = None
+    max_reasoning_tokens: int | None = None
 
     @property
     def lossy(self) -> bool:
@@ -65,13 +80,25 @@ class Request:
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """A request that has passed its checks, with the defaults filled in."""
+    """A request that has passed its checks, with the defaults filled in.
+
+    Attributes:
+        reasoning_end: None if there is no reasoning, or the prompt has ended it.
+    """
 
     request: Request
     prompt_ids: tuple[int, ...]
     limit: int
     stop_ids: tuple[int, ...]
     stop_strings: tuple[str, ...]
+    constraint: Constraint | None = None
+    reasoning_end: str | None = None
+
+    @property
+    def is_guided(self) -> bool:
+        """Whether its tokens are chosen under masks."""
+        limited = self.reasoning_end is not None and self.request.max_reasoning_tokens is not None
+        return limited or self.constraint is not None
 
     @property
     def size(self) -> int:
@@ -93,6 +120,8 @@ def check_settings(request: Request) -> None:
         return is_integer(value) and low <= value <= high
 
     limit, stops = request.max_new_tokens, _stop_strings(request)
+    marker, reasoning = request.reasoning_end, request.max_reasoning_tokens
+    is_marker = isinstance(marker, str) and 0 < len(marker) <= MAX_MARKER_LENGTH
     for name, valid, cure in (
         ("max_new_tokens", limit is None or counts(limit, 1), "a whole number from 1"),
         ("temperature", within(request.temperature, 0, 1e6), "a number from 0 to 1e6"),
@@ -106,17 +135,25 @@ def check_settings(request: Request) -> None:
         ("stop", all(isinstance(s, str) and s for s in stops), "strings that are not empty"),
         ("accept_threshold_single", within(request.accept_threshold_single, 0, 1), "0 to 1"),
         ("accept_threshold_acc", within(request.accept_threshold_acc, 0, 1), "0 to 1"),
+        ("reasoning_end", marker is None or is_marker, f"1 to {MAX_MARKER_LENGTH} characters"),
+        (
+            "max_reasoning_tokens",
+            reasoning is None or counts(reasoning, 0),
+            "a whole number from 0",
+        ),
     ):
         if not valid:
             raise InputError(f"{name} cannot be {getattr(request, name)!r}; use {cure}")
     if request.raw and (request.system is not None or request.thinking):
         raise InputError("a raw prompt has no chat template for system or thinking; drop one")
+    if stops and request.constraint is not None:
+        raise InputError("a stop string could cut a constrained answer short; drop one of the two")
 
 
 def prepare(target: Target, request: Request) -> Job:
     check_settings(request)
-    context = target.config.context_length
-    ids = _checked_ids(target, _encode(target, request), "the prompt")
+    context, constraint = target.config.context_length, as_constraint(request.constraint)
+    ids = _checked_ids(target, _encode(target, request, constraint), "the prompt")
     if not ids:
         raise InputError("the prompt is empty; give some text or at least one token id")
     if len(ids) >= context:
@@ -137,7 +174,25 @@ def prepare(target: Target, request: Request) -> Job:
     if request.stop and target.tokenizer is None:
         raise InputError("the target has no tokenizer to find stop strings with; use stop ids")
     limit = min(request.max_new_tokens or DEFAULT_MAX_NEW_TOKENS, context - len(ids))
-    return Job(request, ids, limit, stop_ids, _stop_strings(request))
+    if constraint and target.tokenizer is None:
+        raise InputError("the target has no tokenizer, and a constraint is about text; drop it")
+    marker = _reasoning_end(target, request, ids)
+    return Job(request, ids, limit, stop_ids, _stop_strings(request), constraint, marker)
+
+
+def _reasoning_end(target: Target, request: Request, prompt_ids: Sequence[int]) -> str | None:
+    marker, tokenizer = request.reasoning_end, target.tokenizer
+    if marker is not None and tokenizer is None:
+        raise InputError("the target has no tokenizer to find reasoning_end with; drop it")
+    tail = tokenizer.decode(prompt_ids[-MAX_MARKER_LENGTH:]) if tokenizer else ""
+    if marker is None and tokenizer:
+        marker = template_marker(template_of(tokenizer), tail, request.thinking)
+    if marker is None:
+        if request.max_reasoning_tokens is not None:
+            raise InputError("a limit on reasoning needs its end; give reasoning_end, or thinking")
+        return None
+    check_text(marker, "reasoning_end")
+    return None if is_closed(tail, marker) else marker
 
 
 def _stop_strings(request: Request) -> tuple[str, ...]:
@@ -153,7 +208,7 @@ def _checked_ids(target: Target, values: Any, what: str) -> tuple[int, ...]:
     return tuple(map(int, ids))
 
 
-def _encode(target: Target, request: Request) -> Sequence[int]:
+def _encode(target: Target, request: Request, constraint: Constraint | None) -> Sequence[int]:
     prompt = request.prompt
     if not hasattr(prompt, "__len__") or isinstance(prompt, Mapping | bytes):
         raise InputError(
@@ -175,11 +230,16 @@ def _encode(target: Target, request: Request) -> Sequence[int]:
     messages: list[Any] = (
         [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
     )
-    if not all(
-        isinstance(m, Mapping) and isinstance(m.get("content"), str) and "role" in m
-        for m in messages
-    ):
-        raise InputError("a message is malformed; give each a `role` and a text `content`")
+    if not all(isinstance(m, Mapping) and "role" in m for m in messages):
+        raise InputError(_MALFORMED)
     if request.system is not None and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": request.system})
-    return target.tokenizer.encode_chat(messages, request.thinking)
+    calling = isinstance(constraint, Tools)
+    for message in messages:
+        only_calls = calling and message.get("tool_calls") and message.get("content") is None
+        if not only_calls and not isinstance(message.get("content"), str):
+            raise InputError(_MALFORMED)
+    tools = None
+    if isinstance(constraint, Tools):
+        messages, tools = constraint.shown(messages, template_of(target.tokenizer))
+    return target.tokenizer.encode_chat(messages, request.thinking, tools=tools)

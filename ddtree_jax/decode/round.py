@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from ddtree_jax.decode.sampling import choose
 from ddtree_jax.decode.state import Sequences, State, Status
@@ -13,16 +13,20 @@ from ddtree_jax.models.drafter import Drafter
 from ddtree_jax.models.layers import Path
 from ddtree_jax.models.target import Pass, Target
 from ddtree_jax.pallas import TreeMask, pack_bits
+from ddtree_jax.pallas.mask import unpack_bits
 from ddtree_jax.tree import Draft, Selector, Shape, Tree, accepted_path
 from ddtree_jax.tree.draft import recent, top_k
 from ddtree_jax.tree.rules import broken_rule, malformation
+
+Allowed = UInt32[Array, "rows nodes words"]
+"""The tokens that may follow each node: token `t` is bit `t % 32` of word `t // 32`."""
 
 
 class Verdict(NamedTuple):
     """What the target made of each row's tree.
 
     Attributes:
-        choice: Its next token after each node; -1 where its logits are not finite.
+        choice: Its next token after each node; -1 where no allowed one has a finite logit.
         path: The accepted nodes, from the root down.
         passed: What the caches need of each node.
     """
@@ -88,12 +92,22 @@ def impossible(shape: str, rule: str) -> str:
     return f"the shape {shape} returned an impossible tree: {rule}"
 
 
-def verify(target: Target, state: State, tree: Tree) -> Verdict:
+def verify(target: Target, state: State, tree: Tree, allowed: Allowed | None = None) -> Verdict:
     """Runs the target once on all nodes, and follows its choices down each tree."""
+    return judge(target, state, tree, read(target, state, tree), allowed)
+
+
+def read(target: Target, state: State, tree: Tree) -> Pass:
+    """The half of `verify` that needs no masks."""
+    mask = block_mask(_live_length(state.sequences), tree.depth, jax.vmap(Tree.ancestors)(tree))
+    return target(tree.token, state.cache, mask)
+
+
+def judge(
+    target: Target, state: State, tree: Tree, passed: Pass, allowed: Allowed | None
+) -> Verdict:
     sequences = state.sequences
-    mask = block_mask(_live_length(sequences), tree.depth, jax.vmap(Tree.ancestors)(tree))
-    passed = target(tree.token, state.cache, mask)
-    choice = choose_tokens(target, state, tree, passed.outputs[-1], sequences.length)
+    choice = choose_tokens(target, state, tree, passed.outputs[-1], sequences.length, allowed)
     nodes, count = jax.vmap(accepted_path)(tree, choice)
     return Verdict(choice, Path(nodes, count, sequences.length), passed)
 
@@ -139,10 +153,17 @@ def block_mask(
 
 
 def choose_tokens(
-    target: Target, state: State, tree: Tree, hidden: Array, root_position: Int[Array, " rows"]
+    target: Target,
+    state: State,
+    tree: Tree,
+    hidden: Array,
+    root_position: Int[Array, " rows"],
+    allowed: Allowed | None,
 ) -> Int[Array, "rows nodes"]:
     tokens, prompt_length = state.sequences.tokens, state.sequences.prompt_length
     logits = target.logits(hidden)
+    if allowed is not None:
+        logits = jnp.where(unpack_bits(allowed, logits.shape[-1]), logits, -jnp.inf)
     return jax.vmap(choose)(logits, state.sampling, tree, tokens, prompt_length, root_position)
 
 

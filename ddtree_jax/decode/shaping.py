@@ -75,7 +75,7 @@ def name_in_use(shape: Shape | None, sampled: bool) -> str:
 
 
 def _fitted_path(drafter: Drafter) -> Path | None:
-    folder = getattr(drafter.config, "folder", None)
+    folder = drafter.config.folder
     return folder / FITTED_FILE if folder and (folder / FITTED_FILE).exists() else None
 
 

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ddtree_jax.decode.request import MAX_STOP_IDS, Job, Prompt, Request, prepare
 from ddtree_jax.decode.sampling import Sampling
+from ddtree_jax.errors import InputError
 from ddtree_jax.models.drafter import Context, Drafter
 from ddtree_jax.models.mesh import constrain, constrain_cache, replicate
 from ddtree_jax.models.target import Cache, Target
@@ -107,6 +108,8 @@ def new_state(
 ) -> State:
     """A batch with a row for each request, ready for `prefill`. Runs on the host."""
     jobs = [prepare(target, r if isinstance(r, Request) else Request(r)) for r in requests]
+    if any(job.is_guided for job in jobs):
+        raise InputError("a constraint or a limit on reasoning needs the host; use dd.Engine")
     return state_of(target, drafter, jobs, capacity_for(max(job.size for job in jobs)))
 
 

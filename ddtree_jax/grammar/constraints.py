@@ -1,0 +1,121 @@
+"""What an answer must look like. These are plain records: a bad one fails with its request."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from llguidance import regex_to_lark
+
+from ddtree_jax.errors import InputError
+from ddtree_jax.grammar.refusals import check_text, complaint, json_text, parse_json
+from ddtree_jax.grammar.schema import json_rule
+from ddtree_jax.grammar.vocabulary import Vocabulary
+
+_UNSUPPORTED_OPTION = re.compile(
+    r"^[ \t]*[?!]?[\w-]+ *\[[^\]\n]*?\b(stop|max_tokens|temperature) *=", re.MULTILINE
+)
+
+
+class Constraint:
+    """A set of texts, one of which the answer must be."""
+
+    def lark(self, vocabulary: Vocabulary | None = None) -> str:
+        """Its grammar. With no vocabulary, this only serves to check it before a model is loaded.
+
+        Raises:
+            InputError: If it is invalid, unsupported or past a limit.
+        """
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
+class JsonSchema(Constraint):
+    """JSON on one line, with its keys in the schema's order.
+
+    Attributes:
+        schema: A dict, its JSON text, or a Pydantic model class.
+    """
+
+    schema: Mapping[str, Any] | str | type
+
+    def lark(self, vocabulary: Vocabulary | None = None) -> str:
+        return f"start: {json_rule(schema_of(self.schema, 'the schema'))}"
+
+
+def schema_of(given: Any, what: str) -> Any:
+    if isinstance(given, str):
+        return parse_json(given, what)
+    if hasattr(given, "model_json_schema"):
+        try:
+            return given.model_json_schema()
+        except (TypeError, RuntimeError) as error:
+            raise InputError(f"{what} cannot be made: {str(error).splitlines()[0]}") from error
+    return dict(given) if isinstance(given, Mapping) else given
+
+
+@dataclasses.dataclass(frozen=True)
+class Regex(Constraint):
+    r"""Text that matches as a whole. The syntax is Rust's; `\d` and `\w` are ASCII."""
+
+    pattern: str
+
+    def lark(self, vocabulary: Vocabulary | None = None) -> str:
+        check_text(self.pattern, "the regex")
+        if (len(self.pattern) - len(self.pattern.rstrip("\\"))) % 2:
+            last = len(self.pattern) - 1
+            raise InputError(
+                f"the regex is refused: incomplete escape, at position {last}; mend it"
+            )
+        # Checked before its classes are spelled out, so that a position is one in the user's text.
+        if cause := complaint(f"start: {regex_terminal(self.pattern, '')}"):
+            raise InputError(f"the regex is refused: {cause}; mend it")
+        return f"start: {regex_terminal(self.pattern)}"
+
+
+def regex_terminal(pattern: str, ascii_classes: str = "dw") -> str:
+    return f"/{regex_to_lark(pattern, ascii_classes)}/" if pattern else '""'
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice(Constraint):
+    """Exactly one of some strings."""
+
+    options: Sequence[str]
+
+    def lark(self, vocabulary: Vocabulary | None = None) -> str:
+        options = self.options
+        listed = isinstance(options, Sequence) and not isinstance(options, str)
+        if not listed or not options or not all(isinstance(option, str) for option in options):
+            raise InputError("a choice needs a list of strings; give at least one")
+        json_text(list(options), "the choice")
+        return f"start: OPTION\nOPTION: {' | '.join(map(json.dumps, options))}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Lark(Constraint):
+    """Text that a grammar in llguidance's dialect of Lark derives from its rule `start`."""
+
+    grammar: str
+
+    def lark(self, vocabulary: Vocabulary | None = None) -> str:
+        text = self.grammar
+        check_text(text, "the grammar")
+        # The first two cannot be undone for a rejected draft, and the last would be ignored.
+        if option := _UNSUPPORTED_OPTION.search(text):
+            line = text.count("\n", 0, option.start()) + 1
+            raise InputError(
+                f"the grammar, at line {line}: {option[1]}= is not supported; remove it"
+            )
+        for inline in re.finditer(r"%json\s*(?=\{)", text):
+            try:
+                schema, _ = json.JSONDecoder().raw_decode(text, inline.end())
+            except (ValueError, RecursionError):
+                continue  # It is in a comment, or llguidance will say what is wrong with it.
+            json_rule(schema, f"the schema in line {text.count(chr(10), 0, inline.start()) + 1}")
+        # With a vocabulary, compiling finds the same faults, and can judge special tokens too.
+        cause = None if vocabulary else complaint(text, positions=True)
+        if cause and "no tokenizer" not in cause:
+            raise InputError(f"the grammar is refused: {cause}; mend it")
+        return text

@@ -1,0 +1,126 @@
+"""What one answer may say next, after its committed tokens and any drafted ones."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import UInt32
+
+from ddtree_jax.errors import InputError
+from ddtree_jax.grammar.constraints import Constraint
+from ddtree_jax.grammar.matcher import Matcher, Options
+from ddtree_jax.grammar.reasoning import marker_of
+from ddtree_jax.grammar.vocabulary import Vocabulary, contains
+
+Path = tuple[int, ...]
+"""Drafted tokens, from the root's child down."""
+
+
+def paths_of(tokens: Sequence[int], parents: Sequence[int]) -> list[Path]:
+    """The path to each node of a tree."""
+    paths: list[Path] = [()]
+    for token, parent in zip(tokens[1:], parents[1:], strict=True):
+        paths.append((*paths[parent], token))
+    return paths
+
+
+class _Place(NamedTuple):
+    """Where a path leads. Each branch of a tree has its own phase.
+
+    Attributes:
+        marker_state: None once the reasoning has ended.
+        reasoned: How many tokens of reasoning there have been.
+        spoken: The path's tokens that follow the marker.
+    """
+
+    marker_state: int | None
+    reasoned: int = 0
+    spoken: Path = ()
+
+
+class Guide:
+    """Free reasoning up to a marker, then an answer under a constraint. Either may be absent.
+
+    Args:
+        reasoning_end: None if the answer starts at once.
+        max_reasoning_tokens: After this many, only the rest of the marker is legal.
+    """
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        constraint: Constraint | None,
+        stop_ids: Sequence[int],
+        reasoning_end: str | None = None,
+        max_reasoning_tokens: int | None = None,
+    ) -> None:
+        if constraint and not stop_ids:
+            raise InputError("a constraint needs a stop token to end with; give stop_ids")
+        self.vocabulary = vocabulary
+        self._stop_ids = frozenset(stop_ids)
+        self._matcher = constraint and Matcher(vocabulary, constraint.lark(vocabulary), stop_ids)
+        self._marker = marker_of(vocabulary, reasoning_end) if reasoning_end else None
+        self._limit = max_reasoning_tokens
+        self._stops = vocabulary.mask_of(stop_ids)
+        self._nothing = Options(vocabulary.mask_of(()))
+        self._root = _Place(0 if self._marker else None)
+        self._known: dict[Path, tuple[_Place, Options]] = {}
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self._root.marker_state is not None
+
+    def commit(self, tokens: Sequence[int]) -> None:
+        """Takes the answer's next tokens, which were chosen under this guide's masks."""
+        place = self._root
+        for token in tokens:
+            if token not in self._stop_ids:
+                place = self._step(place, token)
+        if self._matcher and place.spoken:
+            self._matcher.commit(place.spoken)
+        self._root, self._known = place._replace(spoken=()), {}
+
+    def after(self, path: Path = ()) -> Options:
+        """Nothing is legal after an illegal token. Remembered until the next `commit`."""
+        return self._visit(path)[1]
+
+    def masks(
+        self, tokens: Sequence[int], parents: Sequence[int]
+    ) -> UInt32[np.ndarray, "nodes words"]:
+        """The legal tokens after each node of a tree."""
+        return np.stack([self.after(path).mask for path in paths_of(tokens, parents)])
+
+    def _visit(self, path: Path) -> tuple[_Place, Options]:
+        if path not in self._known:
+            self._known[path] = self._extend(path) if path else (self._root, self._at(self._root))
+        return self._known[path]
+
+    def _extend(self, path: Path) -> tuple[_Place, Options]:
+        (place, options), token = self._visit(path[:-1]), path[-1]
+        if not 0 <= token < self.vocabulary.size or not contains(options.mask, token):
+            return place, self._nothing
+        if token in self._stop_ids:
+            # Open text keeps the shape's own tree, to which a stop is a token like any other.
+            return place, options if options.is_open else self._nothing
+        place = self._step(place, token)
+        return place, self._at(place)
+
+    def _step(self, place: _Place, token: int) -> _Place:
+        if self._marker is None or place.marker_state is None:
+            return place._replace(spoken=(*place.spoken, token))
+        state = self._marker.advance(place.marker_state, token)
+        return _Place(None if state == self._marker.complete else state, place.reasoned + 1)
+
+    def _at(self, place: _Place) -> Options:
+        free, state = Options(self.vocabulary.everything, is_open=True), place.marker_state
+        if self._marker is None or state is None:
+            return self._matcher.after(place.spoken) if self._matcher else free
+        if self._limit is not None and place.reasoned >= self._limit:
+            rest = self._marker.rest(state)
+            if tokens := self.vocabulary.spell(rest):
+                return Options(self.vocabulary.mask_of(tokens[:1]), rest)
+            return self._nothing._replace(error="no token completes the reasoning's marker")
+        if self._matcher is None:
+            return free
+        # A stop here would end the request well, with no answer at all.
+        return free._replace(mask=free.mask & ~self._stops & ~self._marker.overruns(state))

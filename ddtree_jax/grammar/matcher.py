@@ -1,0 +1,103 @@
+"""llguidance's parser, made safe to walk a tree with."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from llguidance import LLMatcher
+
+from ddtree_jax.errors import InputError
+from ddtree_jax.grammar.refusals import MAX_FORCED_BYTES, PARSER_LIMITS, definition, one_line
+from ddtree_jax.grammar.vocabulary import Mask, Vocabulary
+
+CACHED_GRAMMARS = 64
+
+# llguidance tokenises all the forced text again for every mask.
+_TOO_LONG = f"the constraint forces more than {MAX_FORCED_BYTES:,} bytes of text at once"
+
+
+class Options(NamedTuple):
+    """What may come next.
+
+    Attributes:
+        mask: The legal tokens.
+        forced: The text that every way on starts with.
+        is_open: Whether any text may follow, so that a drafter loses nothing by being blind.
+        error: Why no token is legal, if that is a fault of the grammar.
+    """
+
+    mask: Mask
+    forced: bytes = b""
+    is_open: bool = False
+    error: str | None = None
+
+
+@functools.lru_cache(maxsize=CACHED_GRAMMARS)
+def compiled(vocabulary: Vocabulary, lark: str) -> LLMatcher:
+    """A parser at the start of its grammar. It is shared: copy it, and never feed it."""
+    parser = LLMatcher(vocabulary.native, definition(lark), log_level=0, limits=PARSER_LIMITS)
+    # Neither step raises, and an empty language shows only in the first mask.
+    if len(parser.compute_ff_bytes()) > MAX_FORCED_BYTES:
+        raise InputError(f"{_TOO_LONG}; shorten it")
+    parser.compute_bitmask()
+    if message := parser.get_error() or next(iter(parser.get_grammar_warnings()), None):
+        cause = one_line(message, positions=True)
+        if cause.startswith("NoExtension"):
+            raise InputError("the constraint is unsatisfiable: no token can start it; mend it")
+        raise InputError(f"the constraint is refused: {cause}; mend or simplify it")
+    return parser
+
+
+class Matcher:
+    """One answer's place in a grammar, from which drafts can be tried and taken back.
+
+    The parser is never fed a stop token, which it could not take back. An error is for good, and a
+    mere draft can cause one, so a parser that has failed is replaced.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, lark: str, stop_ids: Sequence[int]) -> None:
+        self._start = compiled(vocabulary, lark)
+        self._stops = vocabulary.mask_of(stop_ids)
+        self._text = vocabulary.everything & ~self._stops
+        self._ordinary = vocabulary.ordinary & ~self._stops
+        self._parser: LLMatcher | None = None  # made late, since a request may wait long
+        self._committed: list[int] = []
+        self._tried: tuple[int, ...] = ()
+
+    def commit(self, tokens: tuple[int, ...]) -> None:
+        self._seek(tokens)
+        self._committed += tokens
+        self._tried = ()
+
+    def after(self, tokens: tuple[int, ...]) -> Options:
+        """What may follow the committed tokens and then these, which must be legal."""
+        parser = self._seek(tokens)
+        forced, nothing = parser.compute_ff_bytes(), np.zeros_like(self._text)
+        if len(forced) > MAX_FORCED_BYTES:
+            return Options(nothing, error=_TOO_LONG)
+        mask = np.frombuffer(parser.compute_bitmask(), np.uint32, len(self._text)) & self._text
+        if parser.is_accepting():
+            mask |= self._stops
+        if not parser.is_error() and mask.any():
+            return Options(mask, forced, not (self._ordinary & ~mask).any())
+        cause = one_line(parser.get_error())
+        known = "" if not cause or cause.startswith("NoExtension") else f" ({cause})"
+        return Options(nothing, error=f"the constraint allows no next token{known}")
+
+    def _seek(self, tokens: tuple[int, ...]) -> LLMatcher:
+        if self._parser is None or self._parser.is_error():
+            self._parser, self._tried = self._start.deep_copy(), ()
+            self._feed(self._parser, self._committed)
+        shared = 0
+        while shared < min(len(tokens), len(self._tried)) and tokens[shared] == self._tried[shared]:
+            shared += 1
+        self._parser.rollback(len(self._tried) - shared)
+        self._feed(self._parser, tokens[shared:])
+        self._tried = tokens
+        return self._parser
+
+    @staticmethod
+    def _feed(parser: LLMatcher, tokens: Sequence[int]) -> None:
+        if tokens:
+            parser.consume_tokens(list(tokens))

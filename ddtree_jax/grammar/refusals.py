@@ -1,0 +1,92 @@
+"""The limits on a grammar, and llguidance's complaints as one line each."""
+
+import json
+import re
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits
+
+from ddtree_jax.errors import InputError
+
+MAX_BYTES = 256 * 1024
+MAX_NESTING = 64
+MAX_FORCED_BYTES = 16 * 1024
+PARSER_LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
+
+_SHOWN = 200
+_REGEX_ERROR = re.compile(r"regex parse error:\n {4}(.*)\n {4}( *)\^+\nerror: (.*)")
+_POSITION = re.compile(r"(?:at )?(\d+)\((\d+)\): ")
+
+
+def check_text(text: Any, what: str) -> None:
+    if not isinstance(text, str):
+        raise InputError(f"{what} cannot be of type {type(text).__name__}; use text")
+    try:
+        size = len(text.encode())
+    except UnicodeEncodeError as error:
+        raise InputError(f"{what} is not valid Unicode; give it in UTF-8") from error
+    if size > MAX_BYTES:
+        raise InputError(f"{what} has {size:,} bytes; use at most {MAX_BYTES:,}")
+
+
+def parse_json(text: str, what: str) -> Any:
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise _too_deep(what) from None
+    except ValueError as error:
+        raise InputError(f"{what} is not valid JSON ({error}); mend it") from error
+
+
+def json_text(value: Any, what: str) -> str:
+    """A value as JSON, if it is within the limits."""
+    # A level at a time, since the value may hold itself, or one part very many times.
+    level, count = [value], 0
+    for _ in range(MAX_NESTING + 1):
+        containers = [item for item in level if isinstance(item, dict | list | tuple)]
+        count += sum(map(len, containers))
+        if count > MAX_BYTES:
+            raise InputError(f"{what} is too large; use at most {MAX_BYTES:,} bytes")
+        level = [
+            x for item in containers for x in (item.values() if isinstance(item, dict) else item)
+        ]
+    if level:
+        raise _too_deep(what)
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{what} is not JSON ({error}); mend it") from error
+    check_text(text, what)
+    return text
+
+
+def _too_deep(what: str) -> InputError:
+    return InputError(f"{what} is nested too deeply; use at most {MAX_NESTING} levels")
+
+
+def definition(lark: str) -> str:
+    """What llguidance takes. It would read bare text that starts with a brace as JSON."""
+    return json.dumps({"grammars": [{"lark_grammar": lark}]})
+
+
+def complaint(lark: str, positions: bool = False) -> str | None:
+    """What llguidance holds against a grammar. A warning counts: something would be ignored."""
+    _, messages = LLMatcher.validate_grammar_with_warnings(definition(lark), limits=PARSER_LIMITS)
+    return one_line(messages[0], positions) if messages else None
+
+
+def one_line(message: str, positions: bool = False) -> str:
+    """With `positions`, keeps the line and column, which help only if the user wrote the Lark."""
+    where = ""
+    if position := _POSITION.match(message):
+        message = message[position.end() :]
+        where = f"at line {position[1]}, column {position[2]}: " * positions
+    if regex := _REGEX_ERROR.search(message):
+        return f"{where}{regex[3]}, at position {len(regex[2])} of /{_short(regex[1])}/"
+    cause = message.split("\n")[0].removeprefix("failed to compile JSON schema: ")
+    cause = re.sub(r'^invalid regex ".*" \(in regex\): ', "", cause)
+    return where + _short(re.split(r"; following special|\. Enable 'coerce", cause)[0])
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= _SHOWN else f"{text[:_SHOWN]}..."

@@ -1,0 +1,77 @@
+"""The round's `build` step under a grammar: a lazy best-first search on the host.
+
+A node's mask is computed only once the node is in the tree, and verification needs it then anyway.
+"""
+
+import heapq
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ddtree_jax.grammar.guesses import Guesser
+from ddtree_jax.grammar.guide import Guide, Path, paths_of
+from ddtree_jax.grammar.vocabulary import contains
+from ddtree_jax.tree import Draft, Tree
+
+# A tree's greatest depth sizes the buffers of a round, and the sampling noise that it draws.
+MAX_DEPTH = 32
+
+
+def search(
+    guide: Guide, guesser: Guesser, draft: Draft, blind: Tree, width: int | None = None
+) -> Tree:
+    """The most probable legal paths, in a tree of the size and `max_depth` of `blind`, the shape's.
+
+    Where the text is open and all the shape's children of a node are legal, they are the node's
+    children. So a grammar that allows everything gives the shape's tree. Elsewhere `guesser` scores
+    the legal tokens.
+
+    Args:
+        draft, blind: Of one row, on the host. The draft's logits are log-probabilities.
+        width: A limit on the children of a node.
+    """
+    budget, max_depth = len(blind.token) - 1, blind.max_depth
+    proposals = _proposals(blind)
+
+    def children(path: Path, room: int) -> Iterator[tuple[float, int, int]]:
+        """The log-probability, a rank among equals, and the token of each."""
+        options, own = guide.after(path), proposals.get(path, {})
+        if options.is_open and path in proposals and all(contains(options.mask, t) for t in own):
+            return ((step, index, token) for token, (step, index) in own.items())
+        proposed = {token: math.exp(step) for token, (step, _) in own.items()}
+        guess = guesser(draft, path, options, proposed, budget)
+        best = heapq.nlargest(min(room, width or room), guess, key=guess.__getitem__)
+        return ((min(math.log(guess[t]), 0), budget + t, t) for t in best if guess[t] > 0)
+
+    nodes: list[tuple[int, int, int, float]] = []
+    heap: list[tuple[float, int, int, int, Path]] = [(0.0, 0, 0, -1, ())]
+    while heap and len(nodes) <= budget:
+        cost, depth, _, parent, path = heapq.heappop(heap)
+        nodes.append((path[-1] if path else int(draft.root), parent, depth, -cost))
+        if depth < max_depth and (room := budget + 1 - len(nodes)):
+            for step, rank, token in children(path, room):
+                heapq.heappush(heap, (cost - step, depth + 1, rank, len(nodes) - 1, (*path, token)))
+
+    padding = [(int(draft.root), 0, 1, -math.inf)] * (budget + 1 - len(nodes))
+    kinds = (np.int32, np.int32, np.int32, np.float32)
+    columns: list[Any] = list(map(np.array, zip(*nodes, *padding, strict=True), kinds))
+    return Tree(*columns, columns[-1] > -math.inf, max_depth)  # type: ignore[call-arg]
+
+
+def depth_limit(blind: Tree) -> int:
+    """Forced text may take a path past the drafter's block."""
+    return max(blind.max_depth, min(blind.token.shape[-1] - 1, MAX_DEPTH))
+
+
+def _proposals(tree: Tree) -> dict[Path, dict[int, tuple[float, int]]]:
+    """For each path in a tree, its children's log-probabilities after it, and their indices."""
+    tokens, parents, scores = tree.token.tolist(), tree.parent.tolist(), tree.log_prob.tolist()
+    paths = paths_of(tokens, parents)
+    proposals: dict[Path, dict[int, tuple[float, int]]] = {(): {}}
+    for node in np.flatnonzero(tree.valid)[1:].tolist():
+        step = scores[node] - scores[parents[node]]
+        proposals[paths[node][:-1]].setdefault(tokens[node], (step if step < 0 else 0.0, node))
+        proposals.setdefault(paths[node], {})
+    return proposals

@@ -1,0 +1,128 @@
+"""A target's tokens as bytes, and sets of them as masks."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Int, UInt32
+from llguidance import LLTokenizer, TokenizerWrapper
+
+from ddtree_jax.errors import InputError
+from ddtree_jax.models.tokenizer import Tokenizer
+
+Mask = UInt32[np.ndarray, " words"]
+"""A set of tokens: token `t` is bit `t % 32` of word `t // 32`."""
+
+_END = "<|end of the grammar|>"
+
+
+def contains(mask: Mask, token: int) -> bool:
+    return bool(mask[token >> 5] >> (token & 31) & 1)
+
+
+def unpack(mask: Mask) -> Bool[np.ndarray, " tokens"]:
+    return np.unpackbits(mask.view(np.uint8), bitorder="little").view(bool)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Vocabulary:
+    """Compared by identity; `vocabulary_of` makes one for each tokenizer.
+
+    Attributes:
+        native: llguidance's tokenizer. Its end-of-text token is none of the target's, so that
+            stop ids can belong to the request.
+        size: How many logits the target has.
+        pieces: The bytes of each token that has both a logit and a text.
+        template: The chat template's source; empty if there is none.
+    """
+
+    native: LLTokenizer
+    size: int
+    pieces: dict[int, bytes]
+    template: str
+
+    @functools.cached_property
+    def everything(self) -> Mask:
+        """Without the rows that only pad the embedding."""
+        return self.mask_of(self.pieces)
+
+    @functools.cached_property
+    def ordinary(self) -> Mask:
+        """Tokens that are whole characters of text."""
+        return self.mask_of(
+            token
+            for token, piece in self.pieces.items()
+            if piece and piece.decode(errors="ignore").encode() == piece
+            if not self.native.is_special_token(token)
+        )
+
+    @functools.cached_property
+    def quotes(self) -> Int[np.ndarray, " tokens"]:
+        """Tokens that start with a double quote."""
+        return np.array([t for t, piece in self.pieces.items() if piece.startswith(b'"')], int)
+
+    def mask_of(self, tokens: Iterable[int]) -> Mask:
+        chosen = np.zeros(self.size + -self.size % 32, bool)
+        chosen[list(tokens)] = True
+        return np.packbits(chosen, bitorder="little").view(np.uint32)
+
+    def spell(self, text: bytes) -> list[int]:
+        """The tokenizer's own tokens for a text; none if they do not make exactly that text."""
+        tokens = self.native.tokenize_bytes(text, parse_special=True)
+        return tokens if b"".join(self.pieces.get(t, b"") for t in tokens) == text else []
+
+
+@functools.lru_cache(maxsize=4)
+def vocabulary_of(tokenizer: Tokenizer, size: int) -> Vocabulary:
+    backend = tokenizer.backend
+    if not hasattr(backend, "backend_tokenizer"):
+        raise InputError("a constraint needs a tokenizer.json, and the target has none; add one")
+    ids = sorted(set(backend.get_vocab().values()))
+    extended = copy.copy(backend.backend_tokenizer)
+    extended.no_padding()
+    extended.no_truncation()
+    extended.add_special_tokens([_END])
+    end = extended.token_to_id(_END)
+    width = max(size, ids[-1] + 1, end + 1)
+    try:
+        native = LLTokenizer(extended.to_str(), n_vocab=width, eos_token=end)
+    except ValueError as error:
+        if "decoder" not in str(error):
+            raise InputError(f"llguidance cannot read the target's tokenizer: {error}") from error
+        native = LLTokenizer(TokenizerWrapper(_WholeCharacters(extended, width)))
+    return Vocabulary(
+        native,
+        size,
+        pieces={token: native.decode_bytes([token]) for token in ids if token < size},
+        template=template_of(tokenizer),
+    )
+
+
+def template_of(tokenizer: Tokenizer) -> str:
+    template = tokenizer.backend.chat_template or ""
+    return "".join(template.values()) if isinstance(template, dict) else str(template)
+
+
+class _WholeCharacters:
+    """Describes a tokenizer that has no tokens for single bytes, which llguidance cannot read."""
+
+    bos_token_id = None
+
+    def __init__(self, backend: Any, width: int) -> None:
+        self._backend = backend
+        self.eos_token_id = backend.token_to_id(_END)
+        added = backend.get_added_tokens_decoder()
+        unused = set(range(width)) - set(backend.get_vocab().values())
+        self.special_token_ids = sorted(unused | {t for t in added if added[t].special})
+        self.tokens = [b"<[%d]>" % t if t in unused else self._piece(t) for t in range(width)]
+
+    def _piece(self, token: int) -> bytes:
+        # A decoder may drop the space that starts a text, so take what a second copy adds.
+        once, twice = (self._backend.decode([token] * n, skip_special_tokens=False) for n in (1, 2))
+        return str(twice[len(once) :]).encode()
+
+    def __call__(self, text: str) -> list[int]:
+        return list(self._backend.encode(text, add_special_tokens=False).ids)
