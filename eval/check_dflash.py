@@ -34,7 +34,7 @@ def main(
     for number, reply in enumerate(replies, 1):
         # The package drafts a shorter block near its limit, so it gets a block of slack.
         request = {"input_ids": reply.prompt_ids, "limit": max_new_tokens + block}
-        other = peer.decode(target=target, drafter=drafter, dtype="float32", **request)
+        other = peer.ask(target=target, drafter=drafter, dtype="float32", **request)
         whole = reply.rounds[:-1]  # our last round may be trimmed
         same = (
             other["token_ids"][: len(reply.token_ids)] == reply.token_ids

@@ -11,13 +11,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from gpu_shapes import DTYPE, emit
+from model_sizes import QWEN3_8B, drafter_for
 
 from ddtree_jax.decode.loop import run
 from ddtree_jax.decode.request import Request
 from ddtree_jax.decode.round import build, commit, draft, verify
 from ddtree_jax.decode.state import State, Status, new_state
 from ddtree_jax.models.drafter import Drafter
-from ddtree_jax.models.drafter_config import parse_drafter_config
 from ddtree_jax.models.families import declare_target
 from ddtree_jax.models.mesh import make_mesh
 from ddtree_jax.models.target import Target
@@ -26,17 +26,6 @@ from ddtree_jax.pallas import measure, resolve_implementation
 from ddtree_jax.pallas.cards import KERNELS, current_card
 from ddtree_jax.tree import BestFirst, accepted_path
 
-QWEN3_8B: dict[str, Any] = {
-    "model_type": "qwen3",
-    "vocab_size": 151_936,
-    "hidden_size": 4096,
-    "intermediate_size": 12_288,
-    "num_hidden_layers": 36,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "max_position_embeddings": 40_960,
-}
 TINY = QWEN3_8B | {
     "vocab_size": 32,
     "hidden_size": 16,
@@ -61,18 +50,10 @@ def random_models(config: dict[str, Any], attention: str) -> tuple[Target, Draft
             return jnp.full(tensor.shape, jnp.asarray(tensor.fill), DTYPE)
         return _normal(len(tensor.name), tensor.shape[-1] ** -0.5, tensor.shape, DTYPE)
 
-    depth = config["num_hidden_layers"]
-    dflash = {"mask_token_id": 0, "target_layer_ids": list(range(depth))[::8]}
-    drafter = config | {
-        "architectures": ["DFlashDraftModel"],
-        "num_hidden_layers": min(depth, 5),
-        "num_target_layers": depth,
-        "block_size": 16,
-        "dflash_config": dflash,
-    }
+    heads = {key: config[key] for key in ("num_attention_heads", "num_key_value_heads", "head_dim")}
     scope = Scope(make_mesh())
     target = declare_target(config, scope).replace(attention=attention)
-    return jax.tree.map(fill, (target, Drafter.declare(parse_drafter_config(drafter), scope)))
+    return jax.tree.map(fill, (target, Drafter.declare(drafter_for(config, **heads), scope)))
 
 
 def midway(target: Target, drafter: Drafter, context: int) -> State:

@@ -28,7 +28,7 @@ def ours(engine: dd.Engine, prompt: list[int], limit: int) -> Timed:
 
 
 def theirs(peer: TorchPeer, target: str, dtype: str, prompt: list[int], limit: int) -> Timed:
-    reply = peer.decode(target=target, dtype=dtype, input_ids=prompt, limit=limit)
+    reply = peer.ask(target=target, dtype=dtype, input_ids=prompt, limit=limit)
     return reply["token_ids"], reply["seconds"]
 
 

@@ -8,18 +8,22 @@ import json
 import subprocess
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 
 class TorchPeer:
     """The caller's end. The peer sleeps between requests, so it takes no time from the others."""
 
-    def __init__(self, python: str) -> None:
+    def __init__(self, python: str, script: str = "torch_peer.py") -> None:
         self._process = subprocess.Popen(
-            [python, __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            [python, Path(__file__).with_name(script)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
         )
 
-    def decode(self, **request: Any) -> dict[str, Any]:
+    def ask(self, **request: Any) -> dict[str, Any]:
         assert self._process.stdin
         assert self._process.stdout
         print(json.dumps(request), file=self._process.stdin, flush=True)

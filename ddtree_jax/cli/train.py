@@ -1,12 +1,17 @@
 """`ddtree train`."""
 
+import contextlib
 import dataclasses
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from tyro.conf import arg
 
-from ddtree_jax.cli.console import Count, Model, parse_mesh, start_jax, write
+from ddtree_jax.cli.console import Count, Model, parse_mesh, say, start_jax, write
+from ddtree_jax.errors import InputError
+
+if TYPE_CHECKING:
+    from ddtree_jax.training import Recipe
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,14 +22,16 @@ class Train:
         output: The run's folder. The same command again goes on from its last checkpoint.
         recipe: A TOML file of settings, which the other flags override.
         target: The model to draft for; SmolLM2-135M-Instruct if left out.
-        prompts: Files of prompts or conversations.
+        prompts: Files of prompts or conversations, or hub:NAME[:CONFIG][@SPLIT].
         field: The key or column of those files that holds the prompt.
         steps: How many updates to make.
         seed: Fixes the first weights and the batches.
         mesh: How many devices split the rows, and how many split the target.
+        track: Also sends the metrics to TensorBoard or to Weights & Biases.
+        dry_run: Only compiles the step, from shapes, and prints its memory on each device.
     """
 
-    output: Annotated[Path, arg(metavar="FOLDER")]
+    output: Annotated[Path | None, arg(metavar="FOLDER")] = None
     recipe: Annotated[Path | None, arg(metavar="FILE")] = None
     target: Model = None
     prompts: Annotated[tuple[str, ...], arg(metavar="FILE ...")] = ()
@@ -32,13 +39,52 @@ class Train:
     steps: Count = None
     seed: Count = None
     mesh: Annotated[str, arg(metavar="DATA,MODEL")] = "1,1"
+    track: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    dry_run: bool = False
 
     def run(self) -> int:
         mesh = parse_mesh(self.mesh)
+        if self.output is None and not self.dry_run:
+            raise InputError("the run needs a folder; give --output FOLDER")
         start_jax()
+        if self.dry_run:
+            _simulate_devices(mesh[0] * mesh[1])
         from ddtree_jax.training import read_recipe, train
 
         flags = {name: getattr(self, name) for name in ("target", "field", "steps", "seed")}
         recipe = read_recipe(self.recipe, prompts=self.prompts or None, **flags)
-        write(f"{train(recipe, self.output, mesh=mesh)}\n")
+        if self.dry_run or self.output is None:
+            _print_memory(recipe, mesh)
+        else:
+            write(f"{train(recipe, self.output, mesh=mesh, trackers=self.track)}\n")
         return 0
+
+
+def _simulate_devices(count: int) -> None:
+    """Matters only where JAX finds no accelerator, and only before it has started."""
+    import jax
+
+    with contextlib.suppress(RuntimeError):
+        jax.config.update("jax_num_cpu_devices", min(max(count, 1), 1024))
+
+
+def _print_memory(recipe: "Recipe", mesh: tuple[int, int]) -> None:
+    from ddtree_jax.training.sizing import step_memory
+
+    memory = step_memory(recipe, mesh)
+    parts = {
+        "target": memory.target,
+        "drafter and optimiser": memory.state,
+        "batch": memory.batch,
+        "temporary": memory.temporary,
+        "on each device": memory.total,
+    }
+    for name, size in parts.items():
+        write(f"{name:<22}{size / 2**30:8.2f} GiB\n")
+    if memory.available is None:
+        say("Compiled for the CPU; a GPU's temporary memory will differ.")
+    elif memory.total > memory.available:
+        raise InputError(
+            f"that exceeds a device's {memory.available / 2**30:.1f} GiB; lower batch.rows or "
+            "batch.anchors, set optimiser.rematerialise, or use a larger mesh"
+        )

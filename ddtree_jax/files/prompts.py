@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ddtree_jax.errors import InputError
+from ddtree_jax.files.hub import HUB, hub_records
 
 Prompt = str | list[int] | list[dict[str, str]]
 
@@ -36,23 +37,26 @@ def read_prompts(path: str | Path, field: str | None = None) -> list[Row]:
     """Reads JSON Lines, a JSON array, CSV, TSV or a prompt on each line, gzipped or not.
 
     Args:
-        path: A file, or `-` for standard input.
+        path: A file, or `-` for standard input, or `hub:NAME[:CONFIG][@SPLIT]` for a data set.
         field: The key or column that holds the prompt, if not one of `FIELDS`.
     """
     name = "standard input" if str(path) == "-" else str(path)
-    text = _decode(_read_bytes(path), name)
-    suffix = Path(name.lower().removesuffix(".gz")).suffix
     fields = (field.lower(),) if field else FIELDS
-    if suffix in (".csv", ".tsv"):
-        records = _table(text, name, fields)
-    elif suffix in (".json", ".jsonl", ".ndjson") or (suffix != ".txt" and _is_json(text)):
-        records = _json(text, name)
-    else:
-        records = ((line.strip(), where) for line, where in _lines(text, name))
+    records = hub_records(name) if name.startswith(HUB) else _file(path, name, fields)
     rows = [Row(_prompt(r, where, fields), where, _constraint(r)) for r, where in records]
     if not rows:
         raise InputError(f"{name} holds no prompts; add at least one")
     return rows
+
+
+def _file(path: str | Path, name: str, fields: tuple[str, ...]) -> Iterator[tuple[Any, str]]:
+    text = _decode(_read_bytes(path), name)
+    suffix = Path(name.lower().removesuffix(".gz")).suffix
+    if suffix in (".csv", ".tsv"):
+        return _table(text, name, fields)
+    if suffix in (".json", ".jsonl", ".ndjson") or (suffix != ".txt" and _is_json(text)):
+        return _json(text, name)
+    return ((line.strip(), where) for line, where in _lines(text, name))
 
 
 def _read_bytes(path: str | Path) -> bytes:

@@ -45,6 +45,13 @@ class Linear(struct.PyTreeNode):
         taken: Linear = jax.tree.map(lambda x: x[outputs] if x.ndim else x, self)
         return taken
 
+    def span(self, first: Int[Array, ""] | int, size: int) -> "Linear":
+        """As `take`, for outputs that lie side by side."""
+        spanned: Linear = jax.tree.map(
+            lambda x: lax.dynamic_slice_in_dim(x, first, size) if x.ndim else x, self
+        )
+        return spanned
+
     def __call__(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens outputs"]:
         return self.in_float32(x).astype(x.dtype)
 

@@ -1,5 +1,6 @@
 """The device mesh: `data` splits rows; `model` splits heads, MLP columns and the vocabulary."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -71,6 +72,12 @@ def constrain(x: Array, mesh: Mesh, *axes: str | None) -> Array:
     if mesh.size == 1:
         return x
     return jax.lax.with_sharding_constraint(x, sharding(mesh, x.shape, *axes))
+
+
+def bytes_on_each_device(arrays: Any) -> int:
+    """Of arrays, or of shapes that have a placement."""
+    leaves = jax.tree.leaves(arrays)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
 
 def on_cpu(mesh: Mesh) -> bool:

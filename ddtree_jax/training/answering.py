@@ -1,6 +1,7 @@
 """From prompt files to a corpus: the target answers, or a conversation brings its own answers."""
 
 import collections
+import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,11 +11,11 @@ import numpy as np
 
 from ddtree_jax.decode.engine import Engine
 from ddtree_jax.decode.generation import in_order, updates
-from ddtree_jax.decode.reply import Reply
 from ddtree_jax.decode.request import Request, prepare
 from ddtree_jax.errors import InputError
 from ddtree_jax.files.prompts import Row
 from ddtree_jax.files.storage import claim_folder
+from ddtree_jax.models.mesh import on_cpu
 from ddtree_jax.models.target import Target
 from ddtree_jax.progress import log, progress
 from ddtree_jax.training.corpus import (
@@ -29,8 +30,10 @@ from ddtree_jax.training.corpus import (
 )
 from ddtree_jax.training.features import FeatureCache
 from ddtree_jax.training.recipe import CorpusRecipe
+from ddtree_jax.training.whole_batches import answer_in_whole_batches
 
 Source = Request | Document
+Answered = tuple[Document, np.ndarray | None]  # with its features, if they came for free
 
 
 def read_sources(
@@ -125,15 +128,17 @@ def build_corpus(
     requests = [s for group in missing.values() for s in group if isinstance(s, Request)]
     if cache and requests:
         cache.announce(target, sum(len(r.prompt) + (r.max_new_tokens or 0) for r in requests))
-    replies = _answers(target, requests, batch_size, cache.layers if cache else ())
-    for name, group in missing.items():
-        answered = [next(replies) if isinstance(s, Request) else s for s in group]
-        features = [a.features for a in answered if isinstance(a, Reply) and a.features is not None]
-        # Features first: a shard that exists is never answered again.
-        if cache and len(features) == len(group):
-            cache.write(name, features)
-        write_shard(folder, name, [_document(a) if isinstance(a, Reply) else a for a in answered])
-    next(replies, None)  # closes the progress bar
+    answers = _answers(target, requests, batch_size, cache.layers if cache else ())
+    with progress("Answering", len(missing)) if requests else contextlib.nullcontext() as show:
+        for done, (name, group) in enumerate(missing.items(), 1):
+            answered = [next(answers) if isinstance(s, Request) else (s, None) for s in group]
+            features = [features for _, features in answered if features is not None]
+            # Features first: a shard that exists is never answered again.
+            if cache and len(features) == len(group):
+                cache.write(name, features)
+            write_shard(folder, name, [document for document, _ in answered])
+            if show:
+                show(done, f"shards of {SHARD_DOCUMENTS} prompts")
     corpus = Corpus.open(folder, names, target.config.vocab_size)
     if cache:
         cache.fill(target, corpus)
@@ -142,25 +147,13 @@ def build_corpus(
 
 def _answers(
     target: Target, requests: Sequence[Request], batch_size: int, layers: tuple[int, ...]
-) -> Iterator[Reply]:
-    if not requests:
+) -> Iterator[Answered]:
+    if not on_cpu(target.mesh):
+        yield from ((d, None) for d in answer_in_whole_batches(target, requests, batch_size))
         return
     engine = Engine(target, batch_size=batch_size, keep_features=layers)
-    with progress("Answering", len(requests)) as show:
-
-        def watched() -> Iterator[Any]:
-            done = tokens = 0
-            for update in updates(engine, requests):
-                done, tokens = done + (update.reply is not None), tokens + len(update.token_ids)
-                show(done, f"{tokens:,} tokens")
-                yield update
-
-        for reply in in_order(watched()):
-            if reply.error:
-                raise InputError(reply.error)
-            yield reply
-
-
-def _document(reply: Reply) -> Document:
-    tokens = np.array(reply.prompt_ids + reply.token_ids, np.int32)
-    return Document(tokens, np.arange(len(tokens)) >= len(reply.prompt_ids))
+    for reply in in_order(updates(engine, requests)):
+        if reply.error:
+            raise InputError(reply.error)
+        tokens = np.array(reply.prompt_ids + reply.token_ids, np.int32)
+        yield Document(tokens, np.arange(len(tokens)) >= len(reply.prompt_ids)), reply.features

@@ -9,13 +9,17 @@ from typing import Any
 import jax
 
 from ddtree_jax.errors import InputError
-from ddtree_jax.files.storage import read_json, replacing_folder, write_atomically
+from ddtree_jax.files.storage import replacing_folder, write_atomically
 from ddtree_jax.models.drafter import Drafter
-from ddtree_jax.models.drafter_config import parse_drafter_config
 from ddtree_jax.models.loading import save_drafter
 from ddtree_jax.models.mesh import make_mesh
 from ddtree_jax.training.recipe import Recipe, flatten
-from ddtree_jax.training.run_folder import Checkpoints, read_metrics, stored_recipe
+from ddtree_jax.training.run_folder import (
+    Checkpoints,
+    read_drafter_config,
+    read_metrics,
+    stored_recipe,
+)
 from ddtree_jax.training.setup import abstract_state, make_optimiser
 
 _CARD = """\
@@ -87,9 +91,11 @@ def export(run: Path, output: Path, step: int | None = None) -> int:
         if step not in checkpoints.steps:
             kept = " or ".join(map(str, checkpoints.steps))
             raise InputError(f"{run} has no checkpoint of step {step}; use {kept}")
-        config, mesh = parse_drafter_config(read_json(run / "drafter-config.json")), make_mesh()
+        config, mesh = read_drafter_config(run), make_mesh()
         optimiser = make_optimiser(recipe.optimiser, recipe.steps)
         state = checkpoints.load(step, abstract_state(config, optimiser, mesh))
     records = {record["step"]: record for record in read_metrics(run)}
-    write_drafter(output, state.drafter, recipe, records.get(step, {"step": step}))
+    write_drafter(
+        output, state.drafter.replace(config=config), recipe, records.get(step, {"step": step})
+    )
     return step

@@ -2,12 +2,11 @@
 
 import contextlib
 import dataclasses
-import json
 import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,6 @@ from jax.experimental import multihost_utils
 
 from ddtree_jax.errors import InputError
 from ddtree_jax.files.prompts import read_prompts
-from ddtree_jax.files.storage import write_json
 from ddtree_jax.models.drafter import Drafter
 from ddtree_jax.models.loading import load_target
 from ddtree_jax.models.mesh import sharding
@@ -32,6 +30,7 @@ from ddtree_jax.training.export import write_drafter
 from ddtree_jax.training.losses import Loss
 from ddtree_jax.training.recipe import Recipe
 from ddtree_jax.training.step import Metrics, TrainState
+from ddtree_jax.training.trackers import Track, require_trackers, tracking
 from ddtree_jax.tree import BestFirst, Chain
 
 MAX_SKIPPED_STEPS = 8
@@ -45,6 +44,7 @@ def train(
     *,
     mesh: tuple[int, int] = (1, 1),
     loss: Loss | None = None,
+    trackers: Sequence[str] = (),
 ) -> Path:
     """Trains a drafter, or goes on from the last checkpoint in `output`.
 
@@ -53,6 +53,7 @@ def train(
         output: The run's folder.
         mesh: How many devices split the rows, and how many split the target.
         loss: Replaces the recipe's.
+        trackers: Which of `tensorboard` and `wandb` also get the metrics.
 
     Returns:
         The folder of the drafter that did best on the held-out answers.
@@ -60,10 +61,8 @@ def train(
     run = Path(output)
     if not recipe.prompts:
         raise InputError("there is nothing to train on; give --prompts FILE")
-    if recipe.batch.rows % max(mesh[0], 1):
-        raise InputError(
-            f"a data axis of {mesh[0]} does not divide batch.rows = {recipe.batch.rows}; change one"
-        )
+    setup.check_rows(recipe, mesh)
+    packages = require_trackers(trackers)
     rows = [row for path in recipe.prompts for row in read_prompts(path, recipe.field)]
     log.debug("Loading %s", recipe.target)
     target = load_target(recipe.target, mesh=mesh)
@@ -77,8 +76,8 @@ def train(
     with run_folder.locked(run):
         inputs = identity(target) | {"prompts": digest([row.prompt for row in rows])}
         run_folder.claim_run(run, recipe, inputs)
-        write_json(run / "drafter-config.json", json.loads(config.text))
         data = prepare_data(target, config, recipe, sources, run)
+        run_folder.write_drafter_config(run, setup.with_shortlist(config, data.counts))
         with contextlib.closing(run_folder.Checkpoints(run)) as checkpoints:
             if done := max(checkpoints.steps, default=0):
                 log.info("Going on from step %d of %d", done, recipe.steps)
@@ -87,7 +86,8 @@ def train(
                 first = data.place(data.batches[0])
                 state = setup.first_state(target, config, recipe, optimiser, first, data.counts)
             step = setup.compiled_step(target, abstract, optimiser, objective)
-            _take_steps(target, state, step, data, recipe, run, checkpoints, done)
+            with tracking(packages, run, recipe, done) as track:
+                _take_steps(target, state, step, data, recipe, run, checkpoints, done, track)
     return run / "drafter"
 
 
@@ -100,6 +100,7 @@ def _take_steps(
     run: Path,
     checkpoints: run_folder.Checkpoints,
     done: int,
+    track: Track,
 ) -> None:
     history = run_folder.rewind_metrics(run, done)
     best = max((record.get("tau_tree", 0.0) for record in history), default=0.0)
@@ -116,21 +117,18 @@ def _take_steps(
                 record["skipped_documents"] = _report_skip(data, step, skipped)
 
             last = step == recipe.steps
-            if last or step % recipe.evaluate_every == 0:
+            if evaluating := last or step % recipe.evaluate_every == 0:
                 record |= _evaluate(target, state, data, recipe)
                 if "tau_tree" in record:
                     tau = f", tau {record['tau_chain']:.2f} chain, {record['tau_tree']:.2f} tree"
                     log.info("Step %d%s", step, tau)
                 if record.get("tau_tree", 0.0) >= best:
                     best = record.get("tau_tree", 0.0)
-                    _keep(
-                        target,
-                        setup.with_shortlist(state.drafter, data.counts),
-                        recipe,
-                        run,
-                        record,
-                    )
+                    _keep(target, state.drafter, recipe, run, record)
             run_folder.append_metrics(run, record)
+            track(record)
+            if evaluating:
+                run_folder.plot_metrics(run)
             # The checkpoint comes last: whatever it makes a resumed run skip is already on disk.
             stopping = interrupted()
             if last or stopping or step % recipe.save_every == 0:
@@ -178,6 +176,7 @@ def _keep(
 ) -> None:
     drafter = jax.device_put(drafter, sharding(target.mesh, ()))
     if jax.process_index() == 0:
+        drafter = drafter.replace(config=run_folder.read_drafter_config(run))
         write_drafter(run / "drafter", drafter, recipe, record)
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -72,14 +72,92 @@ class DPace:
 
 
 class Head(NamedTuple):
-    """A model's final states in each slot, and how they become logits."""
+    """A model's final states in each slot, and how they become logits. The weights are frozen."""
 
     hidden: Float[Array, "rows blocks slots hidden"]
     weights: Linear
     finish: Callable[[Array], Array]
 
-    def logits(self, ids: Int[Array, " block"]) -> Float[Array, "rows blocks slots block"]:
-        return self.finish(self.weights.take(ids).in_float32(self.hidden))
+    def logits(self, weights: Linear) -> Float[Array, "rows blocks slots block"]:
+        return self.finish(weights.in_float32(self.hidden))
+
+    def logits_of(self, ids: Int[Array, "rows blocks slots k"]) -> Array:
+        """Of a few tokens in each slot."""
+        rows = self.weights.take(ids.ravel()).matrix(self.hidden.dtype).reshape(*ids.shape, -1)
+        return self.finish((rows * self.hidden[..., None, :].astype(jnp.float32)).sum(-1))
+
+
+class _Sums(NamedTuple):
+    """Over some of the vocabulary. `expected_logit` is the drafter's, under the target's softmax."""
+
+    log_total: PerSlot
+    expected_logit: PerSlot
+    target_log_total: PerSlot
+    best: Float[Array, "rows blocks slots candidates"]
+    best_ids: Int[Array, "rows blocks slots candidates"]
+
+
+def _sums(drafter: Head, target: Head, first: Array | int, offsets: Array, candidates: int) -> _Sums:
+    """Over the tokens from `first` on, whose logits count with `offsets` added."""
+
+    def logits_in(head: Head) -> Array:
+        return head.logits(head.weights.span(first, len(offsets)))
+
+    logits, taught = logits_in(drafter), logits_in(target) + offsets
+    ranked = lax.stop_gradient(jnp.where(jnp.isfinite(offsets), logits, -jnp.inf))
+    best, chosen = top_k(ranked, candidates)
+    target_log_total = jax.nn.logsumexp(taught, axis=-1, keepdims=True)
+    return _Sums(
+        jax.nn.logsumexp(logits + offsets, axis=-1),
+        (jnp.exp(taught - target_log_total) * logits).sum(-1),
+        target_log_total[..., 0],
+        best,
+        first + chosen,
+    )
+
+
+def _sums_in_blocks(
+    drafter: Head, target: Head, offsets: Array, candidates: int, block: int
+) -> _Sums:
+    """A slot's sums depend on its own state alone, so their gradients are summed along with them.
+
+    That takes one product fewer than making each block's logits again in the backward pass.
+    """
+    vocab, hidden = len(offsets), lax.stop_gradient(drafter.hidden)
+
+    def one_block(index: Array | int) -> tuple[_Sums, tuple[Array, Array]]:
+        # The last block is moved back to fit; the rows that it repeats are left out.
+        first = jnp.minimum(index * block, vocab - block)
+        fresh = first + jnp.arange(block) >= index * block
+        own = jnp.where(fresh, lax.dynamic_slice_in_dim(offsets, first, block), -jnp.inf)
+
+        def sums_at(hidden: Array) -> _Sums:
+            return _sums(drafter._replace(hidden=hidden), target, first, own, candidates)
+
+        slopes = [jax.grad(lambda x, i=i: sums_at(x)[i].sum())(hidden) for i in (0, 1)]
+        return sums_at(hidden), (slopes[0].astype(jnp.float32), slopes[1].astype(jnp.float32))
+
+    def add_block(index: Array, so_far: Any) -> Any:
+        (old, old_slopes), (new, new_slopes) = so_far, one_block(index)
+        share = jax.nn.sigmoid(new.log_total - old.log_total)
+        target_share = jax.nn.sigmoid(new.target_log_total - old.target_log_total)
+        best, chosen = lax.top_k(jnp.concatenate([old.best, new.best], axis=-1), candidates)
+        sums = _Sums(
+            jnp.logaddexp(old.log_total, new.log_total),
+            old.expected_logit + target_share * (new.expected_logit - old.expected_logit),
+            jnp.logaddexp(old.target_log_total, new.target_log_total),
+            best,
+            jnp.take_along_axis(jnp.concatenate([old.best_ids, new.best_ids], -1), chosen, -1),
+        )
+        pairs = zip(old_slopes, new_slopes, (share, target_share), strict=True)
+        return sums, tuple(a + weight[..., None] * (b - a) for a, b, weight in pairs)
+
+    sums, slopes = lax.fori_loop(1, -(-vocab // block), add_block, one_block(0))
+    # Zero, with the gradient that the slopes describe.
+    changes = [((drafter.hidden - hidden) * slope).sum(-1) for slope in slopes]
+    return sums._replace(
+        log_total=sums.log_total + changes[0], expected_logit=sums.expected_logit + changes[1]
+    )
 
 
 def score_slots(
@@ -88,48 +166,26 @@ def score_slots(
     labels: Int[Array, "rows blocks slots"],
     valid: Bool[Array, "rows blocks slots"],
     log_count: Float[Array, " vocab"] | None = None,
-    candidates: int = 0,
+    candidates: int = 1,
     block: int = VOCABULARY_BLOCK,
 ) -> tuple[Scores, Array, Array]:
-    """Takes `block` rows of the heads at a time, and makes their logits again for the gradient.
+    """Takes `block` rows of the heads at a time.
 
     `log_count` says how many tokens each row stands for, if the heads are a sample.
     Also returns the drafter's `candidates` best logits in each slot, and their indices.
     """
     vocab = drafter.weights.outputs
-    block = min(block, vocab)
-
-    def one_block(index: Array | int) -> tuple[Array, ...]:
-        # The last block is moved back to fit; the rows that it repeats are left out.
-        ids = jnp.minimum(index * block, vocab - block) + jnp.arange(block)
-        fresh, logits = ids >= index * block, drafter.logits(ids)
-        stands_for = 0 if log_count is None else log_count[ids]
-        teacher = jnp.where(fresh, target.logits(ids) + stands_for, -jnp.inf)
-        best, chosen = top_k(jnp.where(fresh, logits, -jnp.inf), min(candidates, block))
-        return (
-            jax.nn.logsumexp(logits + stands_for, axis=-1, where=fresh),
-            jnp.where(fresh & (ids == labels[..., None]), logits, 0).sum(-1),
-            lax.stop_gradient(logits).max(-1),
-            jax.nn.logsumexp(teacher, axis=-1),
-            (jax.nn.softmax(teacher) * logits).sum(-1),
-            best,
-            ids[chosen],
-        )
-
-    if block == vocab:
-        parts = tuple(x[None] for x in one_block(0))
+    offsets = jnp.zeros(vocab) if log_count is None else log_count
+    if vocab <= block:
+        sums = _sums(drafter, target, 0, offsets, min(candidates, vocab))
     else:
-        parts = lax.map(jax.checkpoint(one_block), jnp.arange(-(-vocab // block)))
-    log_totals, label_logits, peaks, teacher_log_totals, expected_logits, *shortlists = parts
-    log_total, label_logit = jax.nn.logsumexp(log_totals, axis=0), label_logits.sum(0)
-    expected_logit = (jax.nn.softmax(teacher_log_totals, axis=0) * expected_logits).sum(0)
+        sums = _sums_in_blocks(drafter, target, offsets, min(candidates, block), block)
+    label_logit = drafter.logits_of(jnp.maximum(labels, 0)[..., None])[..., 0]
     scores = Scores(
-        label_log_prob=jnp.where(valid, label_logit - log_total, 0),
-        cross_entropy=jnp.where(valid, log_total - expected_logit, 0),
-        correct=valid & (label_logit >= peaks.max(0)),
+        label_log_prob=jnp.where(valid, label_logit - sums.log_total, 0),
+        cross_entropy=jnp.where(valid, sums.log_total - sums.expected_logit, 0),
+        correct=valid & (sums.best_ids[..., 0] == labels),
         selector_loss=jnp.zeros(valid.shape),
         valid=valid,
     )
-    logits, ids = (jnp.concatenate(list(x), axis=-1) for x in shortlists)
-    best, chosen = lax.top_k(logits, min(candidates, vocab))
-    return scores, best, jnp.take_along_axis(ids, chosen, axis=-1)
+    return scores, sums.best, sums.best_ids

@@ -1,6 +1,7 @@
 """A run on disk: its recipe, checkpoints, metrics and best drafter."""
 
 import contextlib
+import importlib.util
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,8 +11,16 @@ import filelock
 import jax
 from orbax.checkpoint import v1 as orbax
 
+from ddtree_jax import plots
 from ddtree_jax.errors import InputError
-from ddtree_jax.files.storage import claim_folder, read_manifest, write_atomically
+from ddtree_jax.files.storage import (
+    claim_folder,
+    read_json,
+    read_manifest,
+    write_atomically,
+    write_json,
+)
+from ddtree_jax.models.drafter_config import DrafterConfig, exported_config, parse_drafter_config
 from ddtree_jax.training.recipe import Recipe, flatten, unflatten
 from ddtree_jax.training.step import TrainState
 
@@ -43,6 +52,15 @@ def claim_run(folder: Path, recipe: Recipe, inputs: dict[str, str]) -> None:
 def stored_recipe(folder: Path) -> Recipe:
     settings = read_manifest(folder, "run", RUN_VERSION)
     return unflatten({key: value for key, value in settings.items() if " " not in key})
+
+
+def write_drafter_config(folder: Path, config: DrafterConfig) -> None:
+    if jax.process_index() == 0:
+        write_json(folder / "drafter-config.json", exported_config(config))
+
+
+def read_drafter_config(folder: Path) -> DrafterConfig:
+    return parse_drafter_config(read_json(folder / "drafter-config.json"))
 
 
 def _by_path(state: TrainState) -> dict[str, Any]:
@@ -103,3 +121,9 @@ def append_metrics(folder: Path, record: dict[str, Any]) -> None:
     if jax.process_index() == 0:
         with (folder / "metrics.jsonl").open("a") as file:
             file.write(json.dumps(record) + "\n")
+
+
+def plot_metrics(folder: Path) -> None:
+    """Does nothing without the `plots` extra."""
+    if jax.process_index() == 0 and importlib.util.find_spec("matplotlib"):
+        plots.save(plots.training_curves(read_metrics(folder)), folder / "metrics.png")

@@ -24,7 +24,7 @@ from ddtree_jax.models.drafter_config import (
     parse_drafter_config,
 )
 from ddtree_jax.models.loading import load_drafter, read_drafter_config
-from ddtree_jax.models.mesh import on_cpu, sharding, spread
+from ddtree_jax.models.mesh import sharding, spread
 from ddtree_jax.models.target import Target
 from ddtree_jax.training.batches import Batch
 from ddtree_jax.training.losses import Decayed, DPace
@@ -35,6 +35,13 @@ _FEATURE_LAYERS = 5
 _ROPE_BASE = 1e6
 # A shortlist is a twelfth of the vocabulary, and must cover this much of the corpus.
 _SHORTLIST_SHARE, _SHORTLIST_COVERAGE = 12, 0.95
+
+
+def check_rows(recipe: Recipe, mesh: tuple[int, int]) -> None:
+    if recipe.batch.rows % max(mesh[0], 1):
+        raise InputError(
+            f"a data axis of {mesh[0]} does not divide batch.rows = {recipe.batch.rows}; change one"
+        )
 
 
 def drafter_config(target: Target, recipe: DrafterRecipe, thinking: bool = False) -> DrafterConfig:
@@ -108,14 +115,14 @@ def most_frequent(counts: np.ndarray, size: int) -> list[int]:
     return sorted(np.argsort(-counts, kind="stable")[:size].tolist())
 
 
-def with_shortlist(drafter: Drafter, counts: np.ndarray) -> Drafter:
+def with_shortlist(config: DrafterConfig, counts: np.ndarray) -> DrafterConfig:
     """Names the corpus's frequent tokens, if a head over only those is much cheaper."""
     size = len(counts) // _SHORTLIST_SHARE
     covered = np.sort(counts)[::-1][:size].sum() / counts.sum()
-    if drafter.config.reduced or drafter.selector or covered < _SHORTLIST_COVERAGE:
-        return drafter
+    if config.reduced or config.dflash2 or covered < _SHORTLIST_COVERAGE:
+        return config
     shortlist = tuple(most_frequent(counts, min(size, int(np.count_nonzero(counts)))))
-    return drafter.replace(config=dataclasses.replace(drafter.config, shortlist=shortlist))
+    return dataclasses.replace(config, shortlist=shortlist)
 
 
 def make_optimiser(recipe: OptimiserRecipe, steps: int) -> optax.GradientTransformation:
@@ -140,7 +147,7 @@ def make_objective(recipe: Recipe, target: Target) -> Objective:
         if recipe.loss.weights == "d-pace"
         else Decayed(recipe.loss.gamma, distil),
         temperature=recipe.loss.temperature,
-        dtype=recipe.optimiser.dtype or ("float32" if on_cpu(target.mesh) else "bfloat16"),
+        dtype=recipe.optimiser.dtype or target.dtype.name,
         accumulate=recipe.batch.accumulate,
         rematerialise=recipe.optimiser.rematerialise,
     )

@@ -201,7 +201,7 @@ def score_batch(target: Target, drafter: Drafter, batch: Batch, objective: Objec
         labels,
         valid,
         log_count,
-        candidates=drafter.selector.top_k if drafter.selector else 0,
+        candidates=drafter.selector.top_k if drafter.selector else 1,
     )
     if drafter.selector is None:
         return scores

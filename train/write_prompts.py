@@ -1,0 +1,191 @@
+"""Writes the bundled drafter's prompts: public ones, and many more that the target makes up.
+
+train/README.md lists the public files.
+"""
+
+import ast
+import json
+import random
+import re
+import sysconfig
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+
+import tyro
+
+import ddtree_jax as dd
+from ddtree_jax.cli import console
+from ddtree_jax.files import write_atomically
+from ddtree_jax.files.prompts import read_prompts
+from ddtree_jax.models.loading import DEFAULT_TARGET
+from ddtree_jax.models.target import Target
+from ddtree_jax.progress import progress
+from ddtree_jax.training.whole_batches import answer_in_whole_batches
+
+MBPP_TEST_IDS = range(11, 511)
+SHARES = {"mathematics": 5, "code": 4, "chat": 7}  # of every 16 prompts
+LONGEST_PROMPT = 256  # tokens, with the chat template
+MOST_INVENTED = 112  # tokens
+OVERLAP_WORDS = 10
+QUOTES = '"""'
+STEP_BY_STEP = "\nReason step by step, and put the final answer in \\boxed{}."
+
+
+def read(path: Path) -> list[dict]:
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n") if line]
+
+
+def stub(signature: str, description: str) -> str:
+    return f"{signature}\n{textwrap.indent(QUOTES + description + chr(10) + QUOTES, '    ')}\n"
+
+
+def documented_functions() -> Iterator[tuple[str, str]]:
+    """Signatures and docstrings from the top level of Python's own library."""
+    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
+        for node in ast.parse(path.read_bytes()).body:
+            if isinstance(node, ast.FunctionDef) and (text := ast.get_docstring(node)):
+                yield f"def {node.name}({ast.unparse(node.args)}):", text
+
+
+def mbpp_signature(task: dict) -> str:
+    return re.findall(r"^def [^\n]*?\)", task["code"], re.MULTILINE)[-1] + ":"
+
+
+def mbpp_forms(task: dict) -> list[str]:
+    calls = [test.removeprefix("assert ").rpartition("==") for test in task["test_list"][:2]]
+    examples = "".join(f"\n>>> {call.strip()}\n{result.strip()}" for call, _, result in calls)
+    description = re.sub(r"^Write a \w* ?function (to|that|which) ", "", task["text"]).capitalize()
+    return [
+        task["text"],
+        f"{task['text']} Your code should pass these tests:\n" + "\n".join(task["test_list"]),
+        stub(mbpp_signature(task), description + examples),
+    ]
+
+
+def renumbered(question: str, rng: random.Random) -> str:
+    return re.sub(r"\d+", lambda match: str(rng.randint(2, 2 * int(match[0]) + 2)), question)
+
+
+def first_words(text: str, fewest: int, most: int, rng: random.Random) -> str:
+    return " ".join(text.split()[: rng.randint(fewest, most)])
+
+
+def word_runs(text: str) -> set[tuple[str, ...]]:
+    words = re.findall(r"[a-z]+", text.lower())
+    return set(zip(*(words[i:] for i in range(OVERLAP_WORDS)), strict=False))
+
+
+class Author:
+    """Has the target finish a user's turn of which it is given the first words."""
+
+    def __init__(self, target: Target, batch_size: int) -> None:
+        assert target.tokenizer is not None
+        self._target, self._batch_size = target, batch_size
+        self._tokenizer = target.tokenizer.backend
+        chat = target.tokenizer.decode(
+            target.tokenizer.encode_chat([{"role": "user", "content": "@"}])
+        )
+        self._before, _, self._after = chat.partition("@")
+
+    def encode(self, prompts: list[str], whole: bool = True) -> list[list[int]]:
+        texts = [self._before + prompt + self._after * whole for prompt in prompts]
+        return self._tokenizer(texts, add_special_tokens=False)["input_ids"]
+
+    def finish(self, openings: list[str]) -> list[str]:
+        requests = [
+            dd.Request(ids, max_new_tokens=MOST_INVENTED, temperature=0.8, seed=seed)
+            for seed, ids in enumerate(self.encode(openings, whole=False))
+        ]
+        endings = []
+        with progress("Writing prompts", len(requests)) as show:
+            for document in answer_in_whole_batches(self._target, requests, self._batch_size):
+                endings.append(document.tokens[document.is_answer].tolist())
+                show(len(endings), "")
+        texts = self._tokenizer.backend_tokenizer.decode_batch(endings, skip_special_tokens=True)
+        return [opening + text for opening, text in zip(openings, texts, strict=True)]
+
+
+def trimmed(kind: str, text: str) -> str:
+    """A small model runs on, so a question ends at its mark and a stub at its docstring."""
+    if kind == "code" and text.count(QUOTES) > 1:
+        return QUOTES.join(text.split(QUOTES)[:2]) + QUOTES + "\n"
+    if kind == "code" and QUOTES in text:
+        return text.rpartition("\n")[0] + f"\n    {QUOTES}\n"
+    if kind == "mathematics" and "?" in text:
+        return text.partition("?")[0] + "?"
+    return text[: max(text.rfind(mark) for mark in ".?!") + 1] or text
+
+
+def main(
+    gsm8k_train: Path,
+    mbpp: Path,
+    self_instruct: list[Path],
+    avoid: list[Path],
+    output: Path,
+    count: int = 65_536,
+    batch_size: int = 1024,
+    target: str = DEFAULT_TARGET,
+) -> None:
+    """Interleaves the three kinds, so that every prefix of the list has the same mixture.
+
+    Args:
+        gsm8k_train: GSM8K's train split.
+        mbpp: All of MBPP; its test tasks are left out.
+        self_instruct: Self-Instruct's task files.
+        avoid: Prompts for reporting. One that shares ten words in a row with them is dropped.
+        output: Gets a row of token ids for each prompt.
+        count: About how many prompts to write.
+        batch_size: How many the target writes at once.
+        target: The model that writes them.
+    """
+    console.start_jax()
+    rng, author = random.Random(0), Author(dd.load_target(target), batch_size)
+    questions = [row["question"] for row in read(gsm8k_train)]
+    programs = [task for task in read(mbpp) if task["task_id"] not in MBPP_TEST_IDS]
+    functions = list(documented_functions())
+    tasks = [task for path in self_instruct for task in read(path)]
+    signatures = [mbpp_signature(task) for task in programs]
+    pools = {
+        "mathematics": questions
+        + [renumbered(q, rng) + STEP_BY_STEP * (rng.random() < 0.4) for q in questions],
+        "code": [form for task in programs for form in mbpp_forms(task)]
+        + [stub(*function) for function in functions],
+        "chat": [f"{t['instruction']}\n\n{t['instances'][0]['input']}".strip() for t in tasks],
+    }
+
+    def opening(kind: str) -> str:
+        if kind == "mathematics":
+            return first_words(rng.choice(questions), 6, 16, rng)
+        if kind == "chat":
+            return first_words(rng.choice(tasks)["instruction"], 0, 4, rng)
+        if rng.random() < 0.3:
+            return first_words(rng.choice(programs)["text"], 4, 7, rng)
+        header = "from typing import List\n\n\n" * (rng.random() < 0.3)
+        return f"{header}{rng.choice(signatures)}\n    {QUOTES}"
+
+    wanted = {kind: count * share // sum(SHARES.values()) for kind, share in SHARES.items()}
+    kinds = [kind for kind, pool in pools.items() for _ in range(wanted[kind] - len(pool))]
+    for kind, text in zip(kinds, author.finish([opening(kind) for kind in kinds]), strict=True):
+        pools[kind].append(trimmed(kind, text))
+
+    reported = [str(row.prompt) for path in avoid for row in read_prompts(path)]
+    forbidden = set().union(*map(word_runs, reported))
+    placed = []
+    for kind, pool in pools.items():
+        fresh = [
+            text
+            for text in dict.fromkeys(pool)
+            if text.strip() and forbidden.isdisjoint(word_runs(text))
+        ]
+        rng.shuffle(fresh)
+        kept = [ids for ids in author.encode(fresh) if len(ids) <= LONGEST_PROMPT][: wanted[kind]]
+        console.say(f"{kind}: kept {len(kept)} of {len(pool)}")
+        placed += [(number / len(kept), kind, ids) for number, ids in enumerate(kept)]
+    rows = [json.dumps({"kind": kind, "input_ids": ids}) + "\n" for _, kind, ids in sorted(placed)]
+    write_atomically(output, "".join(rows))
+
+
+if __name__ == "__main__":
+    with console.report():
+        tyro.cli(main)
