@@ -93,6 +93,8 @@ class Author:
         return self._tokenizer(texts, add_special_tokens=False)["input_ids"]
 
     def finish(self, openings: list[str]) -> list[str]:
+        if not openings:
+            return []
         requests = [
             dd.Request(ids, max_new_tokens=MOST_INVENTED, temperature=0.8, seed=seed)
             for seed, ids in enumerate(self.encode(openings, whole=False))

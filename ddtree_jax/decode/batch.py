@@ -40,8 +40,8 @@ class Batch:
         target: Target,
         drafter: Drafter | None,
         kept_layers: tuple[int, ...],
-        trace: bool,
-        aware: bool,
+        trace: bool = False,
+        aware: bool = True,
     ) -> None:
         self._trace, self._aware = trace, aware
         self._seen: tuple[Tree, np.ndarray] | None = None

@@ -8,6 +8,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
+from ddtree_jax.pallas.cards import HEAD_SIZES
 from ddtree_jax.pallas.kernel import Architecture, Work
 from ddtree_jax.pallas.softmax import Softmax, across
 
@@ -47,10 +48,13 @@ def _attend(work: Work, _: None) -> Softmax:
             return total + jnp.dot(left, right, preferred_element_type=jnp.float32)
         return plgpu.mma(total, left, right)
 
+    # At the widest head the sums leave no registers for the queries, so each step reads them again.
+    held = plgpu.load(work.tile, layout=_LEFT) if head_size < HEAD_SIZES[-1] else None
+
     def take_step(step: Array, carry: tuple[Softmax, Array]) -> tuple[Softmax, Array]:
         softmax, weighted = carry
         keys = work.keys.acquire(step)
-        query = plgpu.load(work.tile, layout=_LEFT)
+        query = plgpu.load(work.tile, layout=_LEFT) if held is None else held
         scores = add_product(zeros(keys.shape[0]), query, keys.transpose((1, 0)))
         plgpu.commit_smem()  # Without the fence, TMA's next write could overtake these loads.
         work.keys.release(step, work.steps)

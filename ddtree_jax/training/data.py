@@ -38,9 +38,9 @@ class Data:
             ahead: collections.deque[Any] = collections.deque()
             for step in range(first, last + 2):
                 if step < last:
-                    ahead.append(reader.submit(self.batches.__getitem__, step))
+                    ahead.append(reader.submit(lambda at: self.place(self.batches[at]), step))
                 if step >= first + 2:
-                    yield self.place(ahead.popleft().result())
+                    yield ahead.popleft().result()
 
     def place(self, batch: Batch) -> Batch:
         """Splits the rows over the data axis."""

@@ -33,8 +33,8 @@ from ddtree_jax.training.step import Objective, TrainState, scale_inputs, train_
 
 _FEATURE_LAYERS = 5
 _ROPE_BASE = 1e6
-# A shortlist is a twelfth of the vocabulary, and must cover this much of the corpus.
-_SHORTLIST_SHARE, _SHORTLIST_COVERAGE = 12, 0.95
+# A shortlist is a sixth of the vocabulary, and must cover this much of the corpus.
+_SHORTLIST_SHARE, _SHORTLIST_COVERAGE = 6, 0.95
 
 
 def check_rows(recipe: Recipe, mesh: tuple[int, int]) -> None:
