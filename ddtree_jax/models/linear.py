@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 from ddtree_jax.models.mesh import on_cpu
 from ddtree_jax.models.quantisation import Packed, declare_weight
 from ddtree_jax.models.weights import Scope
+from ddtree_jax.pallas.reference import einsum
 
 _FEW_TOKENS = 64
 
@@ -61,19 +62,14 @@ class Linear(struct.PyTreeNode):
             # Tied to the input, or the compiler would unpack every weight before the loop.
             flat, linear = lax.optimization_barrier((flat, self))
         weight = linear.matrix(x.dtype)
-        if self.cpu and len(flat) <= _FEW_TOKENS:
+        if self.cpu and len(flat) <= _FEW_TOKENS and x.dtype == jnp.float32:
             # XLA's CPU product repacks its right operand on every call, so the small operand goes
             # there. The barriers keep the compiler from folding the transposes back in.
             # Its kernels are also quicker on 4 or 8 columns than on 3 or 6.
             padding = -len(flat) % min(8, 1 << (len(flat) - 1).bit_length())
             columns = lax.optimization_barrier(jnp.pad(flat.T, [(0, 0), (0, padding)]))
-            product = lax.optimization_barrier(_dot(weight, columns)).T[: len(flat)]
+            product = lax.optimization_barrier(einsum("oi,it->ot", weight, columns)).T[: len(flat)]
         else:
-            product = _dot(flat, weight.T)
+            product = einsum("ti,oi->to", flat, weight)
         product = product.reshape(*x.shape[:-1], -1)
         return product if self.bias is None else product + self.bias
-
-
-def _dot(left: Array, right: Array) -> Array:
-    # Without a precision, a float32 product on an NVIDIA GPU is TF32.
-    return jnp.dot(left, right, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32)

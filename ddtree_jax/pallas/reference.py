@@ -22,10 +22,11 @@ class _Softmax(NamedTuple):
     weighted: Array
 
 
-def _einsum(spec: str, left: Array, right: Array) -> Array:
-    return jnp.einsum(
-        spec, left, right, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32
-    )
+def einsum(spec: str, left: Array, right: Array) -> Array:
+    """Sums in float32. Float32 operands keep their precision, which on a GPU would be TF32's."""
+    # Asked of 16-bit operands too, it would keep a gradient's products off the tensor cores.
+    precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
+    return jnp.einsum(spec, left, right, precision=precision, preferred_element_type=jnp.float32)
 
 
 def _absorb(
@@ -38,14 +39,14 @@ def _absorb(
     keys = "rhbkd" if seen.keys.ndim == 5 else "rhkd"
     visible = visible[:, None, :, None]
     # With the keys on the left, a CPU need not transpose them.
-    scores = _einsum(f"{keys},rhbgnd->rhbgnk", seen.keys, query) * query.shape[-1] ** -0.5
+    scores = einsum(f"{keys},rhbgnd->rhbgnk", seen.keys, query) * query.shape[-1] ** -0.5
     scores = jnp.where(visible, scores, _HIDDEN)
     peak = lax.stop_gradient(scores.max(-1, keepdims=True))
     if so_far is not None:
         peak = jnp.maximum(peak, so_far.peak)
     weights = jnp.where(visible, jnp.exp(scores - peak), 0)
     total = weights.sum(-1, keepdims=True)
-    weighted = _einsum(f"rhbgnk,{keys}->rhbgnd", weights.astype(query.dtype), seen.values)
+    weighted = einsum(f"rhbgnk,{keys}->rhbgnd", weights.astype(query.dtype), seen.values)
     if so_far is None:
         return _Softmax(peak, total, weighted)
     decay = jnp.exp(so_far.peak - peak)
