@@ -1,5 +1,6 @@
 """Checks that the authors' `dflash` package loads a drafter and commits our chain's rounds."""
 
+import json
 from pathlib import Path
 
 import tyro
@@ -7,6 +8,8 @@ from torch_peer import TorchPeer
 
 import ddtree_jax as dd
 from ddtree_jax.cli import console
+from ddtree_jax.evaluation.baseline import BASELINE_VERSION
+from ddtree_jax.files import write_atomically
 from ddtree_jax.files.prompts import read_prompts
 from ddtree_jax.models.loading import DEFAULT_TARGET, find_drafter
 
@@ -18,18 +21,23 @@ def main(
     max_new_tokens: int = 48,
     target: str = DEFAULT_TARGET,
     drafter: str | None = None,
+    baseline: Path | None = None,
 ) -> None:
     """Exits with status 1 if tokens or rounds differ.
 
     Args:
         torch_python: The interpreter of an environment with torch, transformers and dflash.
+        baseline: Also gets the package's rounds, for `ddtree diagnose --baseline`.
     """
+    if baseline:
+        console.check_new(baseline)
     console.start_jax()
     model, drafter = dd.load_target(target, dtype="float32"), str(find_drafter(drafter, target))
     texts = [row.prompt for row in read_prompts(prompts)[:count]]
     pair = (model, dd.load_drafter(drafter, model))
     replies = dd.generate(*pair, texts, tree=dd.Chain(), max_new_tokens=max_new_tokens)
     peer, differing = TorchPeer(torch_python), 0
+    saved = []
     block = pair[1].config.block_size
     for number, reply in enumerate(replies, 1):
         # The package drafts a shorter block near its limit, so it gets a block of slack.
@@ -41,8 +49,13 @@ def main(
             and other["rounds"][: len(whole)] == whole
         )
         differing += not same
+        tokens = other["token_ids"][:max_new_tokens]
+        row = {"input_ids": reply.prompt_ids, "token_ids": tokens, "rounds": other["rounds"]}
+        saved.append(json.dumps({"version": BASELINE_VERSION, "shape": "chain"} | row) + "\n")
         print(f"prompt {number}: {'same' if same else 'DIFFERENT'} over {len(whole)} rounds")
     peer.close()
+    if baseline:
+        write_atomically(baseline, "".join(saved))
     raise SystemExit(1 if differing else 0)
 
 

@@ -102,7 +102,9 @@ def main(
     for name in models:
         compiled = compile_loop(MODELS[name], mesh, rows, context, budget)
         sizes = " | ".join(f"{size / 2**30:.2f}" for size in compiled[:3])
-        print(f"| {name} | {sizes} | {', '.join(map(str, sorted(compiled.gathered)))} |", flush=True)
+        print(
+            f"| {name} | {sizes} | {', '.join(map(str, sorted(compiled.gathered)))} |", flush=True
+        )
         suspects |= compiled.suspects
     if suspects:
         raise SystemExit(f"gathered in the shape of a weight or a cache: {sorted(suspects)}")

@@ -1,19 +1,17 @@
 """Throughput and latency against concurrency, for plain decoding and each policy.
 
-The contestants take turns a step at a time, each on a clock of its own, so a noisy machine slows
-them alike. Run it with nothing else running.
+Run it with nothing else running.
 """
 
 import collections
-import dataclasses
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from time import perf_counter
 from typing import Any
 
 import numpy as np
 import tyro
+from race import Contestant, Result, race
 
 import ddtree_jax as dd
 from ddtree_jax.cli import console
@@ -24,59 +22,6 @@ from ddtree_jax.files.prompts import read_prompts
 from ddtree_jax.models.loading import DEFAULT_TARGET
 from ddtree_jax.plots import style
 from ddtree_jax.training import setup
-
-ROUNDS_IN_A_STEP = 4
-Result = dict[str, Any]
-
-
-@dataclasses.dataclass
-class Contestant:
-    """An engine with the requests yet to arrive, and what its users have seen so far."""
-
-    engine: dd.Engine
-    arrivals: collections.deque[tuple[float, dd.Request]]
-    clock: float = 0.0
-    tokens: int = 0
-    last_seen: dict[int, float] = dataclasses.field(default_factory=dict)
-    started: set[int] = dataclasses.field(default_factory=set)
-    first_tokens: list[float] = dataclasses.field(default_factory=list)
-    gaps: list[float] = dataclasses.field(default_factory=list)
-    budgets: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
-
-    def step(self) -> None:
-        if not self.engine.unfinished:
-            self.clock = max(self.clock, self.arrivals[0][0])
-        while self.arrivals and self.arrivals[0][0] <= self.clock:
-            arrival, request = self.arrivals.popleft()
-            self.last_seen[self.engine.submit(request)] = arrival
-        began = perf_counter() - self.engine.compile_seconds
-        news = self.engine.step(ROUNDS_IN_A_STEP)
-        self.clock += perf_counter() - self.engine.compile_seconds - began
-        for update in news:
-            waited, count = self.clock - self.last_seen[update.ticket], len(update.token_ids)
-            if update.ticket not in self.started:
-                self.first_tokens.append(waited)
-            elif count:  # Tokens that come together share the wait.
-                self.gaps += [waited / count] * count
-            self.started.add(update.ticket)
-            self.last_seen[update.ticket] = self.clock
-            if update.reply:
-                self.tokens += sum(update.reply.rounds)
-                self.budgets.update(update.reply.budgets)
-
-    def result(self) -> Result:
-        return {
-            "decode": self.tokens / self.engine.decode_seconds,
-            "overall": (self.tokens + len(self.started)) / self.clock,
-            "first_token": np.percentile(self.first_tokens, [50, 99]).tolist(),
-            "between_tokens": np.percentile(self.gaps, [50, 99]).tolist(),
-            "rounds_by_budget": dict(sorted(self.budgets.items())),
-        }
-
-
-def race(contestants: Sequence[Contestant]) -> None:
-    while racing := [c for c in contestants if c.arrivals or c.engine.unfinished]:
-        min(racing, key=lambda c: c.clock).step()
 
 
 def table(results: list[Result]) -> str:
@@ -140,6 +85,8 @@ def main(
     model = dd.load_target(target)
     trained = dd.load_drafter(drafter, model)
     untrained = setup.random_drafter(model, trained.config, seed=0)
+    # Not the default shape, whose n-grams would make up for the drafter.
+    blind = "shortlist" if trained.config.shortlist else "best-first"
     rule = BatchThreshold(threshold, FixedBudget(budgets[len(budgets) // 2]))
 
     def entrant(drafter: Any, **options: Any) -> Callable[[int], dd.Engine]:
@@ -151,7 +98,7 @@ def main(
         **{f"tree of {n}": entrant(trained, policy=FixedBudget(n)) for n in budgets},
         f"threshold of {threshold}": entrant(trained, policy=rule),
         "adaptive": entrant(trained, policy=Adaptive()),
-        "adaptive, random drafter": entrant(untrained, policy=Adaptive()),
+        "adaptive, random drafter": entrant(untrained, tree=blind),
     }
     rows = read_prompts(prompts)
     results: list[Result] = json.loads(output.read_text()) if output.exists() else []

@@ -68,10 +68,18 @@ def _drafter(name: str, dtype: str) -> Any:
 
 
 def _decode(
-    target: str, dtype: str, input_ids: list[int], limit: int, drafter: str | None = None
+    target: str,
+    dtype: str,
+    input_ids: list[int],
+    limit: int,
+    drafter: str | None = None,
+    threads: int | None = None,
+    lookup: int | None = None,
 ) -> dict[str, Any]:
     import torch
 
+    if threads:
+        torch.set_num_threads(threads)
     model, prompt = _target(target, dtype), torch.tensor([input_ids])
     if drafter is None:
         clock = _Clock()
@@ -81,6 +89,7 @@ def _decode(
             max_new_tokens=limit,
             do_sample=False,
             streamer=clock,
+            prompt_lookup_num_tokens=lookup,
         )
         tokens = output[0, len(input_ids) :].tolist()
         return {"token_ids": tokens, "seconds": clock.times[-1] - clock.times[1]}
@@ -93,7 +102,8 @@ def _decode(
         _drafter(drafter, dtype), model, prompt, limit, stops, return_stats=True
     )
     tokens = result.output_ids[0, len(input_ids) :].tolist()
-    return {"token_ids": tokens, "rounds": result.acceptance_lengths}
+    seconds = result.time_per_output_token * len(tokens)
+    return {"token_ids": tokens, "rounds": result.acceptance_lengths, "seconds": seconds}
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ from ddtree_jax.training import Decayed, Document, Objective, TrainState, pack_r
 from ddtree_jax.training.recipe import DrafterRecipe, OptimiserRecipe
 
 PROMPT, DOCUMENT = 64, 256  # tokens
+WARM_UP_STEPS = 2
 
 
 def main(
@@ -66,7 +67,7 @@ def main(
         )
         config = json.dumps(speculators.from_z_lab(whole, vocabulary, target.name))
         seconds: dict[str, list[float]] = {"ours": [], "sdpa": [], "eager": []}
-        for _ in range(1 + steps):
+        for _ in range(WARM_UP_STEPS + steps):
             started = time.perf_counter()
             state, metrics = jax.block_until_ready(
                 step(target, state, batch, optimiser, Objective(Decayed(distil=True)))
@@ -76,7 +77,8 @@ def main(
                 reply = peer.ask(config=config, attention=attention, anchors=anchors, **row)
                 seconds[attention].append(reply["seconds"])
         # The peer draws anchors of its own, as many, so it is credited with our labels.
-        ours, *theirs = (int(metrics.labels) / statistics.median(s[1:]) for s in seconds.values())
+        medians = (statistics.median(s[WARM_UP_STEPS:]) for s in seconds.values())
+        ours, *theirs = (int(metrics.labels) / median for median in medians)
         cells = [f"{x:,.0f}" for x in (vocabulary, ours, *theirs)]
         print(f"| {' | '.join(cells)} | {ours / max(theirs):.2f} |", flush=True)
     peer.close()

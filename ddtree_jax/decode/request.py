@@ -18,6 +18,8 @@ from ddtree_jax.models.tokenizer import Message
 Prompt = str | Sequence[int] | Sequence[Message]
 
 DEFAULT_MAX_NEW_TOKENS = 256
+# Far above any real text's. A longer prompt is refused without the wait for its tokens.
+_CHARACTERS_IN_A_TOKEN = 64
 MAX_STOP_IDS = 16
 
 _MALFORMED = "a message is malformed; give each a `role` and a text `content`"
@@ -222,6 +224,12 @@ def _encode(target: Target, request: Request, constraint: Constraint | None) -> 
     if target.tokenizer is None:
         raise InputError(
             f"{target.name} has no tokenizer; give token ids, as `input_ids` in a prompt file"
+        )
+    texts = [prompt] if isinstance(prompt, str) else [str(message) for message in prompt]
+    if (length := sum(map(len, texts))) > _CHARACTERS_IN_A_TOKEN * target.config.context_length:
+        raise InputError(
+            f"the prompt has {length:,} characters, and the model's context holds "
+            f"{target.config.context_length:,} tokens; shorten it"
         )
     if request.raw:
         if not isinstance(prompt, str):

@@ -1,6 +1,7 @@
 """Prompt files, through one reader for every command."""
 
 import codecs
+import contextlib
 import csv
 import gzip
 import io
@@ -23,6 +24,9 @@ FIELDS = (
 )
 _ROLES = {"human": "user", "gpt": "assistant"}
 _TITLE_LINES = 10
+MAX_FILE_BYTES = 4 * 2**30  # unpacked
+MAX_PROMPT_CHARACTERS = 8_000_000
+_CHUNK_BYTES = 2**25
 
 
 class Row(NamedTuple):
@@ -56,17 +60,34 @@ def _file(path: str | Path, name: str, fields: tuple[str, ...]) -> Iterator[tupl
         return _table(text, name, fields)
     if suffix in (".json", ".jsonl", ".ndjson") or (suffix != ".txt" and _is_json(text)):
         return _json(text, name)
+    if suffix != ".txt" and _header(text, name, fields):
+        return _table(text, name, fields)
     return ((line.strip(), where) for line, where in _lines(text, name))
 
 
 def _read_bytes(path: str | Path) -> bytes:
     try:
-        content = sys.stdin.buffer.read() if str(path) == "-" else Path(path).read_bytes()
-        return gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
+        with contextlib.ExitStack() as stack:
+            file: Any = (
+                sys.stdin.buffer if str(path) == "-" else stack.enter_context(open(path, "rb"))
+            )
+            content = _within_limit(file, path)
+        if content.startswith(b"\x1f\x8b"):
+            return _within_limit(gzip.GzipFile(fileobj=io.BytesIO(content)), path)
+        return content
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is a damaged gzip file ({error}); fetch it again") from error
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}; check the path") from error
+
+
+def _within_limit(file: Any, path: str | Path) -> bytes:
+    parts: list[bytes] = []
+    while part := file.read(_CHUNK_BYTES):
+        parts.append(part)
+        if len(parts) * _CHUNK_BYTES > MAX_FILE_BYTES:
+            raise InputError(f"{path} is larger than {MAX_FILE_BYTES >> 30} GiB; split it")
+    return b"".join(parts)
 
 
 def _decode(content: bytes, name: str) -> str:
@@ -112,21 +133,25 @@ def _json(text: str, name: str) -> Iterator[tuple[Any, str]]:
             raise InputError(f"{where} is not valid JSON ({cause}); mend or remove it") from error
 
 
-def _table(text: str, name: str, fields: tuple[str, ...]) -> Iterator[tuple[Any, str]]:
-    """The header is the first line with a known column, and it shows the delimiter too."""
-    lines = text.split("\n")
+def _header(text: str, name: str, fields: tuple[str, ...]) -> tuple[int, str, list[str]] | None:
+    """The first line with a known column: the lines above it, its delimiter and its cells."""
     headers = [
-        (skipped, -len(header), delimiter, header)
-        for skipped, line in enumerate(lines[:_TITLE_LINES])
+        (skipped, delimiter, header)
+        for skipped, line in enumerate(text.split("\n", _TITLE_LINES)[:_TITLE_LINES])
         for delimiter in ("\t,;|" if ".tsv" in name.lower() else ",;\t|")
         for header in csv.reader([line[:10_000]], delimiter=delimiter)
         if any(cell.strip().lower() in fields for cell in header)
     ]
-    if not headers:
+    return min(headers, key=lambda found: (found[0], -len(found[2])), default=None)
+
+
+def _table(text: str, name: str, fields: tuple[str, ...]) -> Iterator[tuple[Any, str]]:
+    if not (found := _header(text, name, fields)):
         raise InputError(f"{name} has no column named {_either(fields)}; name one with --field")
-    skipped, _, delimiter, header = min(headers, key=lambda candidate: candidate[:2])
-    body = io.StringIO("\n".join(lines[skipped + 1 :]))
+    skipped, delimiter, header = found
+    body = io.StringIO("".join(text.split("\n", skipped + 1)[skipped + 1 :]))
     reader = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=True)
+    usual_limit = csv.field_size_limit(len(text) + 1)  # `_prompt` has the limit that matters
     try:
         for cells in reader:
             where = f"{name}, line {skipped + 1 + reader.line_num}"
@@ -137,6 +162,8 @@ def _table(text: str, name: str, fields: tuple[str, ...]) -> Iterator[tuple[Any,
     except csv.Error as error:
         where = f"{name}, line {skipped + 1 + reader.line_num}"
         raise InputError(f"{where} is not valid CSV ({error}); mend its quotes") from error
+    finally:
+        csv.field_size_limit(usual_limit)
 
 
 def _either(fields: tuple[str, ...]) -> str:
@@ -154,6 +181,8 @@ def _prompt(record: Any, where: str, fields: tuple[str, ...]) -> Prompt:
         if key == "instruction" and isinstance(value, str) and named.get("input"):
             return f"{value}\n\n{named['input']}"
     if isinstance(value, str) and key not in ("input_ids", "messages", "conversations"):
+        if len(value) > MAX_PROMPT_CHARACTERS:
+            raise InputError(f"{where} has over {MAX_PROMPT_CHARACTERS:,} characters; shorten it")
         return value
     if isinstance(value, list):
         if all(type(item) is int for item in value):
@@ -172,6 +201,12 @@ def _constraint(record: Any) -> Any:
 
 def _message(item: Mapping[str, Any], where: str) -> dict[str, str]:
     role, content = item.get("role", item.get("from")), item.get("content", item.get("value"))
+    if isinstance(content, list) and all(_is_text_part(part) for part in content):
+        content = "".join(part["text"] for part in content)
     if not isinstance(role, str) or not isinstance(content, str):
         raise InputError(f"{where} has a message without a role or text; mend or remove it")
     return {"role": _ROLES.get(role.lower(), role.lower()), "content": content}
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and isinstance(part.get("text"), str)

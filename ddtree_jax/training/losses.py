@@ -88,7 +88,7 @@ class Head(NamedTuple):
 
 
 class _Sums(NamedTuple):
-    """Over some of the vocabulary. `expected_logit` is the drafter's, under the target's softmax."""
+    """Over some of the vocabulary. `expected_logit` is the drafter's, by the target's softmax."""
 
     log_total: PerSlot
     expected_logit: PerSlot
@@ -97,7 +97,9 @@ class _Sums(NamedTuple):
     best_ids: Int[Array, "rows blocks slots candidates"]
 
 
-def _sums(drafter: Head, target: Head, first: Array | int, offsets: Array, candidates: int) -> _Sums:
+def _sums(
+    drafter: Head, target: Head, first: Array | int, offsets: Array, candidates: int
+) -> _Sums:
     """Over the tokens from `first` on, whose logits count with `offsets` added."""
 
     def logits_in(head: Head) -> Array:

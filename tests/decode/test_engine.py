@@ -158,10 +158,10 @@ def test_a_shortlist_is_the_default_and_only_its_tokens_are_drafted(tmp_path):
     target, drafter = toys.pair()
     counts = np.zeros(32, int)
     counts[[2, 3]] = 50
-    dd.save_drafter(with_shortlist(drafter, counts), tmp_path)
+    dd.save_drafter(drafter.replace(config=with_shortlist(drafter.config, counts)), tmp_path)
     listed = dd.load_drafter(tmp_path, target)
     assert listed.config.shortlist == (2, 3)
-    assert not with_shortlist(drafter, counts + 1).config.shortlist
+    assert not with_shortlist(drafter.config, counts + 1).shortlist
     # Every path of two tokens fits in the budget, so the drafter's own guesses do not matter.
     options = {"policy": dd.FixedBudget(6), "max_new_tokens": 6}
     [reply] = dd.generate(target, listed.with_block_size(3), [[0]], **options)

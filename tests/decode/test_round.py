@@ -63,6 +63,21 @@ def test_each_node_of_a_random_tree_equals_a_sequential_pass(case):
         assert_close(target.logits(passed.outputs[-1])[0], wanted)
 
 
+def test_recurrent_state_does_not_grow_with_the_budget():
+    models = cases.pair("qwen3.5-hybrid")
+    state = dd.new_state(*models, [[1]])
+    recurrent = next(c for c in state.cache if not hasattr(c, "keys"))
+    *_, heads, key_size, value_size = recurrent.state.shape
+
+    def states_held(budget):
+        """The most matrices of a state's shape in any one array of the round."""
+        text = jax.jit(dd.run).lower(*models, state, dd.BestFirst(budget)).as_text()
+        leading = re.findall(rf"tensor<((?:\d+x)+){key_size}x{value_size}xf32>", text)
+        return max(np.prod(list(map(int, sizes.split("x")[:-1]))) for sizes in leading)
+
+    assert states_held(4) == states_held(200) == heads
+
+
 def test_the_drafter_catches_up_after_speculation_was_off():
     models, prompt = cases.pair(CASE), cases.prompts(CASE)[2]
     state = cases.run(*models, start(CASE, prompt), dd.BestFirst(3), 3)
@@ -89,6 +104,13 @@ def test_bfloat16_differs_from_float32_only_where_the_best_logits_are_close():
     for position, token in enumerate(reply.token_ids):
         row = np.asarray(logits)[0, len(prompt) - 1 + position]
         assert row.max() - row[token] < 0.25, f"a gap of {row.max() - row[token]} at {position}"
+
+
+def test_a_round_in_bfloat16_makes_no_wide_copy_of_a_weight():
+    models = cases.pair("qwen3", dtype="bfloat16")
+    state = dd.new_state(*models, [[1]])
+    text = jax.jit(dd.run).lower(*models, state, dd.BestFirst(3)).compile().as_text()
+    assert not re.search(r"= f32\[(256,48|48,256)\]", text)
 
 
 @pytest.mark.parametrize("rows", [1, 3])

@@ -1,13 +1,18 @@
 """Whole runs, on a tiny target."""
 
+import contextlib
 import dataclasses
+import errno
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
+from unittest import mock
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -16,6 +21,9 @@ import safetensors.numpy
 import ddtree_jax as dd
 from ddtree_jax.cli import main
 from ddtree_jax.training import loop, read_recipe, run_folder, train
+from ddtree_jax.training.sizing import step_memory
+from ddtree_jax.training.trackers import tracking
+from ddtree_jax.training.whole_batches import answer_in_whole_batches
 from tests import cases
 
 CASE = cases.FIXTURES / "sliding-drafter"
@@ -33,6 +41,7 @@ drafter = {{ layers = 1, block_size = 4, feature_layers = [0, 2] }}
 batch = {{ rows = 2, row_length = 80, anchors = 12 }}
 optimiser = {{ learning_rate = 0.005 }}
 """
+TRACK = ("--track", "tensorboard")
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +54,7 @@ def recipe_file(tmp_path_factory):
 @pytest.fixture(scope="module")
 def unbroken(recipe_file):
     run = recipe_file.parent / "run"
-    assert main(["train", "--recipe", str(recipe_file), "--output", str(run)]) == 0
+    assert main(["train", "--recipe", str(recipe_file), "--output", str(run), *TRACK]) == 0
     return run
 
 
@@ -81,6 +90,58 @@ def test_a_run_learns_and_leaves_a_drafter_that_loads(unbroken):
     assert "steps = 40" in (unbroken / "drafter/README.md").read_text()
 
 
+def test_a_run_leaves_its_plot_and_its_curves_for_tensorboard(unbroken):
+    assert (unbroken / "metrics.png").read_bytes().startswith(b"\x89PNG")
+    [events] = (unbroken / "tensorboard").iterdir()
+    assert events.read_bytes().count(b"accuracy/slot_1") == 40
+
+
+def test_wandb_gets_each_step_and_the_same_id_after_a_restart(recipe_file, tmp_path):
+    wandb, record = mock.Mock(), {"step": 3, "loss": 1.5, "accuracy": [0.25]}
+    for done in (0, 2):
+        with tracking({"wandb": wandb}, tmp_path, read_recipe(recipe_file), done) as track:
+            track(record)
+    first, second = wandb.init.call_args_list
+    assert first.kwargs["id"] == second.kwargs["id"]
+    wandb.init().log.assert_called_with({"loss": 1.5, "accuracy/slot_1": 0.25}, step=3)
+
+
+def test_a_dry_run_needs_no_weights_and_splits_the_state(recipe_file, tmp_path):
+    (tmp_path / "config.json").write_bytes((CASE / "target/config.json").read_bytes())
+    recipe = read_recipe(recipe_file, target=str(tmp_path))
+    whole, split = step_memory(recipe), step_memory(recipe, (2, 1))
+    target = cases.pair("sliding-drafter")[0]
+    assert whole.target == sum(x.nbytes for x in jax.tree.leaves(target))
+    assert 0.5 * whole.state <= split.state < 0.6 * whole.state
+
+
+def test_whole_batches_answer_as_the_engine_does():
+    target = cases.pair("sliding-drafter")[0]
+    prompts, rows = cases.prompts("sliding-drafter"), cases.expected("sliding-drafter")["rows"]
+    requests = [dd.Request(prompt, max_new_tokens=9) for prompt in prompts]
+    answers = [d.tokens[d.is_answer].tolist() for d in answer_in_whole_batches(target, requests, 4)]
+    assert answers == [row["token_ids"][:9] for row in rows]
+
+
+def test_a_save_that_fails_loses_no_earlier_checkpoint(unbroken, tmp_path, monkeypatch):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    full = OSError(errno.ENOSPC, "No space left on device")
+    with contextlib.closing(run_folder.Checkpoints(run)) as failing, monkeypatch.context() as patch:
+        patch.setattr(os, "rename", mock.Mock(side_effect=full))
+        with pytest.raises(OSError, match="No space"):
+            failing.save(41, {"weight": jnp.zeros(3)})
+    with contextlib.closing(run_folder.Checkpoints(run)) as checkpoints:
+        assert checkpoints.steps == [28, 35, 40]
+    assert main(["export", str(run), "--output", str(tmp_path / "kept")]) == 0
+    np.testing.assert_equal(weights(tmp_path / "kept"), weights(unbroken / "drafter"))
+
+
+@pytest.mark.slow
+def test_four_devices_match_one(recipe_file, unbroken, tmp_path):
+    train(read_recipe(recipe_file), tmp_path, mesh=(2, 2))
+    np.testing.assert_allclose(losses(tmp_path), losses(unbroken), rtol=1e-3)
+
+
 @pytest.mark.slow
 def test_a_kill_and_then_a_sigterm_change_no_weight(recipe_file, unbroken, tmp_path, monkeypatch):
     with launch(recipe_file, tmp_path) as process:
@@ -104,10 +165,6 @@ def test_a_kill_and_then_a_sigterm_change_no_weight(recipe_file, unbroken, tmp_p
 
 
 @pytest.mark.slow
-@pytest.mark.xfail(
-    raises=subprocess.TimeoutExpired,
-    reason="known fault: on two cores, the processes can deadlock in the first step",
-)
 def test_two_processes_of_two_devices_match_one_device(recipe_file, unbroken, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -118,7 +175,7 @@ def test_two_processes_of_two_devices_match_one_device(recipe_file, unbroken, tm
         for index in range(2)
     ]
     try:
-        assert [process.wait(timeout=180) for process in processes] == [0, 0]
+        assert [process.wait(timeout=120) for process in processes] == [0, 0]
     finally:
         for process in processes:
             process.kill()

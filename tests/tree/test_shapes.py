@@ -109,8 +109,9 @@ def test_ngram_copies_a_phrase_that_the_drafter_did_not_guess():
     draft = Draft(
         context[-1], jnp.array(1), -jnp.tile(jnp.arange(64.0) / 50, (2, 1)), context=context
     )
-    tree = jax.device_get(jax.jit(NGram.__call__)(NGram(4, fitted=Fitted.guess()), draft))
-    assert (54, 55) in paths(tree)
+    tree = jax.device_get(jax.jit(NGram.__call__)(NGram(40, fitted=Fitted.guess()), draft))
+    assert paths(tree)[0] == (54,)
+    assert next(path for path in paths(tree) if len(path) == 2) == (54, 55)
 
 
 def test_sglangs_chain_rule():

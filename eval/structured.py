@@ -1,0 +1,153 @@
+"""Speed under a grammar: plain decoding, blind drafts, and trees that know the grammar.
+
+SmolLM2 does not reason by itself. Its reasoning here is free text, which the limit on reasoning
+tokens ends with the marker. Run it with nothing else running.
+"""
+
+import collections
+import itertools
+import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jsonschema
+import tyro
+from race import Contestant, Result, race
+
+import ddtree_jax as dd
+from ddtree_jax.cli import console
+from ddtree_jax.decode import guided
+from ddtree_jax.evaluation.table import Table
+from ddtree_jax.files import write_atomically
+from ddtree_jax.files.prompts import read_prompts
+from ddtree_jax.grammar.guide import Guide
+from ddtree_jax.models.loading import DEFAULT_TARGET
+
+SCHEMAS = Path(__file__).parent / "schemas"
+PLAIN, AWARE = "plain", "aware tree"
+
+
+class HostClock:
+    """Adds up the time inside the functions that it wraps, overlapped with the device or not."""
+
+    def __init__(self) -> None:
+        self.seconds, self._depth = 0.0, 0
+        for owner, name in (
+            *((guided, "_rebuild"), (guided, "_masks")),
+            *((guided.Steering, "commit"), (Guide, "after")),
+        ):
+            setattr(owner, name, self._timed(getattr(owner, name)))
+
+    def _timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*arguments: Any) -> Any:
+            self._depth, started = self._depth + 1, time.perf_counter()
+            result = function(*arguments)
+            self._depth -= 1
+            self.seconds += 0 if self._depth else time.perf_counter() - started
+            return result
+
+        return timed
+
+
+def validate(request: dd.Request, reply: dd.Reply) -> None:
+    """Raises unless a finished answer is valid."""
+    constraint: Any = request.constraint
+    if reply.error:
+        raise SystemExit(reply.error)
+    if reply.finish_reason == "stop" and "json_schema" in constraint:
+        jsonschema.validate(json.loads(reply.answer or ""), constraint["json_schema"])
+    elif reply.finish_reason == "stop":
+        tools = {tool["function"]["name"]: tool["function"] for tool in constraint["tools"]}
+        for call in reply.tool_calls:
+            jsonschema.validate(call["arguments"], tools[call["name"]]["parameters"])
+
+
+def measure(engines: dict[str, dd.Engine], requests: list[dd.Request], clock: HostClock) -> Result:
+    contestants = {name: Contestant.of(engine, requests) for name, engine in engines.items()}
+    host: collections.Counter[str] = collections.Counter()
+
+    def step(contestant: Contestant) -> None:
+        before = clock.seconds
+        contestant.step()
+        host[next(n for n, c in contestants.items() if c is contestant)] += clock.seconds - before
+
+    race(list(contestants.values()), step)
+    plain, cell = contestants[PLAIN].replies, {}
+    for name, contestant in contestants.items():
+        for ticket, reply in contestant.replies.items():
+            validate(requests[ticket], reply)
+        cell[name] = {
+            "tokens_per_second": contestant.speed,
+            "tau": sum(contestant.rounds) / len(contestant.rounds),
+            "host_share": host[name] / contestant.engine.decode_seconds,
+            "differ": sum(r.token_ids != plain[n].token_ids for n, r in contestant.replies.items()),
+        }
+    return cell
+
+
+def table(results: dict[str, Result]) -> Table:
+    others = list(next(iter(results.values())))[1:]
+    rows = []
+    for title, cell in results.items():
+        plain = cell[PLAIN]["tokens_per_second"]
+        ratios = [
+            f"{cell[n]['tokens_per_second'] / plain:.2f} ({cell[n]['tau']:.2f})" for n in others
+        ]
+        differ = sum(each["differ"] for each in cell.values())
+        rows.append(
+            [title, f"{plain:.1f}", *ratios, f"{cell[AWARE]['host_share']:.1%}", str(differ)]
+        )
+    header = ["speed over plain (tau)", "plain, tokens/s", *others, "host share", "differing"]
+    return Table(header, rows)
+
+
+def main(
+    output: Path,
+    suites: tuple[str, ...] = ("complex", "simple", "tools"),
+    batch_sizes: tuple[int, ...] = (1, 8),
+    reasoning_tokens: tuple[int, ...] = (0, 16),
+    budget: int = 15,
+    max_new_tokens: int = 160,
+    target: str = DEFAULT_TARGET,
+    drafter: str | None = None,
+) -> None:
+    """Answers every row of each suite, and validates the answers.
+
+    Args:
+        output: A JSON file. The cells that it holds are not run again.
+        suites: Names of files in eval/schemas, or paths of such files.
+        reasoning_tokens: 0 is no reasoning.
+    """
+    console.start_jax()
+    model, clock = dd.load_target(target), HostClock()
+    pair, fixed = (model, dd.load_drafter(drafter, model)), dd.FixedBudget(budget)
+    methods: dict[str, dict[str, Any]] = {
+        PLAIN: {"tree": None},
+        "blind chain": {"tree": dd.Chain(), "grammar_aware": False},
+        "blind tree": {"policy": fixed, "grammar_aware": False},
+        AWARE: {"policy": fixed},
+        "default": {},
+    }
+    results: dict[str, Result] = json.loads(output.read_text()) if output.exists() else {}
+    for size, reasoning, suite in itertools.product(batch_sizes, reasoning_tokens, suites):
+        if (
+            title := f"{Path(suite).stem}{', reasoning' * bool(reasoning)}, batch {size}"
+        ) in results:
+            continue
+        console.say(title)
+        settings: dict[str, Any] = {"max_new_tokens": max_new_tokens}
+        if reasoning:
+            settings |= {"reasoning_end": "</think>", "max_reasoning_tokens": reasoning}
+        rows = read_prompts(suite if Path(suite).is_file() else SCHEMAS / f"{suite}.jsonl")
+        requests = [dd.Request(row.prompt, constraint=row.constraint, **settings) for row in rows]
+        engines = {n: dd.Engine(*pair, batch_size=size, **each) for n, each in methods.items()}
+        results[title] = measure(engines, requests, clock)
+        write_atomically(output, json.dumps(results, indent=1) + "\n")
+    print(table(results))
+
+
+if __name__ == "__main__":
+    with console.report():
+        tyro.cli(main)
