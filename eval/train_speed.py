@@ -56,7 +56,7 @@ def main(
     batch = batch._replace(features=random.standard_normal(shape).astype(jnp.bfloat16))
     row = {name: getattr(batch, name).tolist() for name in ("tokens", "is_answer", "starts")}
     whole = json.loads(setup.drafter_config(target, DrafterRecipe(**sizes)).text)
-    optimiser = setup.make_optimiser(OptimiserRecipe(), 1000)
+    optimiser = setup.make_optimiser(OptimiserRecipe("adamw", 1e-3), 1000)
     step = jax.jit(dd.train_step, static_argnames=("optimiser", "objective"), donate_argnums=1)
 
     print("| head | ours | speculators, `sdpa` | speculators, `eager` | ratio to its faster |")

@@ -71,6 +71,7 @@ def read_out(
         vocabulary = jnp.broadcast_to(vocabulary, (len(root), len(vocabulary)))
     if drafter.selector is not None:
         best, tokens = top_k(logits, drafter.selector.top_k)
+        tokens = tokens if drafter.vocabulary is None else drafter.vocabulary[tokens]
         before = jnp.roll(tokens, 1, axis=1).at[:, 0].set(root[:, None])
         selector = Selector(tokens, best[:, :, None] + drafter.selector(hidden, before, tokens))
     return Draft(root, position, logits, vocabulary, selector)

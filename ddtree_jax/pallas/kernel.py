@@ -30,7 +30,7 @@ class Work(NamedTuple):
     """One computing warpgroup's share of a thread block.
 
     Attributes:
-        warpgroup: Its index in the block.
+        warpgroup, warpgroups: Its index among those that compute, and their count.
         tile: Its queries, in shared memory. The output takes their place.
         steps: How many key blocks it must acquire from each ring; perhaps none.
         weigh: Masks a step's scores and absorbs them: see `Softmax.absorb`.
@@ -38,6 +38,7 @@ class Work(NamedTuple):
     """
 
     warpgroup: Array
+    warpgroups: int
     tile: Any
     keys: Ring
     values: Ring
@@ -113,7 +114,8 @@ def _thread_block(
         def weigh(softmax: Softmax, scores: Array, step: Array) -> tuple[Softmax, Array, Array]:
             return softmax.absorb(hide(scores, step, steps, visible, architecture.layout), scale)
 
-        work = Work(warpgroup, mine, scratch.keys, scratch.values, steps.length, weigh, interpreted)
+        rings = (scratch.keys, scratch.values)
+        work = Work(warpgroup, tiling.warpgroups, mine, *rings, steps.length, weigh, interpreted)
         softmax = architecture.attend(work, scratch.architecture)
 
         part = split * query.shape[0] + head

@@ -8,7 +8,6 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from ddtree_jax.pallas.cards import HEAD_SIZES
 from ddtree_jax.pallas.kernel import Architecture, Work
 from ddtree_jax.pallas.softmax import Softmax, across
 
@@ -48,8 +47,8 @@ def _attend(work: Work, _: None) -> Softmax:
             return total + jnp.dot(left, right, preferred_element_type=jnp.float32)
         return plgpu.mma(total, left, right)
 
-    # At the widest head the sums leave no registers for the queries, so each step reads them again.
-    held = plgpu.load(work.tile, layout=_LEFT) if head_size < HEAD_SIZES[-1] else None
+    # The queries stay in registers where that spills nothing. Otherwise each step reads them again.
+    held = plgpu.load(work.tile, layout=_LEFT) if work.warpgroups * head_size <= 128 else None
 
     def take_step(step: Array, carry: tuple[Softmax, Array]) -> tuple[Softmax, Array]:
         softmax, weighted = carry

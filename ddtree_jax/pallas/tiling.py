@@ -86,8 +86,9 @@ def choose_tiling(kernel: str, shape: Shape, card: Card) -> Tiling:
     # widest head, two accumulators fit neither the registers nor tensor memory.
     paired = ceil_div(shape.queries, queries) not in (1, 3) and head_size < 256
 
-    # A wide accumulator leaves room for only half as many scores; in tensor memory, so do two.
-    keys = queries // 2 if head_size == 256 or (paired and kernel == "sm100") else queries
+    # A second accumulator, or a wide one, leaves room for only half as many scores. Only for
+    # an H100 does the compiler fit two with all their scores, which is a fifth faster there.
+    keys = queries // 2 if (paired and card.major != 9) or head_size == 256 else queries
 
     tiling = Tiling(queries, 2 if paired else 1, keys, head_size, stages=0, splits=0)
     return fill_card(tiling, shape, card)

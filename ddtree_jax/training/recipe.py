@@ -97,7 +97,7 @@ class LossRecipe:
 
     labels: Literal["tokens", "distribution"] = "distribution"
     temperature: float = _within(0.5, 1e-3, 100)
-    weights: Literal["decay", "d-pace"] = "decay"
+    weights: Literal["decay", "d-pace"] = "d-pace"
     gamma: float | None = _within(None, 1e-3)
     vocabulary: int | None = _within(None, 2)
     sampled: int = _within(512, 0)
@@ -111,8 +111,8 @@ class OptimiserRecipe:
         dtype: Of the arithmetic, over float32 weights; bfloat16, but float32 on a CPU, if None.
     """
 
-    name: Literal["adamw", "muon"] = "adamw"
-    learning_rate: float = _within(1e-3, 0, 10)
+    name: Literal["adamw", "muon"] = "muon"
+    learning_rate: float = _within(2e-3, 0, 10)
     warmup: float = _within(0.04, 0, 0.99)
     weight_decay: float = _within(0.01, 0, 10)
     clip: float = _within(1.0, 1e-9)

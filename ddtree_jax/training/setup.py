@@ -119,7 +119,7 @@ def with_shortlist(config: DrafterConfig, counts: np.ndarray) -> DrafterConfig:
     """Names the corpus's frequent tokens, if a head over only those is much cheaper."""
     size = len(counts) // _SHORTLIST_SHARE
     covered = np.sort(counts)[::-1][:size].sum() / counts.sum()
-    if config.reduced or config.dflash2 or covered < _SHORTLIST_COVERAGE:
+    if config.reduced or covered < _SHORTLIST_COVERAGE:
         return config
     shortlist = tuple(most_frequent(counts, min(size, int(np.count_nonzero(counts)))))
     return dataclasses.replace(config, shortlist=shortlist)

@@ -197,6 +197,56 @@ def test_tokens_are_the_best_legal_ones_of_a_whole_forward_pass(case, mesh):
             parser.consume_token(token)
 
 
+@pytest.mark.slow
+def test_every_finished_answer_of_512_is_valid():
+    """A model that knows no JSON, so that only the masks can make its answers valid."""
+    target, drafter = cases.pair("qwen2-sliding-target")
+    target = target.replace(tokenizer=kit.tokenizer(small=True), stop_ids=(kit.STOP,))
+    word, digit = (
+        {"type": "string", "maxLength": 5},
+        {"type": "integer", "minimum": 0, "maximum": 99},
+    )
+    node = {
+        "anyOf": [word, digit, {"type": "array", "items": {"$ref": "#/$defs/node"}, "maxItems": 2}]
+    }
+    parts = {
+        "kind": {"enum": ["alpha", "beta", None]},
+        "tree": {"$ref": "#/$defs/node"},
+        "n": digit,
+    }
+    record = {"type": "object", "properties": parts, "required": ["tree"], "$defs": {"node": node}}
+    constraints = [
+        {"json_schema": record | {"additionalProperties": False}},
+        {"json_schema": {"type": "array", "items": {"type": "boolean"}, "maxItems": 3}},
+        {"regex": r"\d{2,4}-(ab|c)+\."},
+        {"regex": "[a-f]{0,30}z"},
+    ]
+    random = np.random.default_rng(0)
+    requests = [
+        dd.Request(
+            random.integers(1, 96, 4).tolist(),
+            constraint=constraints[seed % 4],
+            temperature=(0, 1, 3)[seed % 3],
+            seed=seed,
+            max_new_tokens=30,
+        )
+        for seed in range(512)
+    ]
+    finished = 0
+    for request, reply in zip(
+        requests, dd.generate(target, drafter, requests, tree=dd.BestFirst(3)), strict=True
+    ):
+        if reply.finish_reason != "stop":
+            assert (reply.finish_reason, len(reply.token_ids)) == ("length", 30)
+            continue
+        finished += 1
+        if "regex" in request.constraint:
+            assert re.fullmatch(request.constraint["regex"], reply.text)
+        else:
+            jsonschema.validate(json.loads(reply.text), request.constraint["json_schema"])
+    assert 256 < finished < 512
+
+
 def test_the_command(tmp_path, capsys):
     target = toys.write_target(tmp_path / "target", toys.counting())
     command = ["generate", "--target", str(target), "--method", "plain", "--raw"]

@@ -38,8 +38,9 @@ corpus.batch_size = 1
 corpus.folder = '{shared}/corpus'
 corpus.features_folder = '{shared}/features'
 drafter = {{ layers = 1, block_size = 4, feature_layers = [0, 2] }}
+loss.weights = 'decay'
 batch = {{ rows = 2, row_length = 80, anchors = 12 }}
-optimiser = {{ learning_rate = 0.005 }}
+optimiser = {{ name = 'adamw', learning_rate = 0.005 }}
 """
 TRACK = ("--track", "tensorboard")
 
@@ -123,13 +124,13 @@ def test_whole_batches_answer_as_the_engine_does():
     assert answers == [row["token_ids"][:9] for row in rows]
 
 
-def test_a_save_that_fails_loses_no_earlier_checkpoint(unbroken, tmp_path, monkeypatch):
+def test_a_save_that_fails_loses_no_earlier_checkpoint(unbroken, tmp_path):
     run = shutil.copytree(unbroken, tmp_path / "run")
     full = OSError(errno.ENOSPC, "No space left on device")
-    with contextlib.closing(run_folder.Checkpoints(run)) as failing, monkeypatch.context() as patch:
-        patch.setattr(os, "rename", mock.Mock(side_effect=full))
-        with pytest.raises(OSError, match="No space"):
-            failing.save(41, {"weight": jnp.zeros(3)})
+    failing = contextlib.closing(run_folder.Checkpoints(run))
+    rename = mock.patch("os.rename", side_effect=full)
+    with rename, pytest.raises(OSError, match="No space"), failing as checkpoints:
+        checkpoints.save(41, {"weight": jnp.zeros(3)})
     with contextlib.closing(run_folder.Checkpoints(run)) as checkpoints:
         assert checkpoints.steps == [28, 35, 40]
     assert main(["export", str(run), "--output", str(tmp_path / "kept")]) == 0
