@@ -6,21 +6,27 @@ PYTEST := $(DEV)/python -m pytest -n 2 --dist loadfile
 # `make gpu-check` installs nothing: it takes the project's environment if there is one.
 GPU_PYTHON ?= $(firstword $(wildcard .venv/bin/python) python3)
 
-.PHONY: demo test test-slow test-oldest-jax lint gpu-check
+.PHONY: demo test test-slow test-exhaustive test-oldest-jax test-wheel lint gpu-check
 
 demo: .venv/installed
 	.venv/bin/python eval/demo.py
 
 test: .venv-dev/installed
-	$(PYTEST) -m 'not slow'
+	$(PYTEST) -m 'not slow and not exhaustive'
 
 test-slow: .venv-dev/installed
-	$(PYTEST) -m slow
+	$(PYTEST) -m 'slow and not exhaustive'
+
+test-exhaustive: .venv-dev/installed
+	$(PYTEST) -m exhaustive
 
 # The kernels, on the oldest jax that they support.
 test-oldest-jax: .venv-oldest/installed
 	JAX_PLATFORMS=cpu .venv-oldest/bin/python -m pytest --noconftest tests/pallas/test_compile.py \
-		tests/pallas/test_back_ends.py -k 'test_compile or TestSm'
+		tests/pallas/test_back_ends.py -k 'test_compile or TestSm' -m 'not exhaustive'
+
+test-wheel:
+	.ci/check-wheel $(PYTHON)
 
 lint: .venv-dev/installed
 	$(DEV)/ruff check .

@@ -43,7 +43,7 @@ def installed(module: str) -> bool:
 
 def all_stages() -> dict[str, Stage]:
     # The suite's conftest.py is for simulated CPU devices.
-    tests = ["-m", "pytest", "-q", "--noconftest", "-m", "not hub"]
+    tests = ["-m", "pytest", "-q", "--noconftest", "-m", "not hub and not exhaustive"]
     tests += ["tests/pallas/test_back_ends.py", "tests/pallas/test_decoding.py"]
     if installed("xdist") and (os.cpu_count() or 1) >= 8:
         tests += ["-n", "6"]  # Nearly all of their time is compilation.

@@ -71,6 +71,7 @@ def main(
     fewest_requests: int = 4,
     max_new_tokens: int = 64,
     arrivals_per_second: float | None = None,
+    shape: str = "shortlist",
     target: str = DEFAULT_TARGET,
     drafter: str | None = None,
 ) -> None:
@@ -80,17 +81,16 @@ def main(
         output: A JSON file, with a plot beside it. Batch sizes that it holds are not run again.
         budgets: Of the fixed trees. The threshold rule uses the middle one.
         arrivals_per_second: Requests arrive at random at this rate; all at once if left out.
+        shape: Of all trees. One with n-grams would make up for the drafter of random weights.
     """
     console.start_jax()
     model = dd.load_target(target)
     trained = dd.load_drafter(drafter, model)
     untrained = setup.random_drafter(model, trained.config, seed=0)
-    # Not the default shape, whose n-grams would make up for the drafter.
-    blind = "shortlist" if trained.config.shortlist else "best-first"
     rule = BatchThreshold(threshold, FixedBudget(budgets[len(budgets) // 2]))
 
     def entrant(drafter: Any, **options: Any) -> Callable[[int], dd.Engine]:
-        return lambda size: dd.Engine(model, drafter, batch_size=size, **options)
+        return lambda size: dd.Engine(model, drafter, batch_size=size, **{"tree": shape} | options)
 
     entrants = {
         "plain": entrant(None),
@@ -98,7 +98,7 @@ def main(
         **{f"tree of {n}": entrant(trained, policy=FixedBudget(n)) for n in budgets},
         f"threshold of {threshold}": entrant(trained, policy=rule),
         "adaptive": entrant(trained, policy=Adaptive()),
-        "adaptive, random drafter": entrant(untrained, tree=blind),
+        "adaptive, random drafter": entrant(untrained),
     }
     rows = read_prompts(prompts)
     results: list[Result] = json.loads(output.read_text()) if output.exists() else []

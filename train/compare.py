@@ -13,19 +13,8 @@ from ddtree_jax.training.recipe import flatten, unflatten
 from ddtree_jax.training.run_folder import read_metrics
 
 PROMPTS = 8192
-SHORT: dict[str, Any] = {
-    "steps": 600,
-    "evaluate_every": 600,
-    "save_every": 600,
-    "corpus.held_out": 128,
-    "batch.rows": 8,
-    "drafter.layers": 2,
-    "drafter.mlp_size": 1536,
-    "drafter.block_size": 8,
-    "drafter.feature_layers": (1, 14, 27, 28),
-    "loss.weights": "decay",
-    "optimiser.learning_rate": 3e-3,
-}
+# The recipe but for this is the row `dflash2`.
+BASE: dict[str, Any] = {"drafter.kind": "dflash"}
 CHANGES: dict[str, dict[str, Any]] = {
     "none": {},
     "adamw": {"optimiser.name": "adamw", "optimiser.learning_rate": 2e-3},
@@ -35,7 +24,6 @@ CHANGES: dict[str, dict[str, Any]] = {
     "1-layer": {"drafter.layers": 1},
     "3-layers": {"drafter.layers": 3, "drafter.mlp_size": 832},
     "block-12": {"drafter.block_size": 12},
-    "even-features": {"drafter.feature_layers": (1, 10, 18, 27)},
     "late-features": {"drafter.feature_layers": (18, 23, 26, 28)},
     "dflash2": {"drafter.kind": "dflash2"},
     "eighth-of-the-data": {"prompt_count": PROMPTS // 8},
@@ -43,20 +31,19 @@ CHANGES: dict[str, dict[str, Any]] = {
 
 
 def run_one(name: str, prompts: Path, output: Path, target: str | None) -> dict[str, Any]:
-    change = dict(CHANGES[name])
+    change, path = dict(CHANGES[name]), output / f"{name}.jsonl"
+    recipe = read_recipe(Path(__file__).parent / "bundled.toml", prompts=[str(path)], target=target)
     rows = prompts.read_text().splitlines(keepends=True)[:PROMPTS]
     # The run holds out evenly spaced documents; a smaller corpus keeps those, to be comparable.
-    held_out = SHORT["corpus.held_out"]
+    held_out = recipe.corpus.held_out
     if count := change.pop("prompt_count", None):
         spaced = {i * (len(rows) - 1) // (held_out - 1) for i in range(held_out)}
         places = {i * (count - 1) // (held_out - 1) for i in range(held_out)}
         held = iter(rows[i] for i in sorted(spaced))
         others = iter(row for i, row in enumerate(rows) if i not in spaced)
         rows = [next(held if i in places else others) for i in range(count)]
-    path = output / f"{name}.jsonl"
     write_atomically(path, "".join(rows))
-    recipe = read_recipe(Path(__file__).parent / "bundled.toml", prompts=[str(path)], target=target)
-    train(unflatten(flatten(recipe) | SHORT | change), output / name)
+    train(unflatten(flatten(recipe) | BASE | change), output / name)
     last = read_metrics(output / name)[-1]
     return {"change": name, **{key: round(last[key], 3) for key in ("tau_chain", "tau_tree")}}
 

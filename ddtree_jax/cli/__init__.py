@@ -20,7 +20,7 @@ from ddtree_jax.cli.generate import Generate
 from ddtree_jax.cli.train import Train
 from ddtree_jax.errors import InputError
 
-_COMMANDS: dict[str, Any] = {
+COMMANDS: dict[str, Any] = {
     "generate": Generate,
     "train": Train,
     "export": Export,
@@ -31,13 +31,13 @@ _COMMANDS: dict[str, Any] = {
 }
 
 
-def _parse(arguments: Sequence[str] | None) -> Any:
+def parse(arguments: Sequence[str] | None) -> Any:
     """Reduces tyro's framed complaint to one line."""
     complaint = io.StringIO()
     try:
         with contextlib.redirect_stderr(complaint):
             return tyro.extras.subcommand_cli_from_dict(
-                _COMMANDS,
+                COMMANDS,
                 prog="ddtree",
                 description="Speculative decoding with DFlash drafters and DDTree draft trees.",
                 args=arguments,
@@ -58,7 +58,7 @@ def _parse(arguments: Sequence[str] | None) -> Any:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status: 2 for a user's mistake, 130 if interrupted."""
     try:
-        command = _parse(arguments)
+        command = parse(arguments)
         with report():
             return int(command.run())
     except InputError as error:

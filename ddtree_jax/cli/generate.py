@@ -35,7 +35,7 @@ _SETTINGS = (
     *("frequency_penalty", "presence_penalty", "system", "thinking", "raw"),
     *("accept_threshold_single", "accept_threshold_acc", "reasoning_end", "max_reasoning_tokens"),
 )
-_JSON_KEYS = (
+JSON_KEYS = (
     *("token_ids", "text", "finish_reason", "error", "rounds", "predicted", "budgets", "shape"),
     *("attention", "lossy", "first_token_seconds", "decode_seconds"),
     *("reasoning", "answer", "tool_calls"),
@@ -218,7 +218,7 @@ class Generate:
 
     def _format(self, reply: "Reply", streamed: bool, count: int, apart: bool) -> str:
         if self.json:
-            return json.dumps({key: getattr(reply, key) for key in _JSON_KEYS}) + "\n"
+            return json.dumps({key: getattr(reply, key) for key in JSON_KEYS}) + "\n"
         if reply.error:
             return ""
         if reply.text is None:

@@ -23,6 +23,7 @@ from ddtree_jax.models.target import Target
 from ddtree_jax.tree import Shape
 
 MAX_BUDGET = 1024
+_ROWS_THAT_TELL_AT_ONCE = 4
 
 Load = Literal["free", "blind", "aware"]
 """No row has masks; some do, under the shape's own trees; or a grammar builds some of the trees."""
@@ -55,7 +56,7 @@ class Planner:
         self, target: Target, drafter: Drafter, shape: Shape, policy: Policy, load: Load = "free"
     ) -> None:
         self._policy = policy
-        self._steps = 0
+        self._steps = self._budget = 0
         self._warm: set[tuple[int, int]] = set()
         self._warming: tuple[int, int, int] | None = None
         self._path = _costs_path(target, drafter, shape, load)
@@ -69,18 +70,20 @@ class Planner:
     def plan(self, live_rows: int, rows: int, max_rounds: int) -> tuple[int, int]:
         """The next step's budget and its most rounds.
 
-        A program's first round is several times slower than the rest. So it is a step of its
-        own, which is not timed, and the step after it keeps its budget.
+        A change of budget may be a probe or a mistake, so its first step is brief. A program's
+        very first round is several times slower than the rest: it is a step of its own and is not
+        timed, so the next step keeps its budget unless the cost is known already.
         """
         warming, self._warming = self._warming, None
-        if warming and warming[:2] == (live_rows, rows):
-            return warming[2], max_rounds
-        budget = self._choose(live_rows, rows)
-        if (rows, budget) in self._warm:
-            return budget, max_rounds
-        self._warm.add((rows, budget))
-        self._warming = (live_rows, rows, budget)
-        return budget, 1
+        brief = min(max_rounds, 1 if live_rows >= _ROWS_THAT_TELL_AT_ONCE else 2)
+        if warming and warming[:2] == (live_rows, rows) and warming[1:] not in self.costs.timings:
+            return warming[2], brief
+        last, self._budget = self._budget, self._choose(live_rows, rows)
+        if (rows, self._budget) in self._warm:
+            return self._budget, max_rounds if self._budget == last else brief
+        self._warm.add((rows, self._budget))
+        self._warming = (live_rows, rows, self._budget)
+        return self._budget, 1
 
     def _choose(self, live_rows: int, rows: int) -> int:
         situation = Situation(live_rows, rows, self._steps, self.costs, self.acceptance)

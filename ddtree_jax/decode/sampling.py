@@ -125,7 +125,15 @@ def choose(
         ids = jnp.broadcast_to(jnp.arange(logits.shape[-1]), (len(positions), logits.shape[-1]))
         noise = gumbel(sampling.key, positions, ids)[tree.depth]
         logits = jnp.where(sampled, scaled + noise, logits)
-    return jnp.where(usable, jnp.argmax(logits, axis=-1), -1)
+    return jnp.where(usable, _first_best(logits), -1)
+
+
+def _first_best(logits: Logits) -> Int[Array, " nodes"]:
+    """As `argmax`, in two plain reductions, which a CPU does several times faster."""
+    # As floats, which hold every id exactly.
+    ids = jnp.arange(logits.shape[-1], dtype=jnp.float32)
+    is_best = logits == logits.max(-1, keepdims=True)
+    return jnp.where(is_best, ids, ids[-1]).min(-1).astype(jnp.int32)
 
 
 def _relax(scaled: Logits, sampling: Sampling, tree: Tree, positions: Array) -> Logits:

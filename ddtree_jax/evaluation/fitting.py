@@ -45,14 +45,16 @@ class _Cases(NamedTuple):
 
 def _cases_of(shape: NGram, draft: Draft, future: Int[Array, " slots_plus_1"]) -> _Cases:
     witness, path = shape.witness(draft), jnp.append(draft.root, future)
-    slots = []
-    for slot in range(draft.slots):
-        tokens, possible, features, situation = witness(path[None, : slot + 1])
+
+    def in_slot(slot: Array) -> _Cases:
+        so_far = jnp.roll(path, -1 - slot)[None]
+        tokens, possible, features, situation = witness(so_far, slot)
         columns = [features.get(name, jnp.zeros(tokens.shape))[0] for name in FEATURES]
         is_true = (possible & (tokens == future[slot]))[0].at[-1].set(True)
         case = (jnp.stack(columns, -1), possible[0], situation[0], is_true.argmax())
-        slots.append(_Cases(*case, future[slot] >= 0))
-    cases: _Cases = jax.tree.map(lambda *x: jnp.stack(x), *slots)
+        return _Cases(*case, future[slot] >= 0)
+
+    cases: _Cases = jax.lax.map(in_slot, jnp.arange(draft.slots))
     return cases
 
 

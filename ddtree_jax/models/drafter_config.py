@@ -130,9 +130,9 @@ def parse_drafter_config(
 def _layer_config(raw: Mapping[str, Any]) -> Any:
     if raw.get("quantization_config"):
         raise InputError("quantised drafters are not supported; use the unquantised one")
-    return with_defaults(
-        {k: v for k, v in raw.items() if k not in _SETTINGS + _OTHER_KEYS}, "qwen3"
-    )
+    own = {k: v for k, v in raw.items() if k not in _SETTINGS + _OTHER_KEYS}
+    # A drafter uses neither, and transformers warns if Qwen's lie outside a smaller vocabulary.
+    return with_defaults(own | {"bos_token_id": None, "eos_token_id": None}, "qwen3")
 
 
 def _check_ranges(config: DrafterConfig) -> None:

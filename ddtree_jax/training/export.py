@@ -30,7 +30,7 @@ tags: [dflash, speculative-decoding]
 
 # DFlash drafter for {target}
 
-A {layers}-layer DFlash drafter (arXiv 2602.06036) of {parameters:.1f}M parameters.
+A {layers}-layer {kind} drafter (arXiv 2602.06036) of {parameters:.1f}M parameters.
 Its block has {block} slots. `ddtree train` trained it for {step} steps.
 {acceptance}
 ## Use
@@ -67,6 +67,7 @@ def write_drafter(
     card = _CARD.format(
         target=recipe.target,
         layers=len(drafter.layers),
+        kind="DFlash2" if drafter.selector else "DFlash",
         parameters=sum(x.size for x in jax.tree.leaves(drafter)) / 1e6,
         block=drafter.config.block_size,
         drafts=drafter.config.block_size - 1,

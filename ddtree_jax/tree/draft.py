@@ -108,7 +108,7 @@ class Draft(struct.PyTreeNode):
     def slots(self) -> int:
         return self.logits.shape[-2]
 
-    def noise_of(self, tokens: Int[Array, "slots n"], first_slot: int = 0) -> Array:
+    def noise_of(self, tokens: Int[Array, "slots n"], first_slot: int | Array = 0) -> Array:
         """What the target will add to its logits of `tokens`, whose rows are successive slots."""
         if self.noise is None:
             return jnp.zeros(tokens.shape, jnp.float32)
@@ -129,11 +129,11 @@ class Draft(struct.PyTreeNode):
         return Candidates(index if self.vocabulary is None else ids[index], log_probs)
 
     def selected(
-        self, slot: int, before: Int[Array, " paths"], scoring: Scoring = OWN
+        self, slot: int | Array, before: Int[Array, " paths"], scoring: Scoring = OWN
     ) -> Float[Array, "paths candidates"]:
         """The log-probabilities of the selector's candidates for a slot, after each of `before`."""
         assert self.selector is not None
-        earlier, tokens = self.selector.tokens[max(slot - 1, 0)], self.selector.tokens[slot]
+        earlier, tokens = self.selector.tokens[jnp.maximum(slot - 1, 0)], self.selector.tokens[slot]
         scores = self.selector.scores[slot, jnp.argmax(before[:, None] == earlier, axis=1)]
         noise = self.noise_of(tokens[None], slot) if scoring.noisy else 0
         return jax.nn.log_softmax(scores / scoring.temperature + noise)

@@ -51,8 +51,9 @@ class Witness:
         noisy = scoring.noisy and draft.noise is not None
         self._noise = draft.noise_of(self._tokens) if noisy else None
 
-    def __call__(self, paths: Int[Array, "paths depth_plus_1"]) -> Evidence:
-        slot, context = paths.shape[1] - 1, self._context
+    def __call__(self, paths: Int[Array, "paths width"], slot: Int[Array, ""]) -> Evidence:
+        """Each path ends with the root and `slot` more tokens; what precedes those is ignored."""
+        context = self._context
         guesses = self._tokens[slot]
         log_probs = self._top.log_probs[slot]
         if self._draft.selector is not None:
@@ -64,8 +65,9 @@ class Witness:
 
         copied = jnp.full((len(paths), 1), -1)
         if context is not None:
-            before = jnp.broadcast_to(context[-ORDER - 1 : -1], (len(paths), ORDER))
-            history = jnp.hstack([before, paths])[:, -ORDER:]
+            back = jnp.arange(ORDER)[::-1]
+            drafted = paths[:, jnp.maximum(paths.shape[1] - 1 - back, 0)]
+            history = jnp.where(back <= slot, drafted, context[-1 - jnp.maximum(back - slot, 0)])
             matched = match_lengths(context, history)
             copied = _best_copy(context, matched, guesses)
         tokens = options(guesses, copied, -1)
@@ -88,12 +90,13 @@ class Witness:
         if context is not None and self._counts is not None:
             features |= _from_corpus(self._counts, history, tokens[:, :-1])
         possible = options(log_probs > -jnp.inf, copied >= 0, True)
-        return Evidence(tokens, possible, features, self._situation(paths))
+        return Evidence(tokens, possible, features, self._situation(paths, slot))
 
-    def _situation(self, paths: Int[Array, "paths depth_plus_1"]) -> Array:
-        depth = paths.shape[1] - 1
-        tokens, log_probs = (x[:depth] for x in self._top)
-        expected = jnp.where(paths[:, 1:, None] == tokens, jnp.exp(log_probs), 0).sum(-1).prod(-1)
+    def _situation(self, paths: Int[Array, "paths width"], depth: Int[Array, ""]) -> Array:
+        (tokens, log_probs), slots = self._top, jnp.arange(len(self._top.tokens))
+        taken = paths[:, jnp.minimum(slots - depth, -1)]
+        steps = jnp.where(taken[..., None] == tokens, jnp.exp(log_probs), 0).sum(-1)
+        expected = jnp.where(slots < depth, steps, 1).prod(-1)
         return jnp.stack([expected * (depth == 0), expected * (depth > 0), 1 - expected], axis=1)
 
 

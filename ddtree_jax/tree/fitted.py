@@ -92,11 +92,11 @@ class NGram(Shape):
             warmth = jnp.minimum(draft.noise.temperature, 1)
             weights = weights + warmth * (known[self.model(sampled=True)] - weights)
 
-        def children(_: int, frontier: Frontier) -> tuple[Array, Array]:
-            evidence = witness(frontier.tokens)
+        def children(slot: Array, frontier: Frontier) -> tuple[Array, Array]:
+            evidence = witness(frontier.tokens, slot)
             return evidence.tokens[:, :-1], weigh(evidence, weights)[:, :-1]
 
-        return grow(draft.root, children, budget=self.size, depth=draft.slots)
+        return grow(draft.root, children, budget=self.size, depth=draft.slots, loop=True)
 
 
 class NoiseAware(NGram):

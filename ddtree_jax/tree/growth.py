@@ -5,7 +5,7 @@ its depth, and keeping that many at every depth loses nothing.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,7 +22,7 @@ class Frontier(NamedTuple):
     log_prob: Float[Array, " paths"]
 
 
-Children = Callable[[int, Frontier], tuple[Array, Array]]
+Children = Callable[[Any, Frontier], tuple[Array, Array]]
 """Given a depth and the paths that end there, the tokens that may follow and their
 log-probabilities: both `[paths, width]`, or both `[width]` and best first if the same for all.
 """
@@ -50,8 +50,39 @@ def _deepen(
     return Frontier(paths, log_prob), source
 
 
+_Level = tuple[Array, Array, Array]
+"""For each path of one depth: its last token, its parent in the level above, and its score."""
+
+
+def _unrolled(root: Array, children: Children, keeps: list[int]) -> list[_Level]:
+    frontier, levels = Frontier(root[None, None], jnp.zeros(1, jnp.float32)), []
+    for depth, keep in enumerate(keeps):
+        frontier, source = _deepen(frontier, *children(depth, frontier), keep)
+        levels.append((frontier.tokens[:, -1], source, frontier.log_prob))
+    return levels
+
+
+def _looped(root: Array, children: Children, keeps: list[int]) -> list[_Level]:
+    def step(frontier: Frontier, depth: Array) -> tuple[Frontier, _Level]:
+        (tokens, log_prob), source = _deepen(frontier, *children(depth, frontier), keeps[0])
+        return Frontier(tokens[:, 1:], log_prob), (tokens[:, -1], source, log_prob)
+
+    first = Frontier(
+        jnp.full((keeps[0], len(keeps)), -1).at[:, -1].set(root),
+        jnp.full(keeps[0], -jnp.inf, jnp.float32).at[0].set(0),
+    )
+    _, columns = lax.scan(step, first, jnp.arange(len(keeps)))
+    return list(zip(*columns, strict=True))
+
+
 def grow(
-    root: Int[Array, ""], children: Children, *, budget: int, depth: int, beam: int | None = None
+    root: Int[Array, ""],
+    children: Children,
+    *,
+    budget: int,
+    depth: int,
+    beam: int | None = None,
+    loop: bool = False,
 ) -> Tree:
     """The `budget` most probable paths, in descending score, shallower first among equals.
 
@@ -64,22 +95,23 @@ def grow(
         budget: Draft nodes, not counting the root.
         depth: The longest path allowed.
         beam: Keeps at most this many paths at each depth, and so gives up exactness.
+        loop: Compiles the rule once, not once for each depth. It then gets a traced depth and
+            frontiers of one size: tokens are padded in front with -1, and spare paths score -inf.
+            It must give each path its own children.
     """
     depth = min(depth, budget)
     if depth == 0:
         return Tree.root_only(root)
 
-    frontier = Frontier(root[None, None], jnp.zeros(1, jnp.float32))
-    levels = [(root[None], jnp.zeros(1, jnp.int32), jnp.zeros(1, jnp.int32), frontier.log_prob)]
-    offset = 0  # of the frontier, in the concatenation of all levels
-    for level in range(depth):
-        # A node at depth `level + 1` shares the budget with its ancestors.
-        keep = min(beam or budget, budget - level)
-        paths = len(frontier.log_prob)
-        frontier, source = _deepen(frontier, *children(level, frontier), keep)
-        depths = jnp.full_like(source, level + 1)
-        levels.append((frontier.tokens[:, -1], offset + source, depths, frontier.log_prob))
-        offset += paths
+    # A node shares the budget with its ancestors.
+    keeps = [min(beam or budget, budget - level) for level in range(depth)]
+    zero = jnp.zeros(1, jnp.int32)
+    levels = [(root[None], zero, zero, jnp.zeros(1, jnp.float32))]
+    offset = 0  # of the level above, in the concatenation of all levels
+    for tokens, source, scores in (_looped if loop else _unrolled)(root, children, keeps):
+        above = len(levels[-1][0])
+        levels.append((tokens, offset + source, jnp.full_like(source, len(levels)), scores))
+        offset += above
 
     token, parent, depths, log_prob = map(jnp.concatenate, zip(*levels, strict=True))
     padding = max(0, budget + 1 - len(token))

@@ -72,6 +72,14 @@ def test_the_slow_first_round_of_a_program_is_not_timed(tmp_path, monkeypatch):
     planner = Planner(*toys.pair(), dd.BestFirst(), lambda situation: 3 + situation.steps)
     assert planner.plan(1, 1, 8) == (3, 1)
     planner.observe(1, 3, [2], 1, seconds=9.0)
-    assert planner.plan(1, 1, 8) == (3, 8)
-    planner.observe(1, 3, [2] * 8, 8, seconds=2.0)
+    assert planner.plan(1, 1, 8) == (3, 2)
+    planner.observe(1, 3, [2] * 2, 2, seconds=0.5)
     assert planner.costs.timings == {(1, 3): (0.25,)}
+
+
+def test_a_change_of_budget_is_tried_briefly(tmp_path, monkeypatch):
+    monkeypatch.setenv("DDTREE_CACHE", str(tmp_path))
+    planner = Planner(*toys.pair(), dd.BestFirst(), lambda s: [0, 3, 0, 0, 3, 3][s.steps])
+    planner.costs = planner.costs.after(4, 0, 1.0).after(4, 3, 1.0)
+    plans = [planner.plan(4, 4, 8) for _ in range(6)]
+    assert plans == [(0, 1), (3, 1), (0, 1), (0, 8), (3, 1), (3, 8)]

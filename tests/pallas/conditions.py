@@ -1,7 +1,6 @@
 """Where each test can run. On a GPU the kernels run on it, and otherwise in the interpreter."""
 
 import importlib.util
-import os
 from pathlib import Path
 
 import jax
@@ -19,10 +18,8 @@ needs_compiler = pytest.mark.skipif(
     not HAS_KERNELS or importlib.util.find_spec("jax_cuda13_plugin") is None,
     reason="needs jax 0.11.2 and the package's `kernels` extra",
 )
-slow_without_gpu = pytest.mark.skipif(
-    CARD is None and not os.environ.get("DDTREE_SLOW_TESTS"),
-    reason="slow in the interpreter; set DDTREE_SLOW_TESTS=1",
-)
+# Slow only in the interpreter.
+slow_without_gpu = pytest.mark.exhaustive if CARD is None else pytest.mark.skipif(False, reason="")
 
 
 def needs_kernel(kernel):

@@ -1,0 +1,129 @@
+"""What a user waits for apart from rounds, and how costs grow. Run it on an idle machine."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import tyro
+
+import ddtree_jax as dd
+from ddtree_jax.cli import console
+from ddtree_jax.decode.shaping import prepare_shape
+from ddtree_jax.models import weights
+from ddtree_jax.models.checkpoint import SETTINGS_FILES, locate
+from ddtree_jax.models.families import declare_target
+from ddtree_jax.models.loading import DEFAULT_TARGET
+from ddtree_jax.models.mesh import bytes_on_each_device, make_mesh
+from ddtree_jax.pallas import measure
+from ddtree_jax.pallas.tiling import Shape
+
+BUDGET, ROUNDS = 15, 4
+
+
+def start() -> None:
+    """Seconds until the command's first byte of output."""
+
+    def first_byte(*arguments: str, **environment: str) -> float:
+        began, command = time.perf_counter(), [sys.executable, "-m", "ddtree_jax", *arguments]
+        pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        with subprocess.Popen(command, env=os.environ | environment, **pipes) as process:
+            assert process.stdout
+            assert process.stdout.read(1)
+            seconds = time.perf_counter() - began
+            process.kill()
+        return seconds
+
+    print(f"--help: {statistics.median(first_byte('--help') for _ in range(5)):.2f} s")
+    with tempfile.TemporaryDirectory() as cache:
+        cold, *warm = (
+            first_byte("generate", "Name a planet.", DDTREE_CACHE=cache) for _ in range(4)
+        )
+    print(f"first token: {cold:.1f} s with nothing compiled, then {statistics.median(warm):.1f} s")
+
+
+def depth(layers: tuple[int, ...] = (4, 16, 64)) -> None:
+    """Seconds to trace and compile plain decoding, for SmolLM2 with other numbers of layers."""
+    config = json.loads((locate(DEFAULT_TARGET, SETTINGS_FILES) / "config.json").read_text())
+    mesh = make_mesh()
+    for count in layers:
+        skeleton = declare_target(config | {"num_hidden_layers": count}, weights.Scope(mesh))
+        target = jax.tree.map(lambda tensor: jnp.zeros(tensor.shape), skeleton)
+        state = dd.new_state(target, None, [[1]])
+        began = time.perf_counter()
+        jax.jit(dd.run).lower(target, None, state, None).compile()
+        print(f"{count} layers: {time.perf_counter() - began:.1f} s")
+
+
+def interleaved(calls: Mapping[str, Callable[[], float]]) -> dict[str, float]:
+    runs = [{name: call() for name, call in calls.items()} for _ in range(8)]
+    return {name: statistics.median(run[name] for run in runs[1:]) for name in calls}
+
+
+def context() -> None:
+    """A default round against the context and the limit, and memory against the prompt."""
+    console.start_jax()
+    target = dd.load_target()
+    drafter, shape = prepare_shape(target, dd.load_drafter(None, target), "auto")
+    shape, stack = shape.replace(budget=BUDGET), target.config
+    run, prefill = jax.jit(dd.run, donate_argnums=2), jax.jit(dd.prefill, donate_argnums=2)
+
+    def new_state(prompt: int, limit: int) -> Any:
+        request = dd.Request([*range(100, 100 + prompt)], max_new_tokens=limit, stop_ids=())
+        return dd.new_state(target, drafter, [request])
+
+    def a_round(prompt: int, limit: int) -> Callable[[], float]:
+        prefilled = prefill(target, drafter, new_state(prompt, limit))
+
+        def call() -> float:
+            state = jax.block_until_ready(jax.tree.map(jnp.copy, prefilled))
+            began = time.perf_counter()
+            jax.block_until_ready(run(target, drafter, state, shape, ROUNDS))
+            return (time.perf_counter() - began) / ROUNDS
+
+        return call
+
+    def attention_alone(length: int) -> Callable[[], float]:
+        sizes = Shape(1, stack.heads, stack.kv_heads, BUDGET + 1, 8192, stack.head_size)
+        query, own, cache, mask = measure.random_operands(sizes, "float32", [length])
+        caches = [jax.tree.map(jnp.copy, cache) for _ in range(stack.depth + len(drafter.layers))]
+
+        @jax.jit
+        def layers(query: jax.Array, caches: list[Any], own: Any, mask: Any) -> jax.Array:
+            for each in caches:
+                query = dd.tree_attention(query, own, each, mask)
+            return query
+
+        def call() -> float:
+            began = time.perf_counter()
+            layers(query, caches, own, mask).block_until_ready()
+            return time.perf_counter() - began
+
+        return call
+
+    calls = {
+        "a round after 64 tokens, limit 256": a_round(64, 256),
+        "a round after 64 tokens, limit 8,000": a_round(64, 8000),
+        "a round after 4,000 tokens": a_round(4000, 256),
+        "attention alone, 64 tokens": attention_alone(64),
+        "attention alone, 4,000 tokens": attention_alone(4000),
+    }
+    for name, seconds in interleaved(calls).items():
+        print(f"{name}: {seconds * 1e3:.0f} ms")
+    for prompt in (400, 4000):
+        state = new_state(prompt, 64)
+        temporary = prefill.lower(target, drafter, state).compile().memory_analysis()
+        size = bytes_on_each_device(state) + temporary.temp_size_in_bytes
+        print(f"caches and temporary memory for a prompt of {prompt}: {size / 1e6:.0f} MB")
+
+
+if __name__ == "__main__":
+    with console.report():
+        tyro.extras.subcommand_cli_from_dict({"start": start, "depth": depth, "context": context})
