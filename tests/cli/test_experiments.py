@@ -81,12 +81,11 @@ def test_diagnose_names_a_planted_fault_and_finds_none_without_it(ddtree, tmp_pa
     flags = [*PROMPTS, "--target", FOLDER / "target", "--block-size", 4, "--drafter"]
     status, out, _ = ddtree("diagnose", *flags, FOLDER / "drafter")
     assert (status, "6 of 6 answers equal" in out, "No fault found" in out) == (0, True, True)
-    layers = settings["target_layer_ids"]
-    faulty = settings | {"target_layer_ids": layers[::-1]}
+    faulty = settings | {"mask_token_id": settings["mask_token_id"] - 1}
     folder = cases.edited(f"{CASE}/drafter", tmp_path / "d", dflash_config=faulty)
     status, out, _ = ddtree("diagnose", *flags, folder)
-    assert (status, "Likely cause: feature layers" in out) == (1, True)
-    assert f"set target_layer_ids to {layers}. Then" in out
+    assert (status, "Likely cause: mask id" in out) == (1, True)
+    assert f"set mask_token_id to {settings['mask_token_id']}. Then" in out
 
 
 def test_a_difference_comes_with_its_position_and_logit_gap():

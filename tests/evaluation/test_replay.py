@@ -100,7 +100,9 @@ def test_replay_gives_the_rounds_of_a_users_shape():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["dflash2", "qwen3.5-hybrid"])
+@pytest.mark.parametrize(
+    "case", ["dflash2", pytest.param("qwen3.5-hybrid", marks=pytest.mark.exhaustive)]
+)
 def test_replay_of_a_selector_and_of_recurrent_layers(case):
     shape = NoiseAware(BUDGET) if case == "dflash2" else dd.BestFirst(BUDGET)
     assert_equals_decoding(replay(case)(shape), shape, case)

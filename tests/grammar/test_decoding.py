@@ -171,7 +171,10 @@ def test_a_constraint_is_never_dropped_in_silence():
 
 @pytest.mark.parametrize(
     ("case", "mesh"),
-    [("qwen3.5-hybrid", (1, 1)), pytest.param("dflash2", (1, 2), marks=pytest.mark.slow)],
+    [
+        pytest.param("qwen3.5-hybrid", (1, 1), marks=pytest.mark.slow),
+        pytest.param("dflash2", (1, 2), marks=pytest.mark.exhaustive),
+    ],
 )
 def test_tokens_are_the_best_legal_ones_of_a_whole_forward_pass(case, mesh):
     target, drafter = cases.pair(case, mesh)
