@@ -31,7 +31,8 @@ def run(
     Both may be traced. Under `jit`, donate `state`, so that the caches are updated in place.
     """
     return _repeat(
-        lambda state: place(target, decode_round(target, drafter, state, shape)[0]),
+        target,
+        lambda state: decode_round(target, drafter, state, shape)[0],
         lambda state: state.sequences.running.sum() >= min_running,
         state,
         max_rounds,
@@ -65,7 +66,8 @@ def prefill(
     size = chunk_size or (32 if on_cpu(target.mesh) else 512)
     target = target.replace(attention="prefill")
     return _repeat(
-        lambda state: place(target, _prefill_chunk(target, drafter, state, size, allowed)),
+        target,
+        lambda state: _prefill_chunk(target, drafter, state, size, allowed),
         lambda state: (state.sequences.status == Status.PREFILLING).any(),
         state,
         max_chunks,
@@ -73,14 +75,18 @@ def prefill(
 
 
 def _repeat(
-    step: Callable[[State], State], go_on: Callable[[State], Array], state: State, most: int | Array
+    target: Target,
+    step: Callable[[State], State],
+    go_on: Callable[[State], Array],
+    state: State,
+    most: int | Array,
 ) -> State:
     _, state = lax.while_loop(
         lambda carry: (carry[0] < most) & go_on(carry[1]),
-        lambda carry: (carry[0] + 1, step(carry[1])),
+        lambda carry: (carry[0] + 1, place(target, step(carry[1]))),
         (0, state),
     )
-    return state
+    return place(target, state)
 
 
 def _prefill_chunk(

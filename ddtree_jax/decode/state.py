@@ -146,7 +146,8 @@ def _allocate(
     sequences = Sequences(
         **columns,
         length=jnp.zeros(rows, jnp.int32),
-        status=jnp.full(rows, Status.PREFILLING, jnp.int32),
+        # The enum itself would make a weak type, and every program would compile twice.
+        status=jnp.full(rows, Status.PREFILLING.value, jnp.int32),
         rounds=jnp.zeros((rows, capacity), jnp.int32),
         predicted=jnp.zeros((rows, capacity), jnp.float32),
         round_count=jnp.zeros(rows, jnp.int32),

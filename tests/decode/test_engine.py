@@ -70,6 +70,16 @@ def test_tokens_equal_the_solo_run_whatever_the_neighbours_do():
     assert batch._run._cache_size() - before <= 3 * 2  # row counts, times budgets
 
 
+def test_a_program_is_compiled_once_whichever_program_made_its_state():
+    """A second compilation would be timed as a round, and turn the policy against its budget."""
+    engine = dd.Engine(*cases.pair(CASE, mesh=(2, 1)), tree=dd.Chain(1), batch_size=2)
+    before = batch._run._cache_size()
+    for limit in (30, 4, 9):
+        engine.submit(dd.Request([1, 2, 3], max_new_tokens=limit))
+    assert len(drain(engine)) == 3
+    assert batch._run._cache_size() - before == 1
+
+
 def test_a_longer_request_grows_the_cache_under_a_running_row():
     engine = dd.Engine(toys.pair()[0], batch_size=2)
     engine.submit(dd.Request([0], max_new_tokens=25))

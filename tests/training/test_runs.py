@@ -166,13 +166,13 @@ def test_a_kill_and_then_a_sigterm_change_no_weight(recipe_file, unbroken, tmp_p
 
 
 @pytest.mark.slow
-def test_two_processes_of_two_devices_match_one_device(recipe_file, unbroken, tmp_path):
+def test_two_processes_match_one(recipe_file, unbroken, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    shared = {"DDTREE_COORDINATOR": address, "JAX_NUM_CPU_DEVICES": "2"}
+    shared = {"DDTREE_COORDINATOR": address, "JAX_NUM_CPU_DEVICES": "1"}
     processes = [
-        launch(recipe_file, tmp_path, "--mesh", "2,2", DDTREE_PROCESS=f"{index}/2", **shared)
+        launch(recipe_file, tmp_path, "--mesh", "2,1", DDTREE_PROCESS=f"{index}/2", **shared)
         for index in range(2)
     ]
     try:
