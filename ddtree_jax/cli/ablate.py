@@ -2,20 +2,17 @@
 
 import dataclasses
 import json
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from tyro.conf import OmitArgPrefixes, arg
 
-from ddtree_jax.cli.console import Count, check_new, say, start_jax, write
+from ddtree_jax.cli.console import Count, File, check_new, say, start_jax, write
 from ddtree_jax.cli.pair import Pair, Wording
 from ddtree_jax.errors import InputError
 from ddtree_jax.files import write_atomically
 
 if TYPE_CHECKING:
     from ddtree_jax.evaluation import Replay
-
-File = Annotated[Path | None, arg(metavar="FILE")]
 
 _SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "seed")
 

@@ -13,6 +13,7 @@ from ddtree_jax.errors import InputError
 from ddtree_jax.files import write_atomically
 from ddtree_jax.models.drafter import Drafter
 from ddtree_jax.models.drafter_config import check_pair
+from ddtree_jax.models.loading import SHAPES_FILE
 from ddtree_jax.models.mesh import replicate
 from ddtree_jax.models.target import Target
 from ddtree_jax.tree import BestFirst, NGram, NoiseAware, Shape, Shortlist
@@ -21,8 +22,6 @@ from ddtree_jax.tree.fitted import MODELS, Fitted
 from ddtree_jax.tree.names import parse_shape
 from ddtree_jax.tree.ngrams import Counts
 
-# Not safetensors, since servers load every such file in a drafter's folder as its weights.
-FITTED_FILE = "shapes.npz"
 _FITTED_VERSION = 1
 
 TreeChoice = Shape | Literal["auto"] | str | None
@@ -76,7 +75,7 @@ def name_in_use(shape: Shape | None, sampled: bool) -> str:
 
 def _fitted_path(drafter: Drafter) -> Path | None:
     folder = drafter.config.folder
-    return folder / FITTED_FILE if folder and (folder / FITTED_FILE).exists() else None
+    return folder / SHAPES_FILE if folder and (folder / SHAPES_FILE).exists() else None
 
 
 def write_fitted(path: Path, fitted: Fitted) -> None:

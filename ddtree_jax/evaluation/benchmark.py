@@ -6,7 +6,6 @@ that was killed goes on from the first unit that is missing.
 """
 
 import dataclasses
-import hashlib
 import json
 import random
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,7 +23,7 @@ from ddtree_jax.evaluation.experiment import PLAIN, Experiment, Method
 from ddtree_jax.evaluation.identity import digest_of, environment, models_identity
 from ddtree_jax.evaluation.report import Answer, Report, summarise
 from ddtree_jax.evaluation.stages import midway, time_stages
-from ddtree_jax.files.storage import claim_folder, read_json, write_atomically, write_json
+from ddtree_jax.files.storage import claim_folder, digest, read_json, write_atomically, write_json
 from ddtree_jax.models.drafter import Drafter
 from ddtree_jax.models.target import Target
 from ddtree_jax.progress import log, progress
@@ -37,13 +36,9 @@ _REQUESTS_PER_ROW = 4
 _KEPT = ("token_ids", "rounds", "decode_seconds", "first_token_seconds", "shape", "attention")
 
 
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
-
-
 def default_folder(experiment: Experiment) -> Path:
     """Named by the settings, so that the same command finds its results again."""
-    return Path("results") / _digest(dataclasses.asdict(experiment))
+    return Path("results") / digest(dataclasses.asdict(experiment))
 
 
 def evaluate(
@@ -63,7 +58,7 @@ def evaluate(
     about = {
         "environment": environment(target),
         "models": models_identity(target, drafter) | {"shapes": digest_of(shapes)},
-        "prompts": {source: _digest(rows) for source, rows in data.items()},
+        "prompts": {source: digest(rows) for source, rows in data.items()},
     }
     claim_folder(folder, "experiment", EXPERIMENT_VERSION, dataclasses.asdict(experiment) | about)
 

@@ -1,7 +1,6 @@
 """An experiment: methods by budgets by data sets by temperatures."""
 
 import dataclasses
-import tomllib
 import typing
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from ddtree_jax.decode.request import Request, check_settings
 from ddtree_jax.decode.shaping import default_shape, named_shape
 from ddtree_jax.errors import InputError, did_you_mean
 from ddtree_jax.evaluation.data_sets import check_source
+from ddtree_jax.files.storage import read_toml
 from ddtree_jax.models.drafter import Drafter
 from ddtree_jax.models.loading import DEFAULT_TARGET
 from ddtree_jax.tree import Shape
@@ -106,15 +106,7 @@ def _conformed(name: str, value: Any, annotation: Any) -> Any:
 
 def read_experiment(path: str | Path | None, **overrides: Any) -> Experiment:
     """The defaults, then a TOML file, then the `overrides` that are not None."""
-    table: dict[str, Any] = {}
-    if path is not None:
-        try:
-            table = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
-        except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}; check the path") from error
-        except ValueError as error:
-            raise InputError(f"{path} is not valid TOML ({error}); mend it") from error
-    table |= {key: value for key, value in overrides.items() if value is not None}
+    table = read_toml(path, overrides)
     known = [field.name for field in dataclasses.fields(Experiment)]
     if unknown := [key for key in table if key not in known]:
         hint = did_you_mean(unknown[0], known)

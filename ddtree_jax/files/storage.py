@@ -1,9 +1,11 @@
 """Files and folders that a crash cannot leave half written."""
 
 import contextlib
+import hashlib
 import json
 import os
 import shutil
+import tomllib
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -67,6 +69,22 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InputError(f"{path} does not hold a JSON object; restore the file")
     return value
+
+
+def read_toml(path: str | Path | None, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A file's table, if there is a file, under the `overrides` that are not None."""
+    try:
+        table = {} if path is None else tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML ({error}); mend it") from error
+    return table | {key: value for key, value in overrides.items() if value is not None}
+
+
+def digest(value: Any) -> str:
+    """A short name for a JSON value. Stored files are named by it, so it must never change."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def read_manifest(folder: Path, kind: str, version: int) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from ddtree_jax.decode.generation import in_order, updates
 from ddtree_jax.decode.request import Request, prepare
 from ddtree_jax.errors import InputError
 from ddtree_jax.files.prompts import Row
-from ddtree_jax.files.storage import claim_folder
+from ddtree_jax.files.storage import claim_folder, digest
 from ddtree_jax.models.mesh import on_cpu
 from ddtree_jax.models.target import Target
 from ddtree_jax.progress import log, progress
@@ -23,7 +23,6 @@ from ddtree_jax.training.corpus import (
     SHARD_DOCUMENTS,
     Corpus,
     Document,
-    digest,
     identity,
     shard_path,
     write_shard,

@@ -5,11 +5,9 @@ file and another run all reuse the shards that exist.
 """
 
 import dataclasses
-import hashlib
-import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +16,7 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from ddtree_jax.errors import InputError
-from ddtree_jax.files import write_atomically
+from ddtree_jax.files.storage import digest, write_atomically
 from ddtree_jax.models.mesh import sharding
 from ddtree_jax.models.target import Target
 
@@ -31,10 +29,6 @@ class Document(NamedTuple):
 
     tokens: np.ndarray
     is_answer: np.ndarray
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def identity(target: Target) -> dict[str, str]:

@@ -16,6 +16,7 @@ from jax.experimental import multihost_utils
 
 from ddtree_jax.errors import InputError
 from ddtree_jax.files.prompts import read_prompts
+from ddtree_jax.files.storage import digest
 from ddtree_jax.models.drafter import Drafter
 from ddtree_jax.models.loading import load_target
 from ddtree_jax.models.mesh import sharding
@@ -24,7 +25,7 @@ from ddtree_jax.progress import log, progress
 from ddtree_jax.training import run_folder, setup
 from ddtree_jax.training.acceptance import acceptance_lengths
 from ddtree_jax.training.answering import read_sources
-from ddtree_jax.training.corpus import digest, identity
+from ddtree_jax.training.corpus import identity
 from ddtree_jax.training.data import Data, prepare_data
 from ddtree_jax.training.export import write_drafter
 from ddtree_jax.training.losses import Loss

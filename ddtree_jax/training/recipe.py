@@ -1,7 +1,6 @@
 """A recipe: every setting of a training run, read from TOML."""
 
 import dataclasses
-import tomllib
 import types
 import typing
 from collections.abc import Mapping
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ddtree_jax.errors import InputError, did_you_mean
+from ddtree_jax.files.storage import read_toml
 
 
 def _within(default: Any, low: float, high: float = float("inf")) -> Any:
@@ -108,7 +108,7 @@ class OptimiserRecipe:
     """The rate rises over the `warmup` share of the steps, then falls along a cosine.
 
     Attributes:
-        dtype: Of the arithmetic, over float32 weights; bfloat16, but float32 on a CPU, if None.
+        dtype: Of the arithmetic, over float32 weights; the target's if None.
     """
 
     name: Literal["adamw", "muon"] = "muon"
@@ -140,15 +140,7 @@ class Recipe:
 
 def read_recipe(path: str | Path | None, **overrides: Any) -> Recipe:
     """The defaults, then a TOML file, then the `overrides` that are not None."""
-    table: dict[str, Any] = {}
-    if path is not None:
-        try:
-            table = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
-        except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}; check the path") from error
-        except ValueError as error:
-            raise InputError(f"{path} is not valid TOML ({error}); mend it") from error
-    return parse_recipe(table | {k: v for k, v in overrides.items() if v is not None})
+    return parse_recipe(read_toml(path, overrides))
 
 
 def parse_recipe(table: Mapping[str, Any]) -> Recipe:

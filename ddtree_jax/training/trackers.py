@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from ddtree_jax.errors import InputError, did_you_mean
-from ddtree_jax.training.corpus import digest
+from ddtree_jax.files.storage import digest
 from ddtree_jax.training.recipe import Recipe, flatten
 
 Track = Callable[[Mapping[str, Any]], None]
