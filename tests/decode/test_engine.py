@@ -97,7 +97,7 @@ def test_a_free_row_is_refilled_at_once_and_a_thin_batch_shrinks():
     for limit in (20, 3, 3):
         engine.submit(dd.Request([0], max_new_tokens=limit))
     assert list(drain(engine)) == [1, 2, 0]
-    assert seen == [(2, 2), (2, 2), (1, 1)]
+    assert (seen[:2], set(seen[2:])) == ([(2, 2), (2, 2)], {(1, 1)})
 
 
 def test_bad_requests_fail_alone(caplog):

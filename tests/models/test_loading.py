@@ -171,7 +171,9 @@ def test_a_bad_drafter_is_refused(changes, message, tmp_path):
 
 
 def test_the_bundled_drafter_is_small_and_only_for_its_target():
-    assert sum(file.stat().st_size for file in BUNDLED_DRAFTER.iterdir()) <= 20e6
+    sizes = {file.name: file.stat().st_size for file in BUNDLED_DRAFTER.iterdir()}
+    assert sizes.pop("shapes.npz") <= 1e6  # the fitted shapes, which are stored beside it
+    assert sum(sizes.values()) <= 20e6
     assert read_drafter_config(BUNDLED_DRAFTER).target_depth == 30
     with pytest.raises(dd.InputError, match="name a drafter"):
         dd.load_drafter(None, cases.pair("qwen3")[0])
