@@ -53,7 +53,7 @@ def test_a_tree_from_the_dflash2_selector_holds_its_chain_and_more():
 
 @pytest.mark.parametrize(
     ("case", "mesh"),
-    [("qwen3-moe", (2, 2)), pytest.param("qwen3.5-hybrid", (1, 4), marks=pytest.mark.slow)],
+    [("qwen3-moe", (2, 2)), pytest.param("qwen3.5-hybrid", (1, 4), marks=pytest.mark.exhaustive)],
 )
 def test_a_mesh_changes_nothing(case, mesh):
     state = check(case, "tree:12", mesh)

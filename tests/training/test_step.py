@@ -137,7 +137,7 @@ def test_a_step_that_is_not_finite_changes_nothing():
 
 @pytest.mark.parametrize(
     "sizes",
-    [{"vocabulary": 95}, pytest.param({"kind": "dflash2"}, marks=pytest.mark.slow)],
+    [{"vocabulary": 95}, pytest.param({"kind": "dflash2"}, marks=pytest.mark.exhaustive)],
     ids=str,
 )
 def test_a_drafter_that_overfits_one_answer_has_whole_blocks_accepted(sizes, tmp_path):
