@@ -25,7 +25,7 @@ def each_page(having):
     return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @each_page("```python")
 def test_the_python_examples_run(page, monkeypatch, tmp_path):
     target, drafter = cases.pair("qwen2-sliding-target")
