@@ -127,5 +127,5 @@ class Acceptance:
 
 def _drafts(odds: float, budget: int, depth: int) -> float:
     """Accepted drafts, if the path goes one deeper at odds that grow slowly with the budget."""
-    chance = 1 - 1 / (1 + odds * (1 + budget) ** 0.16)
+    chance = 1 - 1 / (1 + odds * (1 + budget) ** 0.28)
     return float(chance * (1 - chance ** min(budget, depth)) / (1 - chance))

@@ -63,7 +63,7 @@ class Planner:
         self.acceptance = Acceptance(
             MAX_DEPTH if load == "aware" else drafter.config.block_size - 1
         )
-        self.costs = Costs(free_tokens=6 if on_cpu(target.mesh) else 200)
+        self.costs = Costs(free_tokens=4 if on_cpu(target.mesh) else 200)
         with contextlib.suppress(InputError):
             self.costs = Costs.load(self._path)
 

@@ -51,7 +51,7 @@ class Adaptive:
 
     budgets: tuple[int, ...] = (0, 3, 7, 15, 31, 63, 127, 255)
     probe_every: int = 24
-    probe_margin: float = 0.3
+    probe_margin: float = 0.2
 
     def __call__(self, situation: Situation) -> int:
         best, *others = sorted(self.budgets, key=situation.speed, reverse=True)
