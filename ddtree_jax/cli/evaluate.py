@@ -41,7 +41,7 @@ class Evaluate:
         accept_threshold_acc: SGLang's; lossy below 1.
         dtype: The arithmetic; float32 on a CPU and bfloat16 elsewhere if left out.
         batch_size: Rows decoded together; 1 if left out.
-        attention: auto, xla, sm100 or sm120.
+        attention: auto, xla, cpu, sm100 or sm120.
         mesh: How many devices split the rows, and how many split the weights.
     """
 

@@ -85,7 +85,7 @@ class Generate:
         dtype: The arithmetic; float32 on a CPU and bfloat16 elsewhere if left out.
         batch_size: Rows decoded together.
         disable_batch_threshold: Do not speculate above this many live rows; 0 always does.
-        attention: auto, xla, sm100 or sm120. With no GPU, a kernel runs in the interpreter.
+        attention: auto, xla, cpu, sm100 or sm120. With no GPU, the last two are interpreted.
         mesh: How many devices split the rows, and how many split the weights.
         json: Print a line of JSON for each answer, in input order.
         trace: A new file for each round's tree, scores and accepted path, as JSON Lines.

@@ -47,7 +47,7 @@ class Engine:
             drafter has fitted weights, else `Shortlist()` if it has one, else `BestFirst()`.
         policy: Chooses the budget. By default it is the tree's own, or adaptive if it has none.
         batch_size: The most rows decoded together.
-        attention: `auto`, `xla`, `sm100` or `sm120`.
+        attention: `auto`, `xla`, `cpu`, `sm100` or `sm120`.
         keep_features: Target layers whose outputs each reply should carry.
         trace: Whether each reply should carry its rounds' trees. A step is then one round.
         grammar_aware: False drafts for a constrained request as if it were free, for comparison.

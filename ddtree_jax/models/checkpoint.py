@@ -114,6 +114,9 @@ class Checkpoint:
     def shape(self, name: str) -> tuple[int, ...] | None:
         return self._tensors[name].shape if name in self._tensors else None
 
+    def is_bfloat16(self, name: str) -> bool:
+        return name in self._tensors and self._tensors[name].dtype == "BF16"
+
     def skip(self, prefixes: tuple[str, ...] = (), suffixes: tuple[str, ...] = ()) -> None:
         """Marks tensors that are rightly left unread."""
         self.unread -= {n for n in self.unread if n.startswith(prefixes) or n.endswith(suffixes)}

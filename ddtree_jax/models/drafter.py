@@ -114,9 +114,8 @@ class Drafter(struct.PyTreeNode):
     def restricted(self, target: Target, tokens: Sequence[int] | np.ndarray) -> "Drafter":
         """The same drafter, proposing only `tokens`, through those rows of the target's head."""
         ids = np.asarray(tokens, np.int32)
-        rows = target.output_head.take(jnp.asarray(ids)).matrix(target.dtype)
         offsets = replicate(ids - np.arange(len(ids), dtype=np.int32), target.mesh)
-        return self.replace(head=target.output_head.replace(weight=rows), offsets=offsets)
+        return self.replace(head=target.output_head.take(jnp.asarray(ids)), offsets=offsets)
 
     @property
     def attentions(self) -> list[Attention]:

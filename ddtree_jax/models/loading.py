@@ -128,7 +128,7 @@ def load_drafter(name: Name | None, target: Target) -> Drafter:
     config, checkpoint = dataclasses.replace(config, folder=folder), Checkpoint(folder)
     checkpoint.skip(("t2d", "verifier_"))  # what speculators keeps only for training
     own = [table for table in _OWN_TABLES if checkpoint.shape(f"{table}.weight")]
-    skeleton = Drafter.declare(config, Scope(target.mesh), own)
+    skeleton = Drafter.declare(config, Scope(target.mesh, checkpoint), own)
     drafter = weights.load(skeleton, checkpoint, target.mesh, target.dtype)
     if drafter.vocabulary is not None:
         ids = np.asarray(drafter.vocabulary)

@@ -108,6 +108,9 @@ class Scope:
     def stored_shape(self, name: str) -> tuple[int, ...] | None:
         return self.checkpoint.shape(self.prefix + name) if self.checkpoint else None
 
+    def is_bfloat16(self, name: str) -> bool:
+        return self.checkpoint is not None and self.checkpoint.is_bfloat16(self.prefix + name)
+
     def skip(self, *prefixes: str) -> None:
         if self.checkpoint:
             self.checkpoint.skip(prefixes)

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from ddtree_jax.errors import InputError, did_you_mean
+from ddtree_jax.pallas import on_cpu
 from ddtree_jax.pallas.cards import KERNELS, current_card, require_support
 from ddtree_jax.pallas.choice import choose_for_card
 from ddtree_jax.pallas.mask import KeyValues, TreeMask
@@ -26,14 +27,18 @@ def resolve_implementation(
     Runs on the host, before compilation. `heads` lists (query heads, KV heads, head size) on
     one device, for the target and then for the drafter.
     """
-    known = ["auto", "xla", *KERNELS]
+    known = ["auto", "xla", "cpu", *KERNELS]
     if name not in known:
         raise InputError(f"unknown attention {name!r}; {did_you_mean(name, known)}")
-    card = current_card()
-    if name == "auto":
-        name = choose_for_card(card, heads, nodes, jnp.dtype(dtype).name) if card else "xla"
+    card, head_sizes = current_card(), [size for *_, size in heads]
+    if name == "auto" and card:
+        name = choose_for_card(card, heads, nodes, jnp.dtype(dtype).name)
+    elif name == "auto":
+        name = "cpu" if on_cpu.suits(head_sizes, dtype) else "xla"
+    if name == "cpu":
+        on_cpu.require_support(head_sizes, dtype)
     if name in KERNELS:
-        require_support(name, card, max(size for *_, size in heads), dtype)
+        require_support(name, card, max(head_sizes), dtype)
         if card is None:
             _announce_interpreter(name)
         # Importing Pallas adds settings to jit's cache key. Left until the first trace, it would
@@ -69,6 +74,7 @@ def _kernel_attention(
 
 _IMPLEMENTATIONS: dict[str, Callable[..., Array]] = {
     "xla": xla_attention,
+    "cpu": on_cpu.cpu_attention,
     "prefill": prefill_attention,
     **{kernel: functools.partial(_kernel_attention, kernel) for kernel in KERNELS},
 }
@@ -91,8 +97,8 @@ def tree_attention(
         own: The nodes' keys and values, `[rows, kv_heads, blocks, nodes, head_size]`.
         context: Committed keys and values, `[rows, kv_heads, capacity, head_size]`.
         mask: What each query sees.
-        implementation: `xla`, `sm100`, `sm120`, or `prefill` for a chunk of a prompt. Only `xla`
-            can be differentiated, and the kernels take one block a row.
+        implementation: `xla`, `cpu`, `sm100`, `sm120`, or `prefill` for a chunk of a prompt. Only
+            `xla` can be differentiated, and the GPU kernels take one block a row.
         mesh: Of two axes. Each device attends for its own rows (first axis) and heads (second).
     """
     if implementation not in _IMPLEMENTATIONS:

@@ -1,6 +1,7 @@
 """Where each test can run. On a GPU the kernels run on it, and otherwise in the interpreter."""
 
 import importlib.util
+import shutil
 from pathlib import Path
 
 import jax
@@ -17,6 +18,9 @@ needs_no_gpu = pytest.mark.skipif(CARD is not None, reason="this is about machin
 needs_compiler = pytest.mark.skipif(
     not HAS_KERNELS or importlib.util.find_spec("jax_cuda13_plugin") is None,
     reason="needs jax 0.11.2 and the package's `kernels` extra",
+)
+needs_cpu_kernels = pytest.mark.skipif(
+    jax.default_backend() != "cpu" or not shutil.which("c++"), reason="needs a CPU and a compiler"
 )
 # Slow only in the interpreter.
 slow_without_gpu = pytest.mark.exhaustive if CARD is None else pytest.mark.skipif(False, reason="")

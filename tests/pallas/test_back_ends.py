@@ -14,7 +14,7 @@ from ddtree_jax.pallas.cards import interpreted_card
 from ddtree_jax.pallas.prefill import library_attention
 from ddtree_jax.pallas.tiling import Shape, choose_tiling
 from ddtree_jax.pallas.worker import call_in_worker
-from tests.pallas.conditions import CARD, needs_kernel, slow_without_gpu
+from tests.pallas.conditions import CARD, needs_cpu_kernels, needs_kernel, slow_without_gpu
 from tests.pallas.problems import (
     assert_solves,
     brute_force,
@@ -120,6 +120,15 @@ class TestPrefill(Suite):
         # On a CPU, older versions of `jax.nn.dot_product_attention` refuse float16.
         wide = jax.tree.map(lambda x: x.astype("float32"), (query, own, context))
         return library_attention(*wide, mask, library="xla").astype(query.dtype)
+
+
+@needs_cpu_kernels
+class TestCpu(Suite):
+    @staticmethod
+    @jax.jit
+    def attend(query, own, context, mask):
+        wide = jax.tree.map(lambda x: x.astype("float32"), (query, own, context))
+        return tree_attention(*wide, mask, implementation="cpu").astype(query.dtype)
 
 
 @needs_kernel("sm100")

@@ -1,0 +1,53 @@
+"""Attention through the C++ kernel in `cpu/attention.h`."""
+
+from collections.abc import Iterable
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from ddtree_jax.cpu import library
+from ddtree_jax.errors import InputError
+from ddtree_jax.pallas.mask import KeyValues, TreeMask, first_visible_slot, visible_in_block
+
+_CHANNELS_IN_A_TILE = 8
+_LEAST_HEAD_SIZE = 64  # only toy models have less, and they are not worth building the kernels for
+
+
+def _obstacle(head_sizes: Iterable[int], dtype: DTypeLike) -> str | None:
+    if jax.default_backend() != "cpu":
+        return f"runs on a CPU, not a {jax.default_backend().upper()}"
+    if jnp.dtype(dtype) != jnp.float32:
+        return f"takes float32, not {jnp.dtype(dtype).name}"
+    if any(size % _CHANNELS_IN_A_TILE for size in head_sizes):
+        return f"needs head sizes that are multiples of {_CHANNELS_IN_A_TILE}"
+    return None if library.is_ready() else "needs a C++ compiler"
+
+
+def suits(head_sizes: list[int], dtype: DTypeLike) -> bool:
+    return min(head_sizes) >= _LEAST_HEAD_SIZE and _obstacle(head_sizes, dtype) is None
+
+
+def require_support(head_sizes: Iterable[int], dtype: DTypeLike) -> None:
+    if obstacle := _obstacle(head_sizes, dtype):
+        raise InputError(f"attention 'cpu' {obstacle}; use 'xla'")
+
+
+def cpu_attention(query: Array, own: KeyValues, context: KeyValues, mask: TreeMask) -> Array:
+    operands = (query, own.keys, own.values, context.keys, context.values)
+    for operand in operands:
+        require_support(operand.shape[-1:], operand.dtype)
+    rows, heads, blocks, nodes, size = query.shape
+    _, kv_heads, capacity, _ = context.keys.shape
+    spelt_out = (first_visible_slot(mask), mask.end, visible_in_block(mask))
+
+    # The kernel trusts these shapes, and would read past an array that is smaller.
+    near, far = (rows, kv_heads, blocks, nodes, size), (rows, kv_heads, capacity, size)
+    shapes = [x.shape for x in (*operands[1:], *spelt_out)]
+    masks = [(rows, blocks, nodes), (rows, blocks), (rows, blocks, nodes, nodes)]
+    if shapes != [near, near, far, far, *masks] or heads % kv_heads:
+        raise InputError(f"queries of shape {query.shape} do not suit keys and masks of {shapes}")
+    first, end, visible = spelt_out
+    ranges = (first.astype(jnp.int32), end.astype(jnp.int32))
+    return library.call("attention", query.shape, *operands, *ranges, visible)
