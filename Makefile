@@ -23,7 +23,8 @@ test-exhaustive: .venv-dev/installed
 # The kernels, on the oldest jax that they support.
 test-oldest-jax: .venv-oldest/installed
 	JAX_PLATFORMS=cpu .venv-oldest/bin/python -m pytest --noconftest tests/pallas/test_compile.py \
-		tests/pallas/test_back_ends.py -k 'test_compile or (TestSm and ragged)' -m 'not exhaustive'
+		tests/pallas/test_back_ends.py -k 'test_compile or ((TestSm or TestCpu) and ragged)' \
+		-m 'not exhaustive'
 
 test-wheel:
 	.ci/check-wheel $(PYTHON)

@@ -5,6 +5,7 @@ Run it with nothing else running.
 
 import collections
 import json
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -86,7 +87,9 @@ def main(
     console.start_jax()
     model = dd.load_target(target)
     trained = dd.load_drafter(drafter, model)
-    untrained = setup.random_drafter(model, trained.config, seed=0)
+    with tempfile.TemporaryDirectory() as folder:  # so that it has the types of a loaded drafter
+        dd.save_drafter(setup.random_drafter(model, trained.config, seed=0), folder)
+        untrained = dd.load_drafter(folder, model)
     rule = BatchThreshold(threshold, FixedBudget(budgets[len(budgets) // 2]))
 
     def entrant(drafter: Any, **options: Any) -> Callable[[int], dd.Engine]:

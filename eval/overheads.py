@@ -16,6 +16,7 @@ import tyro
 
 import ddtree_jax as dd
 from ddtree_jax.cli import console
+from ddtree_jax.decode.engine import resolve_attention
 from ddtree_jax.decode.shaping import prepare_shape
 from ddtree_jax.models import weights
 from ddtree_jax.models.checkpoint import SETTINGS_FILES, locate
@@ -25,7 +26,7 @@ from ddtree_jax.models.mesh import bytes_on_each_device, make_mesh
 from ddtree_jax.pallas import measure
 from ddtree_jax.pallas.tiling import Shape
 
-BUDGET, ROUNDS = 15, 4
+BUDGET, ROUNDS = 7, 4
 
 
 def start() -> None:
@@ -53,9 +54,15 @@ def depth(layers: tuple[int, ...] = (4, 16, 64)) -> None:
     """Seconds to trace and compile plain decoding, for SmolLM2 with other numbers of layers."""
     config = json.loads((locate(DEFAULT_TARGET, SETTINGS_FILES) / "config.json").read_text())
     mesh = make_mesh()
+
+    def zeros(tensor: weights.Tensor) -> jax.Array:
+        """In the types that loading gives."""
+        return jnp.zeros(tensor.shape, jnp.bfloat16 if len(tensor.shape) == 2 else jnp.float32)
+
     for count in layers:
         skeleton = declare_target(config | {"num_hidden_layers": count}, weights.Scope(mesh))
-        target = jax.tree.map(lambda tensor: jnp.zeros(tensor.shape), skeleton)
+        target = jax.tree.map(zeros, skeleton)
+        target = target.replace(attention=resolve_attention("auto", target, None, None))
         state = dd.new_state(target, None, [[1]])
         began = time.perf_counter()
         jax.jit(dd.run).lower(target, None, state, None).compile()
@@ -72,6 +79,7 @@ def context() -> None:
     console.start_jax()
     target = dd.load_target()
     drafter, shape = prepare_shape(target, dd.load_drafter(None, target), "auto")
+    target = target.replace(attention=resolve_attention("auto", target, drafter, shape))
     shape, stack = shape.replace(budget=BUDGET), target.config
     run, prefill = jax.jit(dd.run, donate_argnums=2), jax.jit(dd.prefill, donate_argnums=2)
 
@@ -98,7 +106,7 @@ def context() -> None:
         @jax.jit
         def layers(query: jax.Array, caches: list[Any], own: Any, mask: Any) -> jax.Array:
             for each in caches:
-                query = dd.tree_attention(query, own, each, mask)
+                query = dd.tree_attention(query, own, each, mask, implementation=target.attention)
             return query
 
         def call() -> float:

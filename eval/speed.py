@@ -35,13 +35,13 @@ DTYPES = ("float32", "bfloat16")
 TUNING_PROMPT = "A shop sells 14 pens a day at $3 each. How much does it take in a week? Explain."
 
 
-def ours(target: str, drafter: str) -> Iterator[Entrant]:
+def ours(target: str, drafter: str, dtypes: tuple[str, ...]) -> Iterator[Entrant]:
     def decode(engine: dd.Engine, input_ids: list[int], limit: int) -> dict[str, Any]:
         *_, last = updates(engine, [dd.Request(input_ids, max_new_tokens=limit)])
         assert last.reply
         return {"token_ids": last.reply.token_ids, "seconds": last.reply.decode_seconds}
 
-    for dtype in DTYPES:
+    for dtype in dtypes:
         model = dd.load_target(target, dtype=dtype)
         pair = (model, dd.load_drafter(drafter, model))
         for name, tree in {"plain": None, "chain": dd.Chain(), "tree": "auto"}.items():
@@ -117,6 +117,7 @@ def main(
     prompts: list[Path],
     counts: tuple[int, ...] = (8,),
     max_new_tokens: int = 128,
+    dtypes: tuple[str, ...] = ("float32",),
     torch_python: str | None = None,
     llama_server: str | None = None,
     target: str = DEFAULT_TARGET,
@@ -126,6 +127,7 @@ def main(
 
     Args:
         counts: How many of each file's first prompts; the last count serves the remaining files.
+        dtypes: Of this project's arithmetic. A peer gets its own fastest.
         torch_python: The interpreter of an environment with torch, transformers and dflash.
         llama_server: llama.cpp's `llama-server` program.
     """
@@ -136,7 +138,7 @@ def main(
         return list(prepare(model, dd.Request(prompt)).prompt_ids)
 
     with contextlib.ExitStack() as stack:
-        entrants = list(ours(target, drafter))
+        entrants = list(ours(target, drafter, dtypes))
         if torch_python:
             peer = stack.enter_context(contextlib.closing(TorchPeer(torch_python)))
             entrants += in_torch(peer, target, drafter)

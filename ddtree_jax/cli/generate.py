@@ -8,27 +8,17 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from tyro.conf import Positional, UseAppendAction, arg
 
-from ddtree_jax.cli.console import (
-    Count,
-    File,
-    Model,
-    Text,
-    aside,
-    check_new,
-    parse_mesh,
-    say,
-    start_jax,
-    write,
-)
+from ddtree_jax.cli.console import Count, File, Model, Text, check_new, say, start_jax, write
+from ddtree_jax.cli.pair import Pair
 from ddtree_jax.cli.structure import constraint_of
+from ddtree_jax.cli.totals import Totals
 from ddtree_jax.errors import InputError
 from ddtree_jax.files import write_atomically
 from ddtree_jax.files.prompts import Row, read_prompts
-from ddtree_jax.progress import log
 
 if TYPE_CHECKING:
     from ddtree_jax.decode.engine import Engine
-    from ddtree_jax.decode.reply import Reply, Update
+    from ddtree_jax.decode.reply import Reply
 
 _SETTINGS = (
     *("max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop", "repetition_penalty"),
@@ -159,7 +149,7 @@ class Generate:
         updates = generation.updates(
             engine, requests, generation.STREAMING_ROUNDS if streaming else 8
         )
-        totals, previous_error = _Totals(), None
+        totals, previous_error = Totals(), None
         replies = generation.in_order(totals.watch(updates, streaming and speaks, apart))
         for index, reply in enumerate(
             _traced(replies, self.trace) if self.trace and speaks else replies
@@ -188,23 +178,14 @@ class Generate:
         from ddtree_jax.decode.planner import check_budget, default_policy
         from ddtree_jax.decode.policies import Adaptive, BatchThreshold
         from ddtree_jax.decode.shaping import default_shape, named_shape
-        from ddtree_jax.models import loading
 
         shape = None if self.shape is None else named_shape(self.shape)
         budget = None if self.budget is None else check_budget(self.budget)
         threshold = self.disable_batch_threshold
         if threshold is not None and threshold < 0:
             raise InputError(f"--disable-batch-threshold cannot be {threshold}; use 0 or more")
-        name = self.target or loading.DEFAULT_TARGET
-        drafter_name = None if self.method == "plain" else loading.find_drafter(self.drafter, name)
-        if drafter_name is not None:
-            loading.read_drafter_config(drafter_name)  # refused before the target is downloaded
-
-        log.debug("Loading %s", name)
-        target = loading.load_target(name, dtype=self.dtype, mesh=parse_mesh(self.mesh))
-        drafter = None if drafter_name is None else loading.load_drafter(drafter_name, target)
-        if drafter and self.block_size is not None:
-            drafter = drafter.with_block_size(self.block_size)
+        pair = Pair(self.target, self.drafter, self.block_size, self.dtype, self.mesh)
+        target, drafter = (pair.load_target(), None) if self.method == "plain" else pair.load()
         shape = named_shape("chain") if self.method == "chain" else shape
         tree = (shape or default_shape(drafter)()).replace(budget=budget)
         policy = default_policy(drafter, tree)
@@ -242,39 +223,3 @@ def _traced(replies: Iterable["Reply"], path: Path) -> Iterator["Reply"]:
     finally:
         if lines:
             write_atomically(path, "".join(lines))
-
-
-@dataclasses.dataclass
-class _Totals:
-    tokens: int = 0
-    round_tokens: int = 0
-    rounds: int = 0
-    seconds: float = 0.0
-    failures: int = 0
-    lossy: bool = False
-
-    def watch(self, updates: Iterable["Update"], echo: bool, apart: bool) -> Iterator["Update"]:
-        for update in updates:
-            self.tokens += len(update.token_ids)
-            if echo and apart:
-                aside(update.text.removesuffix(update.answer))
-                write(update.answer)
-            elif echo:
-                write(update.text)
-            else:
-                log.debug("%d tokens", self.tokens)
-            if reply := update.reply:
-                self.round_tokens += sum(reply.rounds)
-                self.rounds += len(reply.rounds)
-                self.seconds += reply.decode_seconds
-                self.failures += reply.error is not None
-                self.lossy |= reply.lossy
-            yield update
-
-    def summary(self, batched: bool) -> str:
-        if not self.rounds:
-            return f"{self.tokens} token(s), all from the prefill"
-        speed = f"{self.round_tokens / self.seconds:.1f} tokens/s{' for each row' * batched}"
-        tau = self.round_tokens / self.rounds
-        caveat = "; lossy: with an accept threshold, the output is not the target's" * self.lossy
-        return f"{self.tokens} tokens, {speed}, acceptance length {tau:.2f}{caveat}"

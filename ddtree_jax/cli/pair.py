@@ -1,4 +1,4 @@
-"""The flags that name a target and its drafter, for the commands that study a pair."""
+"""The flags that name a target and its drafter."""
 
 import dataclasses
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -31,15 +31,20 @@ class Pair:
     dtype: Literal["float32", "bfloat16"] | None = None
     mesh: Annotated[str, arg(metavar="DATA,MODEL")] = "1,1"
 
-    def load(self) -> tuple["Target", "Drafter"]:
+    def load_target(self) -> "Target":
         from ddtree_jax.models import loading
 
         name = self.target or loading.DEFAULT_TARGET
-        drafter_name = loading.find_drafter(self.drafter, name)
-        loading.read_drafter_config(drafter_name)  # refused before the target is downloaded
         log.debug("Loading %s", name)
-        target = loading.load_target(name, dtype=self.dtype, mesh=parse_mesh(self.mesh))
-        drafter = loading.load_drafter(drafter_name, target)
+        return loading.load_target(name, dtype=self.dtype, mesh=parse_mesh(self.mesh))
+
+    def load(self) -> tuple["Target", "Drafter"]:
+        from ddtree_jax.models import loading
+
+        name = loading.find_drafter(self.drafter, self.target or loading.DEFAULT_TARGET)
+        loading.read_drafter_config(name)  # refused before the target is downloaded
+        target = self.load_target()
+        drafter = loading.load_drafter(name, target)
         shorter = self.block_size is not None
         return target, drafter.with_block_size(self.block_size or 0) if shorter else drafter
 

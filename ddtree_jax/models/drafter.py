@@ -18,6 +18,7 @@ from ddtree_jax.models.families.dense import qwen3_layer
 from ddtree_jax.models.layers import Attention, Block, Hidden, Layer, Path, RmsNorm, static
 from ddtree_jax.models.linear import Linear
 from ddtree_jax.models.mesh import check_divides, replicate
+from ddtree_jax.models.quantisation import Packed
 from ddtree_jax.models.target import Target
 from ddtree_jax.models.weights import Scope
 from ddtree_jax.pallas import KeyValues, TreeMask, pack_bits
@@ -114,8 +115,11 @@ class Drafter(struct.PyTreeNode):
     def restricted(self, target: Target, tokens: Sequence[int] | np.ndarray) -> "Drafter":
         """The same drafter, proposing only `tokens`, through those rows of the target's head."""
         ids = np.asarray(tokens, np.int32)
+        head = target.output_head.take(jnp.asarray(ids))
+        if isinstance(head.weight, Packed):  # A drafter's format has no quantised weights.
+            head = head.replace(weight=head.matrix(target.dtype))
         offsets = replicate(ids - np.arange(len(ids), dtype=np.int32), target.mesh)
-        return self.replace(head=target.output_head.take(jnp.asarray(ids)), offsets=offsets)
+        return self.replace(head=head, offsets=offsets)
 
     @property
     def attentions(self) -> list[Attention]:

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from ddtree_jax.errors import InputError, did_you_mean
-from ddtree_jax.pallas import on_cpu
+from ddtree_jax.pallas import cpu_kernel
 from ddtree_jax.pallas.cards import KERNELS, current_card, require_support
 from ddtree_jax.pallas.choice import choose_for_card
 from ddtree_jax.pallas.mask import KeyValues, TreeMask
@@ -34,9 +34,9 @@ def resolve_implementation(
     if name == "auto" and card:
         name = choose_for_card(card, heads, nodes, jnp.dtype(dtype).name)
     elif name == "auto":
-        name = "cpu" if on_cpu.suits(head_sizes, dtype) else "xla"
+        name = "cpu" if cpu_kernel.suits(head_sizes, dtype) else "xla"
     if name == "cpu":
-        on_cpu.require_support(head_sizes, dtype)
+        cpu_kernel.require_support(head_sizes, dtype)
     if name in KERNELS:
         require_support(name, card, max(head_sizes), dtype)
         if card is None:
@@ -74,7 +74,7 @@ def _kernel_attention(
 
 _IMPLEMENTATIONS: dict[str, Callable[..., Array]] = {
     "xla": xla_attention,
-    "cpu": on_cpu.cpu_attention,
+    "cpu": cpu_kernel.cpu_attention,
     "prefill": prefill_attention,
     **{kernel: functools.partial(_kernel_attention, kernel) for kernel in KERNELS},
 }

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from ddtree_jax.pallas import measure, on_cpu
+from ddtree_jax.pallas import cpu_kernel, measure
 from ddtree_jax.pallas.cards import current_card, current_device
 from ddtree_jax.pallas.mask import KeyValues, TreeMask, first_visible_slot, visible_in_block
 from ddtree_jax.pallas.reference import xla_attention
@@ -26,8 +26,8 @@ def prefill_attention(query: Array, own: KeyValues, context: KeyValues, mask: Tr
     shape = Shape.of(query, context, mask)._replace(rows=2, nodes=128, capacity=256, window=None)
     if offered and _cudnn_works(current_device(), shape, query.dtype.name):
         return library_attention(query, own, context, mask, library="cudnn")
-    if on_cpu.suits([query.shape[-1]], query.dtype):
-        return on_cpu.cpu_attention(query, own, context, mask)
+    if cpu_kernel.suits([query.shape[-1]], query.dtype):
+        return cpu_kernel.cpu_attention(query, own, context, mask)
     return xla_attention(query, own, context, mask)
 
 

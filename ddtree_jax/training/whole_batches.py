@@ -11,12 +11,12 @@ import numpy as np
 
 from ddtree_jax.decode import loop
 from ddtree_jax.decode.batch import Batch
+from ddtree_jax.decode.engine import resolve_attention
 from ddtree_jax.decode.request import Request
 from ddtree_jax.decode.state import Status, capacity_for, new_state
 from ddtree_jax.errors import InputError
-from ddtree_jax.models.mesh import DATA, MODEL
+from ddtree_jax.models.mesh import DATA
 from ddtree_jax.models.target import Target
-from ddtree_jax.pallas import resolve_implementation
 from ddtree_jax.training.corpus import Document
 
 _PREFILLED_AT_ONCE = 32_768  # tokens, over all rows
@@ -33,10 +33,7 @@ def answer_in_whole_batches(
     rows += -rows % target.mesh.shape[DATA]
     longest = max(len(r.prompt) + (r.max_new_tokens or 0) for r in requests)
     Batch(target, None, ()).check_fits(rows, capacity_for(longest))
-    stack, parts = target.config, target.mesh.shape[MODEL]
-    heads = (stack.heads // parts, max(1, stack.kv_heads // parts), stack.head_size)
-    attention = resolve_implementation("auto", heads=[heads], nodes=1, dtype=target.dtype)
-    target = target.replace(attention=attention)
+    target = target.replace(attention=resolve_attention("auto", target, None, None))
     chunk_size = min(max(_PREFILLED_AT_ONCE // rows, 16), 512)
 
     for first in range(0, len(requests), rows):

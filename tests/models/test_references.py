@@ -13,6 +13,7 @@ from ddtree_jax.models.checkpoint import Checkpoint
 from ddtree_jax.models.experts import Experts
 from ddtree_jax.models.mesh import make_mesh
 from ddtree_jax.models.quantisation import Packed
+from ddtree_jax.training import new_drafter
 from tests import cases
 
 REFERENCES = sorted(p.parent.name for p in cases.FIXTURES.glob("references/*/config.json"))
@@ -70,6 +71,17 @@ def test_the_same_weights_in_the_layout_of_modelopt(name, scheme, tmp_path):
     config = {"quantization": {"quant_algo": scheme, "exclude_modules": ["lm_head"]}}
     (folder / "hf_quant_config.json").write_text(json.dumps(config))
     check(name, folder)
+
+
+def test_a_reduced_drafter_of_a_quantised_head_can_be_saved(tmp_path):
+    target = dd.load_target(cases.FIXTURES / "references/fp8-channel")
+    head = target.layers[0].mlp.gate
+    assert isinstance(head.weight, Packed)
+    target = target.replace(head=head)
+    drafter = new_drafter(target, layers=1, mask_token_id=0, vocabulary=4)
+    dd.save_drafter(drafter, tmp_path)
+    saved = dd.load_drafter(tmp_path, target).head.weight
+    np.testing.assert_allclose(saved, head.matrix("float32")[:4], rtol=2**-8)
 
 
 def test_nvfp4_weights_stay_packed():
