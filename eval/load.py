@@ -24,6 +24,8 @@ from ddtree_jax.models.loading import DEFAULT_TARGET
 from ddtree_jax.plots import style
 from ddtree_jax.training import setup
 
+UNTRAINED = "adaptive, random drafter"
+
 
 def table(results: list[Result]) -> str:
     lines = [
@@ -49,7 +51,9 @@ def draw(results: list[Result], path: Path) -> None:
     plain = {r["batch"]: r["decode"] for r in results if r["policy"] == "plain"}
     for index, name in enumerate(dict.fromkeys(r["policy"] for r in results)):
         own = [r for r in results if r["policy"] == name]
-        look = style.series(index) | {"label": name, "linestyle": "--" if index > 6 else "-"}
+        look = style.series(index) | {"label": name}
+        if name == UNTRAINED:
+            look |= {"color": style.GREY, "linestyle": "--"}
         sizes = [r["batch"] for r in own]
         speed.plot(sizes, [r["decode"] for r in own], **look)
         ratio.plot(sizes, [r["decode"] / plain[r["batch"]] for r in own], **look)
@@ -69,7 +73,7 @@ def main(
     batch_sizes: tuple[int, ...] = (1, 2, 4, 8, 16, 32),
     budgets: tuple[int, ...] = (3, 7, 15),
     threshold: int = 4,
-    fewest_requests: int = 4,
+    fewest_requests: int = 8,
     max_new_tokens: int = 64,
     arrivals_per_second: float | None = None,
     shape: str = "shortlist",
@@ -80,6 +84,7 @@ def main(
 
     Args:
         output: A JSON file, with a plot beside it. Batch sizes that it holds are not run again.
+        fewest_requests: For a small batch, whose run would else be too short to outlast the noise.
         budgets: Of the fixed trees. The threshold rule uses the middle one.
         arrivals_per_second: Requests arrive at random at this rate; all at once if left out.
         shape: Of all trees. One with n-grams would make up for the drafter of random weights.
@@ -101,7 +106,7 @@ def main(
         **{f"tree of {n}": entrant(trained, policy=FixedBudget(n)) for n in budgets},
         f"threshold of {threshold}": entrant(trained, policy=rule),
         "adaptive": entrant(trained, policy=Adaptive()),
-        "adaptive, random drafter": entrant(untrained),
+        UNTRAINED: entrant(untrained),
     }
     rows = read_prompts(prompts)
     results: list[Result] = json.loads(output.read_text()) if output.exists() else []

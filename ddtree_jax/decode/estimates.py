@@ -11,7 +11,7 @@ from ddtree_jax.errors import InputError
 from ddtree_jax.files.storage import read_json, write_json
 
 _COSTS_VERSION = 1
-_KEPT_TIMINGS = 9
+_KEPT_TIMINGS = 15
 
 # A round's share of the evidence halves in this many rounds, plain ones included.
 _HALF_LIFE = 128

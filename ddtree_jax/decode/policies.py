@@ -47,14 +47,22 @@ class Adaptive:
         budgets: The choices. Few, since each one that is used must be compiled.
         probe_every: Once in this many steps a close rival runs instead, so that its cost is known.
         probe_margin: How much slower than the best a rival may be expected to be.
+        least_length: A budget that is expected to commit less is never the best. The drafter's
+            pass is not free, so only timings from a faster spell of the machine could favour it.
     """
 
     budgets: tuple[int, ...] = (0, 3, 7, 15, 31, 63, 127, 255)
     probe_every: int = 24
     probe_margin: float = 0.2
+    least_length: float = 1.25
 
     def __call__(self, situation: Situation) -> int:
-        best, *others = sorted(self.budgets, key=situation.speed, reverse=True)
+        def promise(budget: int) -> tuple[bool, float]:
+            credible = not budget or situation.acceptance.length(budget) >= self.least_length
+            return credible, situation.speed(budget)
+
+        best = max(self.budgets, key=promise)
+        others = sorted(set(self.budgets) - {best}, key=situation.speed, reverse=True)
         probes, phase = divmod(situation.steps + 1, self.probe_every)
         # Estimates can be far off, so probes 1, 2, 4, 8 and so on take a rival however poor.
         floor = (1 - self.probe_margin) * situation.speed(best) if probes & (probes - 1) else 0

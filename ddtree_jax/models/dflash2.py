@@ -1,7 +1,9 @@
 """What DFlash2 adds to a drafter: convolutions along the block, and a selector of children."""
 
+import dataclasses
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int
@@ -26,9 +28,9 @@ class Convolution(struct.PyTreeNode):
         identity = ((1.0,), *[(0.0,)] * (taps - 1))
         outputs = 2 * taps * (hidden // group_size)
         deltas = Linear.declare(scope / "kernel_projection", outputs, hidden)
-        zeros = (scope / "kernel_projection").tensor("weight", outputs, hidden, fill=0.0)
+        zeros = jax.tree.map(lambda tensor: dataclasses.replace(tensor, fill=0.0), deltas)
         base = scope.tensor("base_kernel", 2, taps, hidden, fill=identity)
-        return cls(base, deltas.replace(weight=zeros))
+        return cls(base, zeros)
 
     def __call__(self, x: Hidden) -> tuple[Hidden, Callable[[Hidden], Hidden]]:
         """The sublayer's input, and what to apply to its output."""

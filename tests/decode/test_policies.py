@@ -51,6 +51,13 @@ def test_speculation_comes_back_when_the_drafter_does():
     assert np.mean(np.array(chosen[400:]) > 0) > 0.9
 
 
+def test_timings_from_a_fast_spell_do_not_keep_a_useless_drafter_running():
+    costs = Costs(4).after(1, 3, 0.03).after(1, 0, 0.04)
+    useless, good = (Acceptance(7).after(3, [length] * 40, 40) for length in (1, 2))
+    assert dd.Adaptive()(Situation(1, 1, 0, costs, useless)) == 0
+    assert dd.Adaptive()(Situation(1, 1, 0, costs, good)) > 0
+
+
 @pytest.mark.parametrize(("threshold", "live", "budget"), [(4, 4, 7), (4, 5, 0), (0, 500, 7)])
 def test_the_threshold_rule(threshold, live, budget):
     policy = dd.BatchThreshold(threshold, dd.FixedBudget(7))
