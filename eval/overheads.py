@@ -70,7 +70,7 @@ def depth(layers: tuple[int, ...] = (4, 16, 64)) -> None:
 
 
 def interleaved(calls: Mapping[str, Callable[[], float]]) -> dict[str, float]:
-    runs = [{name: call() for name, call in calls.items()} for _ in range(8)]
+    runs = [{name: call() for name, call in calls.items()} for _ in range(25)]
     return {name: statistics.median(run[name] for run in runs[1:]) for name in calls}
 
 
