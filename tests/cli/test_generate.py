@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -6,6 +7,7 @@ import pytest
 
 import ddtree_jax as dd
 from ddtree_jax.cli import main
+from ddtree_jax.models.tokenizer import Tokenizer
 from tests import cases, toys
 
 CASE = cases.FIXTURES / "qwen2-sliding-target"
@@ -49,6 +51,13 @@ def test_json_lines_hold_the_reference_rounds(generate):
 def test_text_is_streamed_without_the_stop_token(generate, toy):
     assert generate("hello", *toy, "--method", "plain")[:2] == (0, "bcdefgh\n")
     assert generate("hello", *toy, "--method", "plain", "--stop", "x", "--stop", "ef")[1] == "bcd\n"
+
+
+def test_text_that_the_locale_lacks_is_escaped(toy, monkeypatch):
+    monkeypatch.setattr(Tokenizer, "decode", lambda _, ids: "é" * len(ids))
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert main(["generate", "hello", *map(str, toy), "--method", "plain"]) == 0
+    assert sys.stdout.buffer.getvalue() == rb"\xe9" * 7 + b"\n"
 
 
 def test_a_shorter_block_and_the_threshold_rule(generate, toy):
