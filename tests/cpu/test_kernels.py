@@ -63,6 +63,22 @@ def test_attention_has_the_precision_of_float32():
     assert_solves(attend, PROBLEM)
 
 
+def test_a_node_gets_the_same_bits_in_a_tree_as_in_a_plain_step():
+    query, own, context, mask = tree = make_problem(Shape(1, 6, 2, 19, 99, 64), "float32", 70)
+    node = 18
+    *ancestors, _ = (other for other in range(19) if mask.bits[0, 0, node, 0] >> other & 1)
+    assert 0 < len(ancestors) < node
+    end = mask.end + len(ancestors)
+    committed = jax.tree.map(
+        lambda far, near: jnp.array(far).at[:, :, 70 : end.item()].set(near[:, :, 0, ancestors]),
+        context,
+        own,
+    )
+    alone = jax.tree.map(lambda x: x[:, :, :, node:], (query, own))
+    step = mask.replace(end=end, positions=end[..., None], bits=np.ones((1, 1, 1, 1), np.uint32))
+    np.testing.assert_array_equal(attend(*alone, committed, step), attend(*tree)[:, :, :, node:])
+
+
 def test_each_block_attends_to_its_own_range():
     other = make_problem(Shape(2, 6, 2, 7, 80, 24), "float32", (40, 2), starts=1, seed=1)
     query, own = jax.tree.map(lambda *x: np.concatenate(x, 2), PROBLEM[:2], other[:2])
@@ -112,6 +128,14 @@ def test_without_a_compiler_the_kernels_are_off(compiler, warns, monkeypatch, ca
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are for x86")
 @pytest.mark.parametrize("flag", ["-mno-avx512f", "-march=x86-64"])
 def test_narrower_vectors(flag):
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "precision or other_tokens"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        __file__,
+        "-k",
+        "precision or other_tokens or same_bits",
+    ]
     result = subprocess.run(command, env=os.environ | {"CXX": f"c++ {flag}"}, capture_output=True)
     assert result.returncode == 0, result.stdout.decode()
