@@ -171,7 +171,6 @@ def test_two_processes_match_one(recipe_file, unbroken, tmp_path):
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     shared = {"DDTREE_COORDINATOR": address, "JAX_NUM_CPU_DEVICES": "1"}
-    shared["PJRT_NPROC"] = "1"  # With more threads, collectives may start in different orders.
     processes = [
         launch(recipe_file, tmp_path, "--mesh", "2,1", DDTREE_PROCESS=f"{index}/2", **shared)
         for index in range(2)
