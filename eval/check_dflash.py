@@ -8,10 +8,11 @@ from torch_peer import TorchPeer
 
 import ddtree_jax as dd
 from ddtree_jax.cli import console
+from ddtree_jax.drafters.loading import find_drafter
 from ddtree_jax.evaluation.baseline import BASELINE_VERSION
 from ddtree_jax.files import write_atomically
 from ddtree_jax.files.prompts import read_prompts
-from ddtree_jax.models.loading import DEFAULT_TARGET, find_drafter
+from ddtree_jax.targets.loading import DEFAULT_TARGET
 
 
 def main(

@@ -14,11 +14,11 @@ from model_sizes import MODELS, drafter_for
 
 import ddtree_jax as dd
 from ddtree_jax.decode.state import State
-from ddtree_jax.models import weights
-from ddtree_jax.models.drafter import Drafter
-from ddtree_jax.models.families import declare_target
-from ddtree_jax.models.mesh import DATA, MODEL, bytes_on_each_device, make_mesh, sharding
-from ddtree_jax.models.target import Target
+from ddtree_jax.drafters import Drafter
+from ddtree_jax.layers.skeleton import Scope, abstract
+from ddtree_jax.ops.mesh import DATA, MODEL, bytes_on_each_device, make_mesh, sharding
+from ddtree_jax.targets.families import declare_target
+from ddtree_jax.targets.target import Target
 
 # Whatever hands one device the data of another without summing it.
 _GATHER = re.compile(r"= (.*?) (?:all-gather|all-to-all|collective-permute)(?:-start)?\(")
@@ -48,7 +48,7 @@ def abstract_state(target: Target, drafter: Drafter, rows: int, context: int) ->
     caches = jax.eval_shape(
         lambda: (
             target.empty_cache(rows, state.capacity),
-            drafter.empty_context(rows, state.capacity, target.dtype),
+            drafter.empty_cache(rows, state.capacity, target.dtype),
         )
     )
 
@@ -61,15 +61,15 @@ def abstract_state(target: Target, drafter: Drafter, rows: int, context: int) ->
         )
 
     cache, drafted = placed(caches, DATA, MODEL)
-    return placed(state).replace(cache=cache, context=drafted)
+    return placed(state).replace(cache=cache, drafter_cache=drafted)
 
 
 def compile_loop(
     config: dict[str, Any], mesh: tuple[int, int], rows: int, context: int, budget: int
 ) -> Compiled:
-    scope = weights.Scope(make_mesh(mesh))
-    skeletons = (declare_target(config, scope), Drafter.declare(drafter_for(config), scope))
-    target, drafter = weights.abstract(skeletons, scope.mesh, jnp.bfloat16)
+    scope = Scope(make_mesh(mesh))
+    skeletons = (declare_target(config, scope), drafter_for(config, scope))
+    target, drafter = abstract(skeletons, scope.mesh, jnp.bfloat16)
     state = abstract_state(target, drafter, rows, context)
     loop = jax.jit(dd.run, donate_argnames="state")
     text = loop.lower(target, drafter, state, dd.BestFirst(budget)).compile().as_text()
@@ -78,7 +78,7 @@ def compile_loop(
         for result in _GATHER.findall(text)
         for sizes in re.findall(r"\[([\d,]+)\]", result)
     }
-    caches = (state.cache, state.context)
+    caches = (state.cache, state.drafter_cache)
     held = set()
     for x in jax.tree.leaves((target, drafter, caches)):
         # Gathered over one axis of the mesh, or over both.

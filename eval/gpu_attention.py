@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 from gpu_shapes import DTYPE, SHAPES, TINY_SHAPES, emit, first_line, least_bytes
 
-from ddtree_jax.pallas import measure, tree_attention
+from ddtree_jax.ops.attention import measure
+from ddtree_jax.ops.attention.prefill import joined
+from ddtree_jax.pallas import tree_attention
 from ddtree_jax.pallas.cards import KERNELS, Card, current_card, interpreted_card
 from ddtree_jax.pallas.launch import run_kernel
-from ddtree_jax.pallas.prefill import joined
-from ddtree_jax.pallas.tiling import Shape, Tiling, choose_tiling, fill_card
+from ddtree_jax.pallas.tiling import Sizes, Tiling, choose_tiling, fill_card
 
 _MEMORY_CLOCK_KHZ, _MEMORY_BUS_BITS = 36, 37  # Of the driver's CUdevice_attribute.
 _TENSOR_MEMORY_COLUMNS = 512
@@ -65,7 +66,7 @@ def try_library(
     }
 
 
-def tilings_to_try(kernel: str, shape: Shape, card: Card) -> Iterator[Tiling]:
+def tilings_to_try(kernel: str, shape: Sizes, card: Card) -> Iterator[Tiling]:
     """The chosen tiling; then other splits, and every other tile that fits."""
     chosen = choose_tiling(kernel, shape, card)
     for splits in dict.fromkeys([chosen.splits, max(chosen.splits // 2, 1), 2 * chosen.splits]):

@@ -3,8 +3,8 @@
 import io
 from typing import Any
 
+from ddtree_jax.ops.attention.measure import MOST_ERROR
 from ddtree_jax.pallas.cards import KERNELS
-from ddtree_jax.pallas.measure import MOST_ERROR
 
 Record = dict[str, Any]
 _AXES = ("nodes", "context", "rows")

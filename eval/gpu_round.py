@@ -14,16 +14,18 @@ from gpu_shapes import DTYPE, emit
 from model_sizes import QWEN3_8B, drafter_for
 
 from ddtree_jax.decode.loop import run
-from ddtree_jax.decode.request import Request
 from ddtree_jax.decode.round import build, commit, draft, verify
-from ddtree_jax.decode.state import State, Status, new_state
-from ddtree_jax.models.drafter import Drafter
-from ddtree_jax.models.families import declare_target
-from ddtree_jax.models.mesh import make_mesh
-from ddtree_jax.models.target import Target
-from ddtree_jax.models.weights import Scope, Tensor
-from ddtree_jax.pallas import measure, resolve_implementation
+from ddtree_jax.decode.state import State, Status
+from ddtree_jax.drafters import Drafter
+from ddtree_jax.engine.request import Request
+from ddtree_jax.engine.rows import new_state
+from ddtree_jax.layers.skeleton import Scope, Tensor
+from ddtree_jax.ops.attention import measure
+from ddtree_jax.ops.mesh import make_mesh
+from ddtree_jax.pallas import resolve_implementation
 from ddtree_jax.pallas.cards import KERNELS, current_card
+from ddtree_jax.targets.families import declare_target
+from ddtree_jax.targets.target import Target
 from ddtree_jax.tree import BestFirst, accepted_path
 
 TINY = QWEN3_8B | {
@@ -53,19 +55,19 @@ def random_models(config: dict[str, Any], attention: str) -> tuple[Target, Draft
     heads = {key: config[key] for key in ("num_attention_heads", "num_key_value_heads", "head_dim")}
     scope = Scope(make_mesh())
     target = declare_target(config, scope).replace(attention=attention)
-    return jax.tree.map(fill, (target, Drafter.declare(drafter_for(config, **heads), scope)))
+    return jax.tree.map(fill, (target, drafter_for(config, scope, **heads)))
 
 
 def midway(target: Target, drafter: Drafter, context: int) -> State:
     """One row that has read `context` tokens, without the cost of a prefill."""
     state = new_state(target, drafter, [Request([1] * context, max_new_tokens=context)])
-    caches = (state.cache, state.context)
+    caches = (state.cache, state.drafter_cache)
     cache, drafted = jax.tree.map(lambda x: _normal(0, 1.0, x.shape, x.dtype), caches)
     sequences = state.sequences.replace(
         length=state.sequences.length + context,
         status=jnp.full_like(state.sequences.status, Status.RUNNING),
     )
-    return state.replace(sequences=sequences, cache=cache, context=drafted)
+    return state.replace(sequences=sequences, cache=cache, drafter_cache=drafted)
 
 
 def main() -> None:

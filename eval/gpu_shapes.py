@@ -7,7 +7,7 @@ import json
 from typing import Any
 
 from ddtree_jax.pallas.cards import B200, RTX_PRO_6000
-from ddtree_jax.pallas.tiling import Shape, Tiling, ceil_div, choose_tiling
+from ddtree_jax.pallas.tiling import Sizes, Tiling, ceil_div, choose_tiling
 
 DTYPE, _OPERAND_BYTES = "bfloat16", 2
 
@@ -24,11 +24,11 @@ _SIZES = [
     (64, 8192, 32),
     (1, 32_768, 32),
 ]
-SHAPES = [Shape(rows, 32, 8, nodes, context, 128) for nodes, context, rows in _SIZES]
-TINY_SHAPES = [Shape(1, 2, 1, 5, 64, 64)]
+SHAPES = [Sizes(rows, 32, 8, nodes, context, 128) for nodes, context, rows in _SIZES]
+TINY_SHAPES = [Sizes(1, 2, 1, 5, 64, 64)]
 
 
-def emit(kind: str, shape: Shape | None = None, **fields: Any) -> None:
+def emit(kind: str, shape: Sizes | None = None, **fields: Any) -> None:
     """Hands one record to gpu_check.py at once, so that a later crash does not lose it."""
     sizes = {"nodes": shape.nodes, "context": shape.capacity, "rows": shape.rows} if shape else {}
     print(json.dumps({"kind": kind, **sizes, **fields}), flush=True)
@@ -38,18 +38,18 @@ def first_line(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".splitlines()[0][:300]
 
 
-def least_bytes(shape: Shape) -> int:
+def least_bytes(shape: Sizes) -> int:
     """Every key, value, query and output, once. The whole capacity is live."""
     vectors = 2 * shape.kv_heads * (shape.capacity + shape.nodes) + 2 * shape.heads * shape.nodes
     return shape.rows * vectors * shape.head_size * _OPERAND_BYTES
 
 
-def least_operations(shape: Shape) -> int:
+def least_operations(shape: Sizes) -> int:
     """Two products, for queries that see the context and themselves."""
     return 4 * shape.rows * shape.heads * shape.nodes * (shape.capacity + 1) * shape.head_size
 
 
-def requested_bytes(shape: Shape, tiling: Tiling) -> int:
+def requested_bytes(shape: Sizes, tiling: Tiling) -> int:
     """At most, by the kernel and the merge, of L2 or of memory. Each tile reads every key."""
     tiles = ceil_div(shape.queries, tiling.tile)
     # Each split reads the queries and writes an output; a merge reads those and writes one more.
@@ -58,7 +58,7 @@ def requested_bytes(shape: Shape, tiling: Tiling) -> int:
     return shape.rows * shape.kv_heads * vectors * tiling.head_size * _OPERAND_BYTES
 
 
-def issued_operations(shape: Shape, tiling: Tiling) -> int:
+def issued_operations(shape: Sizes, tiling: Tiling) -> int:
     """At most, padding included."""
     queries = ceil_div(shape.queries, tiling.tile) * tiling.tile
     blocks = ceil_div(shape.capacity, tiling.keys) + ceil_div(shape.nodes, tiling.keys)

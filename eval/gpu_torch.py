@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from gpu_shapes import DTYPE, SHAPES, TINY_SHAPES, emit, first_line, least_bytes
 
-from ddtree_jax.pallas import measure
+from ddtree_jax.ops.attention import measure
 from ddtree_jax.pallas.mask import visible_in_block
-from ddtree_jax.pallas.tiling import Shape
+from ddtree_jax.pallas.tiling import Sizes
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Attend = Callable[[Any, Any, Any], Any]
@@ -49,7 +49,7 @@ def seconds_per_call(attend: Attend, query: Any, keys: Any, values: Any) -> floa
     return measure.median_seconds(graph.replay, lambda _: torch.cuda.synchronize()) / layers
 
 
-def try_peer(make: Callable[[Any], Attend], shape: Shape) -> dict[str, Any]:
+def try_peer(make: Callable[[Any], Attend], shape: Sizes) -> dict[str, Any]:
     tree = np.asarray(visible_in_block(measure.random_tree_mask(shape._replace(rows=1), [0])))
     dense = np.pad(tree[0, 0], [(0, 0), (shape.capacity, 0)], constant_values=True)
     visible = torch.tensor(np.tile(dense, (shape.heads // shape.kv_heads, 1)), device=DEVICE)

@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from ddtree_jax.models.checkpoint import SETTINGS_FILES, WEIGHT_FILES, Checkpoint, locate
+from ddtree_jax.files.hub import open_model
+from ddtree_jax.layers.checkpoint import Checkpoint
 
 TYPES = ("F16", "BF16", "Q8_0")
 # Guesses up to 7 tokens from the last place where the latest 3 stood.
@@ -27,7 +28,8 @@ def write_gguf(target: str, kind: str, path: Path) -> None:
     """For a Llama with tied embeddings and SmolLM's tokenizer."""
     import gguf
 
-    folder = locate(target, SETTINGS_FILES + WEIGHT_FILES)
+    files = open_model(target)
+    folder = files.folder
     config = json.loads((folder / "config.json").read_text())
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_block_count(config["num_hidden_layers"])
@@ -46,7 +48,7 @@ def write_gguf(target: str, kind: str, path: Path) -> None:
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     checkpoint, half = (
-        Checkpoint(folder),
+        Checkpoint(files),
         config["hidden_size"] // config["num_attention_heads"] // 2,
     )
     for name in sorted(checkpoint.unread):

@@ -16,13 +16,14 @@ from race import Contestant, Result, race
 
 import ddtree_jax as dd
 from ddtree_jax.cli import console
-from ddtree_jax.decode.generation import updates
-from ddtree_jax.decode.policies import Adaptive, BatchThreshold, FixedBudget
+from ddtree_jax.drafters.kinds import declare
+from ddtree_jax.engine.generation import updates
+from ddtree_jax.engine.policies import Adaptive, BatchThreshold, FixedBudget
 from ddtree_jax.files import write_atomically
 from ddtree_jax.files.prompts import read_prompts
-from ddtree_jax.models.loading import DEFAULT_TARGET
+from ddtree_jax.layers.skeleton import Scope, initialise
 from ddtree_jax.plots import style
-from ddtree_jax.training import setup
+from ddtree_jax.targets.loading import DEFAULT_TARGET
 
 UNTRAINED = "adaptive, random drafter"
 
@@ -93,7 +94,9 @@ def main(
     model = dd.load_target(target)
     trained = dd.load_drafter(drafter, model)
     with tempfile.TemporaryDirectory() as folder:  # so that it has the types of a loaded drafter
-        dd.save_drafter(setup.random_drafter(model, trained.config, seed=0), folder)
+        skeleton = declare(type(trained), trained.config, trained.metadata, Scope(model.mesh))
+        random = initialise(skeleton, 0, model.mesh, model.dtype)
+        dd.save_drafter(random.started(model, np.zeros(model.config.vocab_size)), folder)
         untrained = dd.load_drafter(folder, model)
     rule = BatchThreshold(threshold, FixedBudget(budgets[len(budgets) // 2]))
 

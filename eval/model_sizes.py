@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from ddtree_jax.models.drafter_config import (
-    DrafterConfig,
-    default_feature_layers,
-    parse_drafter_config,
-)
+from ddtree_jax.drafters import Drafter
+from ddtree_jax.drafters.dflash.config import default_feature_layers
+from ddtree_jax.drafters.kinds import declare, parse_config
+from ddtree_jax.layers.skeleton import Scope
 
 QWEN3_8B: dict[str, Any] = {
     "model_type": "qwen3",
@@ -53,8 +52,8 @@ MODELS = {
 }
 
 
-def drafter_for(target: dict[str, Any], **heads: int) -> DrafterConfig:
-    """The DFlash paper's five layers and block of 16, with Qwen3-8B's heads unless given."""
+def drafter_for(target: dict[str, Any], scope: Scope, **heads: int) -> Drafter:
+    """A skeleton of DFlash's five layers and block of 16, with Qwen3-8B's heads unless given."""
     depth = target["num_hidden_layers"]
     shared = ("vocab_size", "hidden_size", "intermediate_size", "max_position_embeddings")
     layers = list(default_feature_layers(depth, 5))
@@ -65,4 +64,5 @@ def drafter_for(target: dict[str, Any], **heads: int) -> DrafterConfig:
         "block_size": 16,
         "dflash_config": {"mask_token_id": 0, "target_layer_ids": layers},
     }
-    return parse_drafter_config(QWEN3_8B | {key: target[key] for key in shared} | own | heads)
+    raw = QWEN3_8B | {key: target[key] for key in shared} | own | heads
+    return declare(*parse_config(raw), scope)

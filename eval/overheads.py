@@ -16,15 +16,15 @@ import tyro
 
 import ddtree_jax as dd
 from ddtree_jax.cli import console
-from ddtree_jax.decode.engine import resolve_attention
-from ddtree_jax.decode.shaping import prepare_shape
-from ddtree_jax.models import weights
-from ddtree_jax.models.checkpoint import SETTINGS_FILES, locate
-from ddtree_jax.models.families import declare_target
-from ddtree_jax.models.loading import DEFAULT_TARGET
-from ddtree_jax.models.mesh import bytes_on_each_device, make_mesh
-from ddtree_jax.pallas import measure
-from ddtree_jax.pallas.tiling import Shape
+from ddtree_jax.engine.scheduler import resolve_attention
+from ddtree_jax.engine.shaping import prepare_shape
+from ddtree_jax.files.hub import open_model
+from ddtree_jax.layers.skeleton import Scope, Tensor
+from ddtree_jax.ops.attention import measure
+from ddtree_jax.ops.mesh import bytes_on_each_device, make_mesh
+from ddtree_jax.pallas.tiling import Sizes
+from ddtree_jax.targets.families import declare_target
+from ddtree_jax.targets.loading import DEFAULT_TARGET
 
 BUDGET, ROUNDS = 7, 4
 
@@ -52,15 +52,15 @@ def start() -> None:
 
 def depth(layers: tuple[int, ...] = (4, 16, 64)) -> None:
     """Seconds to trace and compile plain decoding, for SmolLM2 with other numbers of layers."""
-    config = json.loads((locate(DEFAULT_TARGET, SETTINGS_FILES) / "config.json").read_text())
+    config = json.loads((open_model(DEFAULT_TARGET).folder / "config.json").read_text())
     mesh = make_mesh()
 
-    def zeros(tensor: weights.Tensor) -> jax.Array:
+    def zeros(tensor: Tensor) -> jax.Array:
         """In the types that loading gives."""
         return jnp.zeros(tensor.shape, jnp.bfloat16 if len(tensor.shape) == 2 else jnp.float32)
 
     for count in layers:
-        skeleton = declare_target(config | {"num_hidden_layers": count}, weights.Scope(mesh))
+        skeleton = declare_target(config | {"num_hidden_layers": count}, Scope(mesh))
         target = jax.tree.map(zeros, skeleton)
         target = target.replace(attention=resolve_attention("auto", target, None, None))
         state = dd.new_state(target, None, [[1]])
@@ -99,9 +99,11 @@ def context() -> None:
         return call
 
     def attention_alone(length: int) -> Callable[[], float]:
-        sizes = Shape(1, stack.heads, stack.kv_heads, BUDGET + 1, 8192, stack.head_size)
+        sizes = Sizes(1, stack.heads, stack.kv_heads, BUDGET + 1, 8192, stack.head_size)
         query, own, cache, mask = measure.random_operands(sizes, "float32", [length])
-        caches = [jax.tree.map(jnp.copy, cache) for _ in range(stack.depth + len(drafter.layers))]
+        caches = [
+            jax.tree.map(jnp.copy, cache) for _ in range(stack.depth + drafter.config.stack.depth)
+        ]
 
         @jax.jit
         def layers(query: jax.Array, caches: list[Any], own: Any, mask: Any) -> jax.Array:

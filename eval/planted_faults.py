@@ -10,8 +10,8 @@ import tyro
 
 import ddtree_jax as dd
 from ddtree_jax.cli import console
+from ddtree_jax.drafters.loading import BUNDLED_DRAFTER
 from ddtree_jax.evaluation import diagnose
-from ddtree_jax.models.loading import BUNDLED_DRAFTER
 
 # The cause that must be named, and the keys of config.json that make the fault.
 FAULTS: dict[str, tuple[str | None, dict[str, Any]]] = {

@@ -18,11 +18,12 @@ from torch_peer import TorchPeer
 
 import ddtree_jax as dd
 from ddtree_jax.cli import console
-from ddtree_jax.decode.generation import updates
-from ddtree_jax.decode.request import prepare
+from ddtree_jax.drafters.loading import find_drafter
+from ddtree_jax.engine.generation import updates
+from ddtree_jax.engine.request import prepare
 from ddtree_jax.evaluation.table import Table
 from ddtree_jax.files.prompts import read_prompts
-from ddtree_jax.models.loading import DEFAULT_TARGET, find_drafter
+from ddtree_jax.targets.loading import DEFAULT_TARGET
 
 # Takes `input_ids` and a `limit`. Gives `token_ids`, and the `seconds` from the first to the last.
 Decoder = Callable[..., dict[str, Any]]

@@ -16,10 +16,10 @@ from torch_peer import TorchPeer
 
 import ddtree_jax as dd
 from ddtree_jax.cli import console
-from ddtree_jax.models import speculators
-from ddtree_jax.models.loading import BUNDLED_DRAFTER, read_drafter_config
+from ddtree_jax.drafters.dflash import speculators
+from ddtree_jax.drafters.loading import BUNDLED_DRAFTER, read_config
 from ddtree_jax.training import Decayed, Document, Objective, TrainState, pack_rows, setup
-from ddtree_jax.training.recipe import DrafterRecipe, OptimiserRecipe
+from ddtree_jax.training.recipe import OptimiserRecipe
 
 PROMPT, DOCUMENT = 64, 256  # tokens
 WARM_UP_STEPS = 2
@@ -40,7 +40,7 @@ def main(
     """
     console.start_jax()
     target, peer = dd.load_target(), TorchPeer(torch_python, "torch_training.py")
-    bundled, random = read_drafter_config(BUNDLED_DRAFTER), np.random.default_rng(0)
+    bundled, random = read_config(BUNDLED_DRAFTER, None)[1], np.random.default_rng(0)
     sizes = {
         "layers": bundled.stack.depth,
         "mlp_size": bundled.stack.mlp_size,
@@ -55,7 +55,7 @@ def main(
     shape = (1, row_length, len(bundled.feature_layers) + 1, bundled.stack.hidden_size)
     batch = batch._replace(features=random.standard_normal(shape).astype(jnp.bfloat16))
     row = {name: getattr(batch, name).tolist() for name in ("tokens", "is_answer", "starts")}
-    whole = json.loads(setup.drafter_config(target, DrafterRecipe(**sizes)).text)
+    whole = json.loads(setup.new_drafter(target, **sizes).config.text)
     optimiser = setup.make_optimiser(OptimiserRecipe("adamw", 1e-3), 1000)
     step = jax.jit(dd.train_step, static_argnames=("optimiser", "objective"), donate_argnums=1)
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import tyro
 
 import ddtree_jax as dd
-from ddtree_jax.decode.estimates import Acceptance, Costs
-from ddtree_jax.decode.policies import Situation
+from ddtree_jax.engine.estimates import Acceptance, Costs
+from ddtree_jax.engine.policies import Situation
 from ddtree_jax.evaluation.table import Table
 
 _EVIDENCE = 10_000.0  # rounds; enough to outweigh the first guess

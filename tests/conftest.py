@@ -1,3 +1,4 @@
+import functools
 import os
 import tempfile
 from pathlib import Path
@@ -20,13 +21,19 @@ def _own_cache_folder():
         yield
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("hub"):
-        from ddtree_jax import InputError
-        from ddtree_jax.models.checkpoint import SETTINGS_FILES, WEIGHT_FILES, locate
-        from ddtree_jax.models.loading import DEFAULT_TARGET
+@functools.cache
+def _hub_failure():
+    """Asked of the client itself, so that no fault of ours can make a test skip."""
+    import huggingface_hub
 
-        try:
-            locate(DEFAULT_TARGET, SETTINGS_FILES + WEIGHT_FILES)
-        except InputError as error:
-            pytest.skip(f"the hub cannot be reached: {error}")
+    from ddtree_jax.targets.loading import DEFAULT_TARGET
+
+    try:
+        huggingface_hub.hf_hub_download(DEFAULT_TARGET, "config.json")
+    except Exception as error:
+        return f"the hub cannot give config.json: {error}"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("hub") and _hub_failure():
+        pytest.skip(_hub_failure())

@@ -11,7 +11,17 @@ from ddtree_jax.cli.generate import JSON_KEYS
 from ddtree_jax.training.recipe import Recipe, flatten
 
 RECORD = Path(__file__).parent / "fixtures/surface.json"
-PACKAGES = ("", ".tree", ".grammar", ".evaluation", ".plots", ".pallas", ".training")
+PACKAGES = (
+    "",
+    ".tree",
+    ".drafters",
+    ".layers",
+    ".grammar",
+    ".evaluation",
+    ".plots",
+    ".pallas",
+    ".training",
+)
 
 
 def parameters(function):

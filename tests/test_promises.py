@@ -1,11 +1,13 @@
 """What a release offered keeps working, and what users stored with it keeps opening.
 
-fixtures/stored holds a small file of each format, written by fixtures/make_stored.sh. Never write
-one again: when a format changes, keep the old file and add a new one.
+fixtures/stored holds a small file of each format, written by fixtures/make_stored.sh and
+make_half_done.py. Never write one again: when a format changes, add a new file.
 """
 
+import dataclasses
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,13 +15,17 @@ import safetensors.numpy
 
 import ddtree_jax as dd
 from ddtree_jax.cli import main
-from ddtree_jax.decode.estimates import Costs
-from ddtree_jax.decode.shaping import read_fitted
-from ddtree_jax.evaluation import Recording, Replay, read_trace
+from ddtree_jax.drafters.dflash.model import DFlash
+from ddtree_jax.engine.estimates import Costs
+from ddtree_jax.engine.shaping import fitted_of
+from ddtree_jax.evaluation import Experiment, Recording, Replay, benchmark, evaluate, read_trace
+from ddtree_jax.layers.linear import join
+from ddtree_jax.training import new_drafter, read_recipe, recipe, run_folder, train
 from tests import cases, surface
 
 CASE = "qwen2-sliding-target"
 STORED, ROWS = cases.FIXTURES / "stored", cases.expected(CASE)["rows"]
+HALF_DONE = json.loads((STORED / "half-done/expected.json").read_text())
 
 
 def test_every_recorded_name_argument_flag_and_key_is_still_offered():
@@ -61,10 +67,81 @@ def test_a_run_with_its_corpus_features_and_checkpoint(stored):
     np.testing.assert_equal(*weights)
 
 
+def goes_on(name, **changes):
+    """Returns the losses of all six steps, of which the run has taken three."""
+    run = Path("stored/half-done", name)
+    assert len(run_folder.read_metrics(run)) == 3
+    train(dataclasses.replace(read_recipe(run.with_suffix(".toml")), **changes), run)
+    assert main(["export", str(run), "--step", "3", "--output", "exported"]) == 0
+    return [record["loss"] for record in run_folder.read_metrics(run)]
+
+
+def test_a_half_done_run_goes_on_with_the_same_losses(stored):
+    assert goes_on("dflash2") == pytest.approx(HALF_DONE["losses"]["dflash2"], rel=1e-4)
+
+
+def test_so_it_does_after_a_key_is_added_and_weights_are_joined(stored, monkeypatch):
+    @dataclasses.dataclass(frozen=True)
+    class Later(recipe.BatchRecipe):
+        added: int = 7
+
+    target, declare = cases.pair(CASE)[0], DFlash.declare
+    monkeypatch.setattr(DFlash, "declare", lambda *given: join(declare(*given)))
+    assert len(new_drafter(target).layers[0].mlp.gate_and_up.parts) == 1
+    joined = dd.load_drafter(f"{CASE}/drafter", target)
+    Recording.load(STORED / "answer.recording").check_models(target, joined)
+    later = Later(row_length=64, anchors=4)
+    with pytest.raises(dd.InputError, match=r"batch\.added = 7, not 8"):
+        goes_on("reduced", batch=dataclasses.replace(later, added=8))
+    losses = goes_on("reduced", batch=later)
+    assert losses == pytest.approx(HALF_DONE["losses"]["reduced"], rel=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["corpus", "features"])
+def test_a_changed_target_reuses_nothing_although_format_1_gives_it_the_same_digest(stored, kind):
+    def change(tensors):
+        tensors["model.layers.1.mlp.down_proj.weight"] *= -1
+
+    cases.edited(f"{CASE}/target", Path("changed"), tensors=change)
+    folder = {"corpus.folder": "stored/run/corpus"}
+    if kind == "features":
+        folder = {"corpus.features_folder": "stored/run/features"}
+    with pytest.raises(dd.InputError, match=f"the {kind} in .* a target with other weights"):
+        train(read_recipe("stored/recipe.toml", target="changed", **folder), "new")
+
+
+def test_a_half_done_experiment_goes_on(stored, monkeypatch):
+    monkeypatch.setattr(benchmark, "environment", lambda _: {"ddtree-jax": "9.9"})
+    options = {"methods": ("tree",), "budgets": (2,), "count": 2, "max_new_tokens": 6}
+    experiment = Experiment(datasets=(f"{CASE}/prompts.jsonl",), **options)
+    assert str(benchmark.default_folder(experiment)) == HALF_DONE["results folder"]
+    target, other = cases.pair(CASE)
+    folder = stored / "half-done/results"
+    first = (folder / "answers/0-0-00000.json").read_bytes()
+    with pytest.raises(dd.InputError, match="made with models"):
+        evaluate(target, other, experiment, folder)
+    report = evaluate(target, dd.load_drafter("stored/run/drafter", target), experiment, folder)
+    assert [result.answers for result in report.results] == [2, 2]
+    assert (folder / "answers/0-0-00000.json").read_bytes() == first
+
+
+@pytest.mark.parametrize("folder", HALF_DONE["digests"])
+def test_a_recording_of_any_family_is_still_known_as_its_pairs(folder):
+    target, own = (
+        dd.load_target(cases.FIXTURES / folder),
+        (cases.FIXTURES / folder).parent / "drafter",
+    )
+    drafter = dd.load_drafter(own, target) if own.exists() else new_drafter(target, layers=1)
+    recording = Recording((), HALF_DONE["digests"][folder])
+    recording.check_models(target, drafter)
+    with pytest.raises(dd.InputError, match="another drafter"):
+        recording.check_models(target, drafter.with_block_size(2))
+
+
 def test_a_drafter_with_its_fitted_shapes():
     drafter = dd.load_drafter(STORED / "run/drafter", cases.pair(CASE)[0])
     assert (drafter.config.block_size, drafter.config.feature_layers) == (3, (1,))
-    assert read_fitted(STORED / "run/drafter/shapes.npz").counts.total > 0
+    assert fitted_of(drafter).counts.total > 0
 
 
 def test_a_recording_replays_the_reference_rounds():

@@ -16,9 +16,9 @@ import safetensors.numpy
 import tokenizers
 
 import ddtree_jax as dd
-from ddtree_jax.models.families import declare_target
-from ddtree_jax.models.mesh import make_mesh
-from ddtree_jax.models.weights import Scope
+from ddtree_jax.layers.skeleton import Scope
+from ddtree_jax.ops.mesh import make_mesh
+from ddtree_jax.targets.families import declare_target
 from ddtree_jax.training import new_drafter
 from ddtree_jax.tree import Shape, Tree
 
@@ -56,7 +56,7 @@ def constant(logits):
 def write_target(folder, table):
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(CONFIG))
-    skeleton = jax.tree.leaves(declare_target(CONFIG, Scope(make_mesh())))
+    skeleton = declare_target(CONFIG, Scope(make_mesh())).names.declared
     tensors = {t.name: np.full(t.shape, t.fill or 0, np.float32) for t in skeleton}
     tensors["model.embed_tokens.weight"] = np.eye(VOCAB, dtype=np.float32)
     tensors["lm_head.weight"] = _head(table)
@@ -92,9 +92,9 @@ def pair(table=None):
     """All of these share their compiled programs."""
     target, drafter = _loaded()
     weight = jax.device_put(
-        _head(counting() if table is None else table), target.head.weight.sharding
+        _head(counting() if table is None else table), target.head.weight.values.sharding
     )
-    return target.replace(head=target.head.replace(weight=weight)), drafter
+    return target.replace(head=target.head.with_matrix(weight)), drafter
 
 
 class Scripted(Shape):

@@ -9,7 +9,6 @@ import tyro
 from ddtree_jax.cli import console
 from ddtree_jax.files import write_atomically
 from ddtree_jax.training import read_recipe, train
-from ddtree_jax.training.recipe import flatten, unflatten
 from ddtree_jax.training.run_folder import read_metrics
 
 PROMPTS = 8192
@@ -32,18 +31,19 @@ CHANGES: dict[str, dict[str, Any]] = {
 
 def run_one(name: str, prompts: Path, output: Path, target: str | None) -> dict[str, Any]:
     change, path = dict(CHANGES[name]), output / f"{name}.jsonl"
-    recipe = read_recipe(Path(__file__).parent / "bundled.toml", prompts=[str(path)], target=target)
+    count, keys = change.pop("prompt_count", None), {"prompts": [str(path)], "target": target}
+    recipe = read_recipe(Path(__file__).parent / "bundled.toml", **keys | BASE | change)
     rows = prompts.read_text().splitlines(keepends=True)[:PROMPTS]
     # The run holds out evenly spaced documents; a smaller corpus keeps those, to be comparable.
     held_out = recipe.corpus.held_out
-    if count := change.pop("prompt_count", None):
+    if count:
         spaced = {i * (len(rows) - 1) // (held_out - 1) for i in range(held_out)}
         places = {i * (count - 1) // (held_out - 1) for i in range(held_out)}
         held = iter(rows[i] for i in sorted(spaced))
         others = iter(row for i, row in enumerate(rows) if i not in spaced)
         rows = [next(held if i in places else others) for i in range(count)]
     write_atomically(path, "".join(rows))
-    train(unflatten(flatten(recipe) | BASE | change), output / name)
+    train(recipe, output / name)
     last = read_metrics(output / name)[-1]
     return {"change": name, **{key: round(last[key], 3) for key in ("tau_chain", "tau_tree")}}
 

@@ -1,7 +1,5 @@
 """The last step for the bundled drafter: narrower MLPs, a shortlist, and softer scores."""
 
-import functools
-import json
 from pathlib import Path
 
 import jax
@@ -11,11 +9,12 @@ import tyro
 
 import ddtree_jax as dd
 from ddtree_jax.cli import console
-from ddtree_jax.models.drafter import Drafter
-from ddtree_jax.models.drafter_config import parse_drafter_config
-from ddtree_jax.models.layers import Mlp
-from ddtree_jax.models.target import Target
+from ddtree_jax.drafters import Drafter
+from ddtree_jax.drafters.kinds import config_json, declare, parse_config
+from ddtree_jax.layers.skeleton import Scope
+from ddtree_jax.targets.target import Target
 from ddtree_jax.training import Batch, Objective, pack_rows
+from ddtree_jax.training.batches import Vocabulary
 from ddtree_jax.training.corpus import Corpus
 from ddtree_jax.training.setup import with_shortlist
 from ddtree_jax.training.step import score_batch
@@ -23,27 +22,24 @@ from ddtree_jax.training.step import score_batch
 ROW_LENGTH, ANCHORS = 256, 48
 
 
-def with_mlps(drafter: Drafter, mlps: list[Mlp]) -> Drafter:
-    pairs = zip(drafter.layers, mlps, strict=True)
-    return drafter.replace(layers=tuple(layer.replace(mlp=mlp) for layer, mlp in pairs))
+def mlp_weight(layer: int, part: str) -> str:
+    return f"layers.{layer}.mlp.{part}_proj.weight"
 
 
-@functools.partial(jax.jit, static_argnames="width")
-def sensitivity(target: Target, drafter: Drafter, batch: Batch, width: int) -> jax.Array:
+@jax.jit
+def sensitivity(target: Target, drafter: Drafter, batch: Batch) -> jax.Array:
     """The square of the loss's slope in the scale of each column of each layer."""
 
     def loss(scales: jax.Array) -> jax.Array:
-        mlps = [
-            layer.mlp.replace(down=layer.mlp.down.replace(weight=layer.mlp.down.weight * scale))
-            for layer, scale in zip(drafter.layers, scales, strict=True)
-        ]
-        objective = Objective()
-        losses, weights = objective.loss(
-            score_batch(target, with_mlps(drafter, mlps), batch, objective)
-        )
+        tensors = drafter.names.published(drafter)
+        for layer, scale in enumerate(scales):
+            tensors[mlp_weight(layer, "down")] *= scale
+        scaled, objective = drafter.names.assembled(drafter, tensors), Objective()
+        losses, weights = objective.loss(score_batch(target, scaled, batch, objective))
         return (losses * weights).sum()
 
-    return jnp.square(jax.grad(loss)(jnp.ones((len(drafter.layers), width))))
+    stack = drafter.config.stack
+    return jnp.square(jax.grad(loss)(jnp.ones((stack.depth, stack.mlp_size))))
 
 
 def main(
@@ -69,24 +65,23 @@ def main(
     wide = dd.load_drafter(drafter, target)
     shards = [path.stem for path in sorted(corpus.glob("*.safetensors"))]
     answers = Corpus.open(corpus, shards, target.config.vocab_size)
-    config = with_shortlist(wide.config, answers.counts)
-    cheap, random = wide.restricted(target, config.shortlist), np.random.default_rng(0)
-    batches = (pack_rows([[answers[n]]], ROW_LENGTH, ANCHORS, random) for n in range(documents))
-    needed = sum(sensitivity(target, cheap, batch, config.stack.mlp_size) for batch in batches)
-
-    mlps = []
-    for layer, need in zip(wide.layers, needed, strict=True):
-        kept, (gate, up, down) = np.sort(np.argsort(-need)[:mlp_size]), vars(layer.mlp).values()
-        mlps.append(Mlp(gate.take(kept), up.take(kept), down.replace(weight=down.weight[:, kept])))
-    raw = json.loads(config.text) | {"intermediate_size": mlp_size}
+    raw = config_json(wide) | {"intermediate_size": mlp_size}
     raw["dflash_config"]["selector_top_k"] = candidates
-    finished = with_mlps(wide, mlps).replace(
-        # Both the logits and the selector's scores are linear in the final states.
-        norm=wide.norm.replace(weight=wide.norm.weight / temperature),
-        selector=wide.selector.replace(top_k=candidates),
-        config=with_shortlist(parse_drafter_config(raw), answers.counts),
-    )
-    dd.save_drafter(finished, output)
+    narrow = with_shortlist(target, declare(*parse_config(raw), Scope(target.mesh)), answers.counts)
+
+    ids, random = np.array(narrow.metadata.shortlist, np.int32), np.random.default_rng(0)
+    frequent = Vocabulary(ids, np.zeros(len(ids), np.float32))
+    batches = (pack_rows([[answers[n]]], ROW_LENGTH, ANCHORS, random) for n in range(documents))
+    needed = sum(sensitivity(target, wide, b._replace(vocabulary=frequent)) for b in batches)
+
+    tensors = wide.tensors()
+    for layer, need in enumerate(needed):
+        kept = np.sort(np.argsort(-need)[:mlp_size])
+        for part, axis in (("gate", 0), ("up", 0), ("down", 1)):
+            tensors[mlp_weight(layer, part)] = tensors[mlp_weight(layer, part)].take(kept, axis)
+    # Both the logits and the selector's scores are linear in the final states.
+    tensors["norm.weight"] /= temperature
+    dd.save_drafter(narrow.names.assembled(narrow, tensors), output)
 
 
 if __name__ == "__main__":

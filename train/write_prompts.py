@@ -13,15 +13,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import tyro
+from ddtree_jax.training.whole_batches import answer_in_whole_batches
 
 import ddtree_jax as dd
 from ddtree_jax.cli import console
 from ddtree_jax.files import write_atomically
 from ddtree_jax.files.prompts import read_prompts
-from ddtree_jax.models.loading import DEFAULT_TARGET
-from ddtree_jax.models.target import Target
 from ddtree_jax.progress import progress
-from ddtree_jax.training.whole_batches import answer_in_whole_batches
+from ddtree_jax.targets.loading import DEFAULT_TARGET
+from ddtree_jax.targets.target import Target
 
 MBPP_TEST_IDS = range(11, 511)
 SHARES = {"mathematics": 5, "code": 4, "chat": 7}  # of every 16 prompts

@@ -1,6 +1,7 @@
 """The `ddtree` command. Each subcommand parses, calls and prints, and imports JAX late."""
 
 import contextlib
+import importlib.metadata
 import io
 import os
 import re
@@ -59,6 +60,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status: 2 for a user's mistake, 130 if interrupted."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model's text may suit no locale.
+    if list(sys.argv[1:] if arguments is None else arguments) == ["--version"]:
+        print(f"ddtree {importlib.metadata.version('ddtree-jax')}")
+        return 0
     try:
         command = parse(arguments)
         with report():

@@ -66,8 +66,8 @@ class Ablate:
             check_new(path)
         start_jax()
         from ddtree_jax import evaluation, plots
-        from ddtree_jax.decode.engine import check_batch_size
-        from ddtree_jax.decode.shaping import named_shape
+        from ddtree_jax.engine.scheduler import check_batch_size
+        from ddtree_jax.engine.shaping import named_shape
         from ddtree_jax.evaluation.replay import checked_budgets
 
         shapes = [named_shape(name) for name in self.shapes]

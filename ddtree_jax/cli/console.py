@@ -18,6 +18,7 @@ from ddtree_jax.progress import log
 Text = Annotated[str | None, arg(metavar="TEXT")]
 Count = Annotated[int | None, arg(metavar="N")]
 File = Annotated[Path | None, arg(metavar="FILE")]
+Code = Annotated[str | None, arg(metavar="FILE.py:NAME")]
 Model = Annotated[str | None, arg(metavar="ID_OR_FOLDER")]
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -2,11 +2,11 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from tyro.conf import Positional, arg
 
-from ddtree_jax.cli.console import Count, Model, Text, say, start_jax, write
+from ddtree_jax.cli.console import Code, Count, Model, Text, say, start_jax, write
 from ddtree_jax.cli.pair import Pair
 
 Names = Annotated[tuple[str, ...] | None, arg(metavar="NAME ...")]
@@ -22,13 +22,15 @@ class Evaluate:
         output: The results' folder. The same command again goes on where it stopped.
         datasets: Prompt files, or of math500, gsm8k, aime24, aime25, humaneval, mbpp,
             livecodebench, swe-bench, mt-bench and alpaca. NAME=FILE reads a local copy.
-        methods: Shapes by name; tree is the drafter's default. If left out, chain and tree.
+        methods: Shapes, as for `ddtree generate --shape`; tree is the drafter's default. If left
+            out, chain and tree.
         budgets: For each tree; 7 and 15 if left out. With no value, the engine chooses.
         temperatures: 0 if left out.
         count: Prompts from each data set; if left out, a whole file, or as many as in the paper.
         field: The key or column of a prompt file that holds the prompt.
         target: The model whose output is wanted; SmolLM2-135M-Instruct if left out.
-        drafter: A DFlash drafter for it; the bundled one if left out.
+        drafter: A drafter for it; the bundled one if left out.
+        drafter_kind: The class of a drafter of your own.
         block_size: A shorter block than the drafter's own.
         max_new_tokens: 256 if left out.
         top_k: Sample among this many best tokens.
@@ -55,6 +57,7 @@ class Evaluate:
     field: Annotated[str | None, arg(metavar="NAME")] = None
     target: Model = None
     drafter: Model = None
+    drafter_kind: Code = None
     block_size: Count = None
     max_new_tokens: Count = None
     top_k: Count = None
@@ -78,10 +81,8 @@ class Evaluate:
         flags = {key: value for key, value in vars(self).items() if value is not False}
         del flags["output"]
         experiment = read_experiment(flags.pop("experiment"), **flags)
-        names: dict[str, Any] = {
-            key: getattr(experiment, key) for key in ("target", "drafter", "dtype", "mesh")
-        }
+        pair = dataclasses.replace(Pair.named_by(experiment), block_size=None)
         folder = self.output or default_folder(experiment)
-        write(f"{evaluate(*Pair(**names).load(), experiment, folder)}\n")
+        write(f"{evaluate(*pair.load(), experiment, folder)}\n")
         say(f"The results are in {folder}")
         return 0

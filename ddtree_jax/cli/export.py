@@ -6,27 +6,29 @@ from typing import Annotated
 
 from tyro.conf import Positional, arg
 
-from ddtree_jax.cli.console import Count, say, start_jax, write
+from ddtree_jax.cli.console import Code, Count, say, start_jax, write
 
 
 @dataclasses.dataclass(frozen=True)
 class Export:
-    """Write a checkpoint of a run as a drafter in z-lab's format, with a model card.
+    """Write a checkpoint of a run as a drafter, with a model card.
 
     Attributes:
         folder: The run, as given to `ddtree train --output`.
         output: A new folder for the drafter.
         step: Which checkpoint; the latest if left out.
+        drafter_kind: The class of a drafter of your own.
     """
 
     folder: Positional[Annotated[Path, arg(metavar="RUN")]]
     output: Annotated[Path, arg(metavar="FOLDER")]
     step: Count = None
+    drafter_kind: Code = None
 
     def run(self) -> int:
         start_jax()
         from ddtree_jax.training.export import export
 
-        say(f"Exported step {export(self.folder, self.output, self.step)}")
+        say(f"Exported step {export(self.folder, self.output, self.step, self.drafter_kind)}")
         write(f"{self.output}\n")
         return 0

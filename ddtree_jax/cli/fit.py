@@ -12,7 +12,7 @@ from ddtree_jax.cli.pair import Pair, Wording
 from ddtree_jax.errors import InputError
 
 if TYPE_CHECKING:
-    from ddtree_jax.models.target import Target
+    from ddtree_jax.targets.target import Target
     from ddtree_jax.training import Document
 
 
@@ -55,10 +55,10 @@ class Fit:
         if not 0 < self.megabytes <= 16:
             raise InputError(f"--megabytes cannot be {self.megabytes}; use above 0 and up to 16")
         start_jax()
-        from ddtree_jax.decode.shaping import write_fitted
+        from ddtree_jax.drafters.loading import SHAPES_FILE
+        from ddtree_jax.engine.shaping import write_fitted
         from ddtree_jax.evaluation import fit, record
         from ddtree_jax.evaluation.data_sets import read_data_set
-        from ddtree_jax.models.loading import SHAPES_FILE
 
         path = Path(self.models.drafter).expanduser() / SHAPES_FILE
         if not path.exists():
@@ -67,7 +67,7 @@ class Fit:
             raise InputError(f"{path} exists already; replace it with --overwrite")
         prompts = [row.prompt for row in read_data_set(self.prompts, self.count, self.field)]
         target, drafter = self.models.load()
-        if self.shortlist and not drafter.config.shortlist:
+        if self.shortlist and not drafter.metadata.shortlist:
             raise InputError("this drafter has no shortlist; leave out --shortlist")
         corpus = list(_documents(self.corpus, target)) if self.corpus else []
         recordings = [
@@ -92,13 +92,12 @@ def _documents(folder: Path, target: "Target") -> Iterator["Document"]:
     import numpy as np
 
     from ddtree_jax.files.storage import read_manifest
-    from ddtree_jax.training.corpus import CORPUS_VERSION, Document, identity, read_part
+    from ddtree_jax.targets.tokenizer import tokenizer_identity
+    from ddtree_jax.training.corpus import CORPUS_VERSION, Document, read_part
 
     folder = folder / "corpus" if (folder / "corpus").is_dir() else folder
-    if (
-        read_manifest(folder, "corpus", CORPUS_VERSION)["tokenizer"]
-        != identity(target)["tokenizer"]
-    ):
+    _, made_with = read_manifest(folder, "corpus", CORPUS_VERSION)
+    if made_with.get("tokenizer") != tokenizer_identity(target.tokenizer):
         raise InputError(f"{folder} was made with another tokenizer; use this target's own corpus")
     for shard in sorted(folder.glob("*.safetensors")):
         ends = read_part(shard, "lengths").cumsum()[:-1]

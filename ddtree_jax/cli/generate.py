@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from tyro.conf import Positional, UseAppendAction, arg
 
-from ddtree_jax.cli.console import Count, File, Model, Text, check_new, say, start_jax, write
+from ddtree_jax.cli.console import Code, Count, File, Model, Text, check_new, say, start_jax, write
 from ddtree_jax.cli.pair import Pair
 from ddtree_jax.cli.structure import constraint_of
 from ddtree_jax.cli.totals import Totals
@@ -17,8 +17,8 @@ from ddtree_jax.files import write_atomically
 from ddtree_jax.files.prompts import Row, read_prompts
 
 if TYPE_CHECKING:
-    from ddtree_jax.decode.engine import Engine
-    from ddtree_jax.decode.reply import Reply
+    from ddtree_jax.engine.reply import Reply
+    from ddtree_jax.engine.scheduler import Engine
 
 _SETTINGS = (
     *("max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop", "repetition_penalty"),
@@ -41,14 +41,16 @@ class Generate:
         prompts: Many prompts: JSON Lines, JSON, CSV, TSV or text; - is standard input.
         field: The key or column of that file that holds the prompt.
         target: The model whose output is wanted; SmolLM2-135M-Instruct if left out.
-        drafter: A DFlash drafter for it; the bundled one if left out.
+        drafter: A drafter for it; the bundled one if left out.
+        drafter_kind: The class of a drafter of your own.
         system: A system message.
         thinking: Turn the chat template's thinking on.
         raw: Use no chat template.
         method: One token a pass, the drafter's first choices, or a tree of its guesses.
         budget: Draft nodes in every round. If left out, the fastest is found while decoding.
         shape: best-first, shortlist, chain, widths, beam, ngram or noise-aware, perhaps with
-            options, as in best-first:depth=3,width=2. If left out, the best that the drafter has.
+            options, as in best-first:depth=3,width=2; or your own, as FILE.py:NAME. If left out,
+            the best that the drafter has.
         block_size: A shorter block than the drafter's own.
         max_new_tokens: 256 if left out.
         temperature: 0 is greedy.
@@ -86,6 +88,7 @@ class Generate:
     field: Annotated[str | None, arg(metavar="NAME")] = None
     target: Model = None
     drafter: Model = None
+    drafter_kind: Code = None
     system: Text = None
     thinking: bool = False
     raw: bool = False
@@ -130,8 +133,8 @@ class Generate:
         constraint = constraint_of(self)
         import jax
 
-        from ddtree_jax.decode import generation
-        from ddtree_jax.decode.request import Request
+        from ddtree_jax.engine import generation
+        from ddtree_jax.engine.request import Request
 
         settings = {name: getattr(self, name) for name in _SETTINGS} | {"constraint": constraint}
         prompts = [
@@ -174,17 +177,17 @@ class Generate:
         raise InputError('give either a prompt, as in ddtree generate "Hello", or --prompts FILE')
 
     def _engine(self) -> "Engine":
-        from ddtree_jax.decode.engine import Engine
-        from ddtree_jax.decode.planner import check_budget, default_policy
-        from ddtree_jax.decode.policies import Adaptive, BatchThreshold
-        from ddtree_jax.decode.shaping import default_shape, named_shape
+        from ddtree_jax.engine.planner import check_budget, default_policy
+        from ddtree_jax.engine.policies import Adaptive, BatchThreshold
+        from ddtree_jax.engine.scheduler import Engine
+        from ddtree_jax.engine.shaping import default_shape, named_shape
 
         shape = None if self.shape is None else named_shape(self.shape)
         budget = None if self.budget is None else check_budget(self.budget)
         threshold = self.disable_batch_threshold
         if threshold is not None and threshold < 0:
             raise InputError(f"--disable-batch-threshold cannot be {threshold}; use 0 or more")
-        pair = Pair(self.target, self.drafter, self.block_size, self.dtype, self.mesh)
+        pair = Pair.named_by(self)
         target, drafter = (pair.load_target(), None) if self.method == "plain" else pair.load()
         shape = named_shape("chain") if self.method == "chain" else shape
         tree = (shape or default_shape(drafter)()).replace(budget=budget)
@@ -213,7 +216,7 @@ class Generate:
 
 def _traced(replies: Iterable["Reply"], path: Path) -> Iterator["Reply"]:
     """Also an interrupted run keeps the traces of the answers that it finished."""
-    from ddtree_jax.decode.trace import trace_lines
+    from ddtree_jax.engine.trace import trace_lines
 
     lines = []
     try:

@@ -1,16 +1,16 @@
 """The flags that name a target and its drafter."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from tyro.conf import arg
 
-from ddtree_jax.cli.console import Count, Model, Text, parse_mesh
+from ddtree_jax.cli.console import Code, Count, Model, Text, parse_mesh
 from ddtree_jax.progress import log
 
 if TYPE_CHECKING:
-    from ddtree_jax.models.drafter import Drafter
-    from ddtree_jax.models.target import Target
+    from ddtree_jax.drafters import Drafter
+    from ddtree_jax.targets.target import Target
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +19,8 @@ class Pair:
 
     Attributes:
         target: The model whose output is wanted; SmolLM2-135M-Instruct if left out.
-        drafter: A DFlash drafter for it; the bundled one if left out.
+        drafter: A drafter for it; the bundled one if left out.
+        drafter_kind: The class of a drafter of your own.
         block_size: A shorter block than the drafter's own.
         dtype: The arithmetic; float32 on a CPU and bfloat16 elsewhere if left out.
         mesh: How many devices split the rows, and how many split the weights.
@@ -27,24 +28,32 @@ class Pair:
 
     target: Model = None
     drafter: Model = None
+    drafter_kind: Code = None
     block_size: Count = None
     dtype: Literal["float32", "bfloat16"] | None = None
     mesh: Annotated[str, arg(metavar="DATA,MODEL")] = "1,1"
 
+    @classmethod
+    def named_by(cls, settings: Any) -> "Pair":
+        return cls(
+            **{field.name: getattr(settings, field.name) for field in dataclasses.fields(cls)}
+        )
+
     def load_target(self) -> "Target":
-        from ddtree_jax.models import loading
+        from ddtree_jax.targets import loading
 
         name = self.target or loading.DEFAULT_TARGET
         log.debug("Loading %s", name)
         return loading.load_target(name, dtype=self.dtype, mesh=parse_mesh(self.mesh))
 
     def load(self) -> tuple["Target", "Drafter"]:
-        from ddtree_jax.models import loading
+        from ddtree_jax.drafters import loading
+        from ddtree_jax.targets.loading import DEFAULT_TARGET
 
-        name = loading.find_drafter(self.drafter, self.target or loading.DEFAULT_TARGET)
-        loading.read_drafter_config(name)  # refused before the target is downloaded
+        name = loading.find_drafter(self.drafter, self.target or DEFAULT_TARGET)
+        loading.read_config(name, self.drafter_kind)  # refused before the target is downloaded
         target = self.load_target()
-        drafter = loading.load_drafter(name, target)
+        drafter = loading.load_drafter(name, target, kind=self.drafter_kind)
         shorter = self.block_size is not None
         return target, drafter.with_block_size(self.block_size or 0) if shorter else drafter
 

@@ -8,7 +8,7 @@ from ddtree_jax.cli.console import aside, write
 from ddtree_jax.progress import log
 
 if TYPE_CHECKING:
-    from ddtree_jax.decode.reply import Update
+    from ddtree_jax.engine.reply import Update
 
 
 @dataclasses.dataclass

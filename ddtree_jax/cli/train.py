@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import itertools
+import tomllib
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from tyro.conf import arg
+from tyro.conf import UseAppendAction, arg
 
 from ddtree_jax.cli.console import Count, Model, parse_mesh, say, start_jax, write
 from ddtree_jax.errors import InputError
@@ -26,6 +28,7 @@ class Train:
         field: The key or column of those files that holds the prompt.
         steps: How many updates to make.
         seed: Fixes the first weights and the batches.
+        set: Overrides keys of the recipe, as in --set drafter.layers=3 loss.weights=decay.
         mesh: How many devices split the rows, and how many split the target.
         track: Also sends the metrics to TensorBoard or to Weights & Biases.
         dry_run: Only compiles the step, from shapes, and prints its memory on each device.
@@ -38,6 +41,7 @@ class Train:
     field: Annotated[str | None, arg(metavar="NAME")] = None
     steps: Count = None
     seed: Count = None
+    set: UseAppendAction[Annotated[tuple[tuple[str, ...], ...], arg(metavar="KEY=VALUE ...")]] = ()
     mesh: Annotated[str, arg(metavar="DATA,MODEL")] = "1,1"
     track: tuple[Literal["tensorboard", "wandb"], ...] = ()
     dry_run: bool = False
@@ -46,18 +50,33 @@ class Train:
         mesh = parse_mesh(self.mesh)
         if self.output is None and not self.dry_run:
             raise InputError("the run needs a folder; give --output FOLDER")
+        overrides = self._overrides()
         start_jax()
         if self.dry_run:
             _simulate_devices(mesh[0] * mesh[1])
         from ddtree_jax.training import read_recipe, train
 
-        flags = {name: getattr(self, name) for name in ("target", "field", "steps", "seed")}
-        recipe = read_recipe(self.recipe, prompts=self.prompts or None, **flags)
+        recipe = read_recipe(self.recipe, **overrides)
         if self.dry_run or self.output is None:
             _print_memory(recipe, mesh)
         else:
             write(f"{train(recipe, self.output, mesh=mesh, trackers=self.track)}\n")
         return 0
+
+    def _overrides(self) -> dict[str, Any]:
+        flags = {name: getattr(self, name) for name in ("target", "field", "steps", "seed")}
+        overrides = flags | {"prompts": self.prompts or None}
+        for setting in itertools.chain(*self.set):
+            key, equals, text = (part.strip() for part in setting.partition("="))
+            if not (key and equals):
+                raise InputError(f"--set cannot take {setting!r}; write KEY=VALUE")
+            if overrides.get(key) is not None:
+                raise InputError(f"{key} is given twice; keep one")
+            try:
+                overrides[key] = tomllib.loads(f"value = {text}")["value"]
+            except tomllib.TOMLDecodeError:
+                overrides[key] = text  # Text needs no quotes.
+        return overrides
 
 
 def _simulate_devices(count: int) -> None:

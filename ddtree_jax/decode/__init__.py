@@ -1,1 +1,1 @@
-"""Decoding: the round, the compiled loop, and the engine that keeps a batch full."""
+"""The pure round, its state, sampling, and the compiled loops."""

@@ -9,10 +9,10 @@ from jaxtyping import Array
 
 from ddtree_jax.decode.round import Allowed, append, block_mask, choose_tokens, decode_round, keep
 from ddtree_jax.decode.state import State, Status, place
-from ddtree_jax.models.drafter import Drafter
-from ddtree_jax.models.layers import Path
-from ddtree_jax.models.mesh import constrain, on_cpu
-from ddtree_jax.models.target import Target
+from ddtree_jax.drafters import Drafter
+from ddtree_jax.layers.cache import AcceptedPath
+from ddtree_jax.ops.mesh import constrain
+from ddtree_jax.targets.target import Target
 from ddtree_jax.tree import Shape, Tree
 
 UNLIMITED = 2**31 - 1
@@ -62,8 +62,7 @@ def prefill(
     memory that is linear in it. Call it again if `max_chunks` leave a prompt unfinished.
     `allowed` masks the first tokens, as it does a tree of one node in `verify`.
     """
-    # A CPU pays for every padded token; an accelerator needs many to be kept busy.
-    size = chunk_size or (32 if on_cpu(target.mesh) else 512)
+    size = chunk_size or target.platform.chunk_size
     target = target.replace(attention="prefill")
     return _repeat(
         target,
@@ -101,11 +100,11 @@ def _prefill_chunk(
         tokens, state.cache, block_mask(start, nodes, nodes[..., None] >= nodes[:, None])
     )
     count = jnp.where(prefilling, jnp.minimum(sequences.prompt_length - start, size), 0)
-    state = keep(target, drafter, state, passed, Path(nodes, count, start))
+    state = keep(target, drafter, state, tokens, passed, AcceptedPath(nodes, count, start))
 
     # Where the prompt ends, its last token acts as a root, and the choice there starts the answer.
     ended = prefilling & (start + count == sequences.prompt_length)
-    last = Path(jnp.maximum(count - 1, 0)[:, None], count, start)
+    last = AcceptedPath(jnp.maximum(count - 1, 0)[:, None], count, start)
     tree = jax.vmap(Tree.root_only)(last.gather(tokens)[:, 0])
     length = start + count - ended
     first = lax.cond(

@@ -4,18 +4,17 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Bool, Int, UInt32
 
 from ddtree_jax.decode.sampling import choose
 from ddtree_jax.decode.state import Sequences, State, Status
+from ddtree_jax.drafters import Anchors, Committed, Drafter
 from ddtree_jax.errors import InputError
-from ddtree_jax.models.drafter import Drafter
-from ddtree_jax.models.layers import Path
-from ddtree_jax.models.target import Pass, Target
-from ddtree_jax.pallas import TreeMask, pack_bits
-from ddtree_jax.pallas.mask import unpack_bits
-from ddtree_jax.tree import Draft, Selector, Shape, Tree, accepted_path
-from ddtree_jax.tree.draft import recent, top_k
+from ddtree_jax.layers.cache import AcceptedPath
+from ddtree_jax.pallas.mask import TreeMask, pack_bits, unpack_bits
+from ddtree_jax.targets.target import Pass, Target
+from ddtree_jax.tree import Draft, Shape, Tree, accepted_path
+from ddtree_jax.tree.draft import each_row, recent
 from ddtree_jax.tree.rules import broken_rule, malformation
 
 Allowed = UInt32[Array, "rows nodes words"]
@@ -32,13 +31,13 @@ class Verdict(NamedTuple):
     """
 
     choice: Int[Array, "rows nodes"]
-    path: Path
+    path: AcceptedPath
     passed: Pass
 
 
 def decode_round(
     target: Target, drafter: Drafter | None, state: State, shape: Shape | None
-) -> tuple[State, Tree, Path]:
+) -> tuple[State, Tree, AcceptedPath]:
     """One round. With no drafter, no shape or a budget of 0, it is a step of plain decoding."""
     if drafter is None or shape is None or shape.budget == 0:
         tree = jax.vmap(Tree.root_only)(state.sequences.root)
@@ -49,32 +48,13 @@ def decode_round(
 
 
 def draft(target: Target, drafter: Drafter, state: State, slots: int | None = None) -> Draft:
-    """Runs the drafter on the whole block, and its head on the first `slots` slots."""
-    sequences = state.sequences
-    root, anchor = sequences.root, _live_length(sequences)[:, None]
-    hidden = drafter(target, state.context, root[:, None], anchor, jnp.zeros_like(anchor))
-    drafts = read_out(target, drafter, root, sequences.generated, hidden[:, 0, :slots])
+    """Each row's guesses at the `slots` tokens after its root, or at as many as the drafter has."""
+    sequences, slots = state.sequences, min(slots or drafter.depth, drafter.depth)
+    position = _live_length(sequences)[:, None]
+    anchors = Anchors(sequences.root[:, None], position, jnp.zeros_like(position), slots)
     context = jax.vmap(recent)(sequences.tokens, sequences.length)
-    return drafts.replace(context=context, noise=state.sampling.noise)
-
-
-def read_out(
-    target: Target,
-    drafter: Drafter,
-    root: Int[Array, " rows"],
-    position: Int[Array, " rows"],
-    hidden: Float[Array, "rows slots hidden"],
-) -> Draft:
-    """From the drafter's final states to each row's draft."""
-    logits, vocabulary, selector = drafter.logits(target, hidden), drafter.vocabulary, None
-    if vocabulary is not None:
-        vocabulary = jnp.broadcast_to(vocabulary, (len(root), len(vocabulary)))
-    if drafter.selector is not None:
-        best, tokens = top_k(logits, drafter.selector.top_k)
-        tokens = tokens if drafter.vocabulary is None else drafter.vocabulary[tokens]
-        before = jnp.roll(tokens, 1, axis=1).at[:, 0].set(root[:, None])
-        selector = Selector(tokens, best[:, :, None] + drafter.selector(hidden, before, tokens))
-    return Draft(root, position, logits, vocabulary, selector)
+    blank = Draft.blank(context, sequences.generated, slots, state.sampling.noise)
+    return drafter.propose(target, state.drafter_cache, anchors, blank)
 
 
 def build(shape: Shape, drafts: Draft) -> Tree:
@@ -86,7 +66,8 @@ def build(shape: Shape, drafts: Draft) -> Tree:
             raise InputError(impossible(shape.name, rule))
         return tree
 
-    return jax.vmap(one_row)(drafts)
+    trees: Tree = each_row(one_row, drafts)
+    return trees
 
 
 def impossible(shape: str, rule: str) -> str:
@@ -110,7 +91,7 @@ def judge(
     sequences = state.sequences
     choice = choose_tokens(target, state, tree, passed.outputs[-1], sequences.length, allowed)
     nodes, count = jax.vmap(accepted_path)(tree, choice)
-    return Verdict(choice, Path(nodes, count, sequences.length), passed)
+    return Verdict(choice, AcceptedPath(nodes, count, sequences.length), passed)
 
 
 def commit(
@@ -121,14 +102,14 @@ def commit(
     offered = jnp.where(before.running, verdict.path.count, 0)
     after = append(before, verdict.path.gather(verdict.choice), offered)
     count = after.length - before.length
-    entry = Path(jnp.zeros_like(count)[:, None], jnp.minimum(count, 1), before.round_count)
+    entry = AcceptedPath(jnp.zeros_like(count)[:, None], jnp.minimum(count, 1), before.round_count)
     after = after.replace(
         rounds=entry.write(before.rounds, count[:, None]),
         predicted=entry.write(before.predicted, jax.vmap(Tree.predicted_length)(tree)[:, None]),
         round_count=before.round_count + entry.count,
     )
     path = verdict.path.replace(count=count)
-    return keep(target, drafter, state, verdict.passed, path).replace(sequences=after)
+    return keep(target, drafter, state, tree.token, verdict.passed, path).replace(sequences=after)
 
 
 def _end_if_impossible(sequences: Sequences, tree: Tree, vocab: int) -> Sequences:
@@ -168,15 +149,25 @@ def choose_tokens(
     return jax.vmap(choose)(logits, state.sampling, tree, tokens, prompt_length, root_position)
 
 
-def keep(target: Target, drafter: Drafter | None, state: State, passed: Pass, path: Path) -> State:
+def keep(
+    target: Target,
+    drafter: Drafter | None,
+    state: State,
+    tokens: Int[Array, "rows nodes"],
+    passed: Pass,
+    path: AcceptedPath,
+) -> State:
     """Adds a path's nodes to the caches."""
     state = state.replace(cache=target.commit(state.cache, passed, path))
     if drafter is not None:
-        features = passed.features(drafter.config.feature_layers)
-        state = state.replace(context=drafter.commit(state.context, features, path))
+        tokens, features = map(
+            path.gather, (tokens, passed.features(drafter.config.feature_layers))
+        )
+        committed = Committed(tokens, features, path.start, path.count, jnp.zeros_like(tokens))
+        state = state.replace(drafter_cache=drafter.commit(target, state.drafter_cache, committed))
     if state.features is not None:
-        features = path.gather(passed.features(state.kept_layers))
-        state = state.replace(features=path.write(state.features, features))
+        features = passed.features(state.kept_layers)
+        state = state.replace(features=state.features.commit(features, path))
     return state
 
 
@@ -196,7 +187,7 @@ def append(
     status = jnp.take_along_axis(status, last[:, None], axis=1)[:, 0]
     count = jnp.where(offered > 0, last + (status != Status.NOT_FINITE), 0)
     return sequences.replace(
-        tokens=Path(tokens, count, sequences.length + 1).write(sequences.tokens, tokens),
+        tokens=AcceptedPath(tokens, count, sequences.length + 1).write(sequences.tokens, tokens),
         length=sequences.length + count,
         status=jnp.where(offered > 0, status, sequences.status),
     )

@@ -4,18 +4,14 @@ Sampling is Gumbel-max, with noise that is a function of the request's key, the 
 answer and the token id. So every tree, and plain decoding, draw the same tokens.
 """
 
-import hashlib
-from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from ddtree_jax.decode.request import Job, Request
 from ddtree_jax.tree import Tree
 from ddtree_jax.tree.noise import Noise, gumbel, uniform
 
@@ -30,20 +26,6 @@ class Stages(NamedTuple):
     top_p: bool = False
     penalties: bool = False
     thresholds: bool = False
-
-    @classmethod
-    def of(cls, requests: Iterable[Request]) -> "Stages":
-        needs = [
-            (
-                r.temperature > 0,
-                r.temperature > 0 and r.top_k > 0,
-                r.temperature > 0 and r.top_p < 1,
-                bool(r.repetition_penalty != 1 or r.frequency_penalty or r.presence_penalty),
-                r.temperature > 0 and r.lossy,
-            )
-            for r in requests
-        ]
-        return cls(*map(any, zip(*needs, strict=True)))
 
 
 class Sampling(struct.PyTreeNode):
@@ -60,24 +42,6 @@ class Sampling(struct.PyTreeNode):
     accept_threshold_acc: Float[Array, " *rows"]
     stages: Stages = struct.field(pytree_node=False)
 
-    @classmethod
-    def of(cls, jobs: Sequence[Job]) -> "Sampling":
-        def column(name: str, dtype: type = np.float32) -> Array:
-            return jnp.asarray(np.array([getattr(job.request, name) for job in jobs], dtype))
-
-        return cls(
-            key=jnp.asarray(np.stack([request_key(job) for job in jobs])),
-            temperature=column("temperature"),
-            top_k=column("top_k", np.int32),
-            top_p=column("top_p"),
-            repetition_penalty=column("repetition_penalty"),
-            frequency_penalty=column("frequency_penalty"),
-            presence_penalty=column("presence_penalty"),
-            accept_threshold_single=column("accept_threshold_single"),
-            accept_threshold_acc=column("accept_threshold_acc"),
-            stages=Stages.of(job.request for job in jobs),
-        )
-
     @property
     def lossy(self) -> Bool[Array, " *rows"]:
         return jnp.minimum(self.accept_threshold_single, self.accept_threshold_acc) < 1
@@ -87,12 +51,6 @@ class Sampling(struct.PyTreeNode):
         """What a shape may know. A lossy row's draws must not depend on its tree's noise."""
         temperature = jnp.where(self.lossy, 0, self.temperature)
         return Noise(self.key, temperature) if self.stages.noise else None
-
-
-def request_key(job: Job) -> np.ndarray:
-    numbers = (job.request.seed, job.request.sample, *job.prompt_ids)
-    digest = hashlib.blake2b(" ".join(map(str, numbers)).encode(), digest_size=8).digest()
-    return np.frombuffer(digest, "<u4")
 
 
 def choose(

@@ -1,8 +1,6 @@
 """Everything that a batch carries from round to round. None of it depends on the budget."""
 
 import enum
-import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,12 +9,11 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from ddtree_jax.decode.request import MAX_STOP_IDS, Job, Prompt, Request, prepare
 from ddtree_jax.decode.sampling import Sampling
-from ddtree_jax.errors import InputError
-from ddtree_jax.models.drafter import Context, Drafter
-from ddtree_jax.models.mesh import constrain, constrain_cache, replicate
-from ddtree_jax.models.target import Cache, Target
+from ddtree_jax.drafters import Drafter
+from ddtree_jax.layers.cache import ByPosition, each_cache, with_length
+from ddtree_jax.ops.mesh import constrain
+from ddtree_jax.targets.target import LayerCaches, Target
 
 _MIN_CAPACITY = 512
 
@@ -72,21 +69,25 @@ class Sequences(struct.PyTreeNode):
         first, last = int(self.prompt_length[row]), int(self.length[row])
         return list(np.asarray(self.tokens)[row, first : last + 1].tolist())
 
+    def resize(self, capacity: int) -> "Sequences":
+        long = {"tokens": self.tokens, "rounds": self.rounds, "predicted": self.predicted}
+        return self.replace(**{name: with_length(x, capacity, 1) for name, x in long.items()})
+
 
 class State(struct.PyTreeNode):
     """A batch in the middle of decoding.
 
     Attributes:
         cache: The target's.
-        context: The drafter's; empty without one.
+        drafter_cache: Empty without a drafter.
         features: For each cached token, the outputs of the target layers `kept_layers`.
     """
 
     sequences: Sequences
     sampling: Sampling
-    cache: Cache
-    context: Context
-    features: Float[Array, "rows capacity layers hidden"] | None
+    cache: LayerCaches
+    drafter_cache: Any
+    features: ByPosition | None
     kept_layers: tuple[int, ...] = struct.field(pytree_node=False)
 
     @property
@@ -103,45 +104,14 @@ def capacity_for(tokens: int) -> int:
     return max(_MIN_CAPACITY, 1 << (tokens - 1).bit_length())
 
 
-def new_state(
-    target: Target, drafter: Drafter | None, requests: Sequence[Request | Prompt]
-) -> State:
-    """A batch with a row for each request, ready for `prefill`. Runs on the host."""
-    jobs = [prepare(target, r if isinstance(r, Request) else Request(r)) for r in requests]
-    if any(job.is_guided for job in jobs):
-        raise InputError("a constraint or a limit on reasoning needs the host; use dd.Engine")
-    return state_of(target, drafter, jobs, capacity_for(max(job.size for job in jobs)))
-
-
-def state_of(
-    target: Target,
-    drafter: Drafter | None,
-    jobs: Sequence[Job],
-    capacity: int,
-    kept_layers: tuple[int, ...] = (),
-) -> State:
-    def padded(lists: Sequence[Sequence[int]], width: int, fill: int) -> np.ndarray:
-        return np.array([[*ids, *[fill] * (width - len(ids))] for ids in lists], np.int32)
-
-    columns = {
-        "tokens": padded([job.prompt_ids for job in jobs], capacity, 0),
-        "prompt_length": np.array([len(job.prompt_ids) for job in jobs], np.int32),
-        "limit": np.array([job.limit for job in jobs], np.int32),
-        "stop_ids": padded([job.stop_ids for job in jobs], MAX_STOP_IDS, -1),
-    }
-    return _allocate(
-        target, drafter, *replicate((columns, Sampling.of(jobs)), target.mesh), kept_layers
-    )
-
-
-@functools.partial(jax.jit, static_argnames="kept_layers")
-def _allocate(
+def allocate(
     target: Target,
     drafter: Drafter | None,
     columns: dict[str, Any],
     sampling: Sampling,
     kept_layers: tuple[int, ...],
 ) -> State:
+    """Rows that are ready for `prefill`. `columns` are what a request gives of `Sequences`."""
     rows, capacity = columns["tokens"].shape
     sequences = Sequences(
         **columns,
@@ -152,53 +122,51 @@ def _allocate(
         predicted=jnp.zeros((rows, capacity), jnp.float32),
         round_count=jnp.zeros(rows, jnp.int32),
     )
-    features = (rows, capacity, len(kept_layers), target.config.hidden_size)
+    sizes = (rows, capacity, len(kept_layers), target.config.hidden_size)
     state = State(
         sequences,
         sampling,
         cache=target.empty_cache(rows, capacity),
-        context=drafter.empty_context(rows, capacity, target.dtype) if drafter else (),
-        features=jnp.zeros(features, target.dtype) if kept_layers else None,
+        drafter_cache=drafter.empty_cache(rows, capacity, target.dtype) if drafter else (),
+        features=ByPosition.empty(*sizes, dtype=target.dtype) if kept_layers else None,
         kept_layers=kept_layers,
     )
     return place(target, state)
 
 
+def _small(state: State) -> tuple[Sequences, Sampling]:
+    return state.sequences, state.sampling
+
+
+def _caches(state: State) -> tuple[Any, Any, Any]:
+    return state.cache, state.drafter_cache, state.features
+
+
 def place(target: Target, state: State) -> State:
     """Pins a state's shardings, so that a function's result can be its next argument."""
-    small = (state.sequences, state.sampling, state.features)
-    sequences, sampling, features = jax.tree.map(lambda x: constrain(x, target.mesh), small)
-    cache, context = constrain_cache((state.cache, state.context), target.mesh)
-    return State(sequences, sampling, cache, context, features, state.kept_layers)
+    for_the_host = (*_small(state), state.features)
+    sequences, sampling, features = jax.tree.map(lambda x: constrain(x, target.mesh), for_the_host)
+    cache, drafter_cache = each_cache(lambda c: c.place(target.mesh), _caches(state)[:2])
+    return State(sequences, sampling, cache, drafter_cache, features, state.kept_layers)
 
 
-def resize(
-    target: Target,
-    drafter: Drafter | None,
-    state: State,
-    kept_rows: Int[Array, " rows"],
-    capacity: int,
-) -> State:
-    """A batch of the rows `kept_rows`, where -1 is an idle row, with at least its old capacity."""
-    rows = len(kept_rows)
-    columns = {
-        "tokens": jnp.zeros((rows, capacity), jnp.int32),
-        "prompt_length": kept_rows,
-        "limit": kept_rows,
-        "stop_ids": jnp.zeros((rows, MAX_STOP_IDS), jnp.int32),
-    }
-    taken = jax.tree.map(lambda x: x[jnp.maximum(kept_rows, 0)], state)
-    empty = _allocate(target, drafter, columns, taken.sampling, state.kept_layers)
-    state = jax.tree.map(
-        lambda new, old: new.at[tuple(map(slice, old.shape))].set(old), empty, taken
+def take_rows(target: Target, state: State, rows: Int[Array, " rows"], capacity: int) -> State:
+    """A batch of these rows, where -1 is an idle one. `capacity` must hold each row's tokens."""
+    taken = jnp.maximum(rows, 0)
+    sequences, sampling = jax.tree.map(lambda x: x[taken], _small(state))
+    caches = each_cache(lambda cache: cache.take_rows(taken).resize(capacity), _caches(state))
+    state = State(sequences.resize(capacity), sampling, *caches, state.kept_layers)
+    return release(target, state, rows < 0)
+
+
+def put_rows(target: Target, state: State, rows: Int[Array, " rows"], new: State) -> State:
+    """Replaces `rows` with those of `new`, of the same capacity. One past the last is left out."""
+    new = new.replace(sampling=new.sampling.replace(stages=state.sampling.stages))
+    sequences, sampling = jax.tree.map(
+        lambda x, other: x.at[rows].set(other, mode="drop"), _small(state), _small(new)
     )
-    return release(target, state, kept_rows < 0)
-
-
-def insert(target: Target, state: State, row: Int[Array, ""], single: State) -> State:
-    """Replaces a row with the only row of another state of the same capacity."""
-    single = single.replace(sampling=single.sampling.replace(stages=state.sampling.stages))
-    return place(target, jax.tree.map(lambda x, new: x.at[row].set(new[0]), state, single))
+    caches = each_cache(lambda c, other: c.put_rows(rows, other), _caches(state), _caches(new))
+    return place(target, State(sequences, sampling, *caches, state.kept_layers))
 
 
 def release(target: Target, state: State, rows: Bool[Array, " rows"]) -> State:

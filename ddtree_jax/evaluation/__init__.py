@@ -1,6 +1,6 @@
 """Experiments: record once and replay any shape, measure live decoding, and diagnose a pair."""
 
-from ddtree_jax.decode.trace import read_trace
+from ddtree_jax.engine.trace import read_trace
 from ddtree_jax.evaluation.ablation import ablate
 from ddtree_jax.evaluation.benchmark import evaluate
 from ddtree_jax.evaluation.diagnosis import diagnose

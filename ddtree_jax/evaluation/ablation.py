@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ddtree_jax import plots
-from ddtree_jax.decode.engine import check_batch_size
+from ddtree_jax.engine.scheduler import check_batch_size
 from ddtree_jax.errors import InputError
-from ddtree_jax.evaluation.identity import environment
+from ddtree_jax.evaluation.provenance import environment
 from ddtree_jax.evaluation.recording import SAMPLING
 from ddtree_jax.evaluation.replay import Outcome, Replay
 from ddtree_jax.evaluation.stages import StageSeconds, midway, time_stages

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ddtree_jax.decode.generation import generate
-from ddtree_jax.decode.reply import Reply
-from ddtree_jax.decode.request import Request, is_integer
-from ddtree_jax.decode.shaping import named_shape
+from ddtree_jax.drafters import Drafter
+from ddtree_jax.engine.generation import generate
+from ddtree_jax.engine.reply import Reply
+from ddtree_jax.engine.request import Request
 from ddtree_jax.errors import InputError
 from ddtree_jax.evaluation.statistics import first_difference
-from ddtree_jax.models.drafter import Drafter
-from ddtree_jax.models.target import Target
+from ddtree_jax.settings import is_integer
+from ddtree_jax.targets.target import Target
 from ddtree_jax.tree import Shape
+from ddtree_jax.tree.names import parse_shape
 
 BASELINE_VERSION = 1
 
@@ -53,7 +54,8 @@ def _parse(line: bytes) -> Saved:
     rounds, drafted = row["rounds"], len(row["token_ids"]) - 1
     if drafted < 0 or min(rounds, default=1) < 1 or sum(rounds) < drafted:
         raise ValueError("rounds must each be 1 or more, and cover all token_ids but the first")
-    shape = named_shape(row.get("shape", "chain")).replace(budget=row.get("budget"))
+    # A built-in one: what another program wrote must not name code to run.
+    shape = parse_shape(row.get("shape", "chain")).replace(budget=row.get("budget"))
     if shape.budget is None and shape.full_size(1) is None:
         raise ValueError(f"the shape {shape.name} needs a budget")
     return Saved(row["input_ids"], row["token_ids"], _trimmed(rounds, drafted), shape)

@@ -12,24 +12,32 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ddtree_jax.decode.engine import Engine
-from ddtree_jax.decode.generation import updates
-from ddtree_jax.decode.reply import Reply
-from ddtree_jax.decode.request import Request, prepare
-from ddtree_jax.decode.shaping import prepare_shape
+from ddtree_jax.drafters import Drafter
+from ddtree_jax.engine.generation import updates
+from ddtree_jax.engine.reply import Reply
+from ddtree_jax.engine.request import Request, prepare
+from ddtree_jax.engine.scheduler import Engine
+from ddtree_jax.engine.shaping import prepare_shape
 from ddtree_jax.errors import InputError
 from ddtree_jax.evaluation.data_sets import Conversation, read_data_set
 from ddtree_jax.evaluation.experiment import PLAIN, Experiment, Method
-from ddtree_jax.evaluation.identity import digest_of, environment, models_identity
-from ddtree_jax.evaluation.report import Answer, Report, summarise
+from ddtree_jax.evaluation.provenance import (
+    environment,
+    models_identity,
+    shapes_identity,
+    upgraded_identity,
+)
+from ddtree_jax.evaluation.report import Measured, Report, summarise
 from ddtree_jax.evaluation.stages import midway, time_stages
 from ddtree_jax.files.storage import claim_folder, digest, read_json, write_atomically, write_json
-from ddtree_jax.models.drafter import Drafter
-from ddtree_jax.models.target import Target
 from ddtree_jax.progress import log, progress
+from ddtree_jax.settings import defaults
+from ddtree_jax.targets.target import Target
 
-EXPERIMENT_VERSION = 1
+EXPERIMENT_VERSION = 2
 
+# A default folder is named without these while they have their defaults, as it was before them.
+_LATER_KEYS = ("drafter_kind",)
 _WARM_UP_TOKENS = 4
 # With more requests than rows, most rounds run with a full batch.
 _REQUESTS_PER_ROW = 4
@@ -38,7 +46,9 @@ _KEPT = ("token_ids", "rounds", "decode_seconds", "first_token_seconds", "shape"
 
 def default_folder(experiment: Experiment) -> Path:
     """Named by the settings, so that the same command finds its results again."""
-    return Path("results") / digest(dataclasses.asdict(experiment))
+    usual, settings = defaults(experiment), dataclasses.asdict(experiment)
+    naming = {k: v for k, v in settings.items() if k not in _LATER_KEYS or v != usual[k]}
+    return Path("results") / digest(naming)
 
 
 def evaluate(
@@ -55,12 +65,12 @@ def evaluate(
     _check_prompts(target, experiment, data)
     runner = _Runner(target, drafter, experiment)
     shapes = [prepare_shape(target, drafter, m.shape)[1] for m in runner.methods if m.shape]
-    about = {
+    about: dict[str, Any] = {
         "environment": environment(target),
-        "models": models_identity(target, drafter) | {"shapes": digest_of(shapes)},
+        "models": models_identity(target, drafter) | {"shapes": shapes_identity(shapes)},
         "prompts": {source: digest(rows) for source, rows in data.items()},
     }
-    claim_folder(folder, "experiment", EXPERIMENT_VERSION, dataclasses.asdict(experiment) | about)
+    _claim(folder, experiment, about, target, drafter, shapes)
 
     size = experiment.batch_size * (1 if experiment.batch_size == 1 else _REQUESTS_PER_ROW)
     units = [
@@ -77,7 +87,7 @@ def evaluate(
             write_atomically(path, json.dumps(runner.unit(rows, temperature, path.name)))
             show(len(units) - len(missing) + done, f"{source}, temperature {temperature:g}")
 
-    cells: dict[tuple[str, float], dict[str, list[Answer]]] = {}
+    cells: dict[tuple[str, float], dict[str, list[Measured]]] = {}
     for path, temperature, source, _ in units:
         for label, answers in _read_unit(path, runner.methods).items():
             cells.setdefault((source, temperature), {}).setdefault(label, []).extend(answers)
@@ -94,6 +104,21 @@ def evaluate(
     return report
 
 
+def _claim(folder: Path, experiment: Experiment, about: dict[str, Any], *models: Any) -> None:
+    """An upgrade of ddtree-jax itself does not end a half-finished experiment."""
+
+    def binding(settings: dict[str, Any]) -> dict[str, Any]:
+        versions = {k: v for k, v in settings["environment"].items() if k != "ddtree-jax"}
+        return settings | {"environment": versions}
+
+    def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
+        identity = upgraded_identity(stored["models"], about["models"], *models)
+        return binding(stored) | {"models": identity}
+
+    settings = binding(dataclasses.asdict(experiment) | about)
+    claim_folder(folder, "experiment", EXPERIMENT_VERSION, settings, defaults(experiment), upgrade)
+
+
 def _check_prompts(
     target: Target, experiment: Experiment, data: Mapping[str, Sequence[Conversation]]
 ) -> None:
@@ -106,10 +131,10 @@ def _check_prompts(
                 raise InputError(f"{source}, prompt {number}: {error}") from error
 
 
-def _read_unit(path: Path, methods: Sequence[Method]) -> dict[str, list[Answer]]:
+def _read_unit(path: Path, methods: Sequence[Method]) -> dict[str, list[Measured]]:
     try:
         unit = read_json(path)
-        return {m.label: [Answer(**answer) for answer in unit[m.label]] for m in methods}
+        return {m.label: [Measured(**answer) for answer in unit[m.label]] for m in methods}
     except (InputError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged; delete it, and it is measured again") from error
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ddtree_jax.errors import InputError
+from ddtree_jax.files.hub import load_data_set
 from ddtree_jax.files.prompts import Prompt, read_prompts
 
 Record = Mapping[str, Any]
@@ -121,21 +122,6 @@ def read_data_set(
 
 
 def _load(data_set: DataSet, copy: str) -> Any:
-    try:
-        import datasets
-    except ImportError as error:
-        raise InputError(
-            "data sets by name need the datasets package; pip install 'ddtree-jax[datasets]'"
-        ) from error
-
-    repository, split = data_set.repository, data_set.split
+    repository = data_set.repository
     files = [copy] if copy else [f"hf://datasets/{repository}/{name}" for name in data_set.files]
-    try:
-        if not files:
-            return datasets.load_dataset(repository, data_set.configuration, split=split)
-        kind = "parquet" if files[0].endswith(".parquet") else "json"
-        return datasets.load_dataset(kind, data_files={split: files}, split=split)
-    # The library's errors have no common base: they come from the network, the hub and Arrow.
-    except Exception as error:
-        cure = "check the file" if copy else "check the connection, or give a copy as NAME=FILE"
-        raise InputError(f"cannot load {copy or repository} ({error}); {cure}") from error
+    return load_data_set(copy or repository, data_set.split, data_set.configuration, files)

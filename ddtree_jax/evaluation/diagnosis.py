@@ -7,20 +7,19 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from ddtree_jax.decode.generation import generate, requests_for
-from ddtree_jax.decode.reply import Reply
-from ddtree_jax.decode.request import Prompt, Request, prepare
+from ddtree_jax.drafters import Drafter
+from ddtree_jax.drafters.protocol import Suspect
+from ddtree_jax.engine.generation import generate, requests_for
+from ddtree_jax.engine.reply import Reply
+from ddtree_jax.engine.request import Prompt, Request, prepare
 from ddtree_jax.errors import InputError
-from ddtree_jax.evaluation.recording import Recording, Take, answer, final_states
+from ddtree_jax.evaluation.recording import Recording, Take, answer, states_along
 from ddtree_jax.evaluation.replay import Replay
 from ddtree_jax.evaluation.screening import Screen
-from ddtree_jax.evaluation.statistics import first_difference, repeated_share
-from ddtree_jax.evaluation.suspects import Change, changes
+from ddtree_jax.evaluation.statistics import Rounds, first_difference, repeated_share
 from ddtree_jax.evaluation.table import Table
-from ddtree_jax.models.drafter import Drafter
-from ddtree_jax.models.drafter_config import DrafterConfig, check_pair
-from ddtree_jax.models.target import Target
 from ddtree_jax.progress import log, progress
+from ddtree_jax.targets.target import Target
 from ddtree_jax.tree import BestFirst
 
 PROMPTS = (
@@ -76,7 +75,11 @@ class Trial(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Diagnosis:
-    """The result of `diagnose`. It prints as Markdown."""
+    """The result of `diagnose`. It prints as Markdown.
+
+    Attributes:
+        tau, live_tau: By replay and in decoding. The latter is None if the answers differed.
+    """
 
     answers: int
     differences: list[Difference]
@@ -84,6 +87,12 @@ class Diagnosis:
     repeated: float
     slots: list[Slot]
     trials: list[Trial]
+    live_tau: float | None = None
+
+    @property
+    def peeks(self) -> bool:
+        """Whether the drafter does better where its cache holds the answer, as in training."""
+        return self.live_tau is not None and self.tau > _GAIN_ON_OTHER_TEXT * self.live_tau
 
     @property
     def findings(self) -> list[Trial]:
@@ -92,7 +101,8 @@ class Diagnosis:
 
     @property
     def healthy(self) -> bool:
-        return not self.findings and all(each.is_rounding for each in self.differences)
+        exact = all(each.is_rounding for each in self.differences)
+        return exact and not self.findings and not self.peeks
 
     def __repr__(self) -> str:
         same = f"{self.answers - len(self.differences)} of {self.answers} answers"
@@ -119,6 +129,11 @@ class Diagnosis:
     def _verdict(self) -> str:
         if not all(each.is_rounding for each in self.differences):
             return "Fault: the output is not the target's. Try --attention xla, and report it."
+        if self.peeks:
+            return (
+                f"Fault: tau is only {self.live_tau:.2f} in decoding. The drafter reads its cache "
+                "at or beyond an anchor's position, where training and replay hold the answer."
+            )
         if not self.findings:
             return "No fault found: none of these changes clearly raises acceptance."
         cause, _, cure, tau, _ = self.findings[0]
@@ -143,20 +158,19 @@ def diagnose(
         attention: Of the decoding that is compared with plain decoding.
         **settings: `system`, `thinking` and `raw`, as you decode with them.
     """
-    check_pair(drafter.config, target.config)
+    drafter.config.check_target(target)
     requests = requests_for(prompts, max_new_tokens=max_new_tokens, **settings)
     if not requests or any(request.temperature or request.lossy for request in requests):
         raise InputError("a diagnosis needs at least one prompt, and decodes greedily")
-    suspects = changes(target, drafter.config)
-    configs = [drafter.config, *(change.config for change in suspects)]
+    suspects = drafter.suspects(target)
+    configs = [drafter.config, *(suspect.mended.config for suspect in suspects)]
     layers = sorted({target.config.depth - 1}.union(*(c.feature_layers for c in configs)))
 
     def answered(requests: Sequence[Request]) -> list[Reply]:
         return list(answer(target, requests, layers, min(len(requests), len(PROMPTS))))
 
-    def replay(replies: Sequence[Reply], config: DrafterConfig) -> Replay:
-        changed = drafter.replace(config=config)
-        states = (final_states(target, changed, r, screen.features(r, config)) for r in replies)
+    def replay(replies: Sequence[Reply], variant: Drafter) -> Replay:
+        states = (states_along(target, variant, reply, layers) for reply in replies)
         takes = (Take(r.prompt_ids, r.token_ids, x) for r, x in zip(replies, states, strict=True))
         # Replay reads none of what a change touches, so one compiled program serves them all.
         return Replay(target, drafter, Recording(tuple(takes)), quiet=True)
@@ -166,40 +180,41 @@ def diagnose(
     if all(len(reply.token_ids) == 1 for reply in plain):
         raise InputError("every answer ends at its first token; check the prompts and the template")
     fast = generate(target, drafter, requests, tree=SHAPE, attention=attention)
-    screen = Screen(target, drafter, plain, layers)
-    own = replay(plain, drafter.config)
+    own = replay(plain, drafter)
     tau, repeated = own(SHAPE).tau, repeated_share([reply.token_ids for reply in plain])
 
     trials = []
-    for change, tried, promising in _screened(screen, drafter.config, suspects):
-        better = replay(plain, change.config)(SHAPE).tau if promising else None
+    for change, tried, promising in _screened(Screen(target, plain, layers), drafter, suspects):
+        better = replay(plain, change.mended)(SHAPE).tau if promising else None
         helps = better is not None and better > _GAIN_ON_SAME_TEXT * tau
         trials.append(Trial(change.cause, tried, change.cure, better, helps))
     for cause, cure, reworded in _rewordings(target, requests):
         log.info("Trying: %s", cure)
         replies = answered(reworded)
         has_rounds = any(len(reply.token_ids) > 1 for reply in replies)
-        other = replay(replies, drafter.config)(SHAPE).tau if has_rounds else 1.0
+        other = replay(replies, drafter)(SHAPE).tau if has_rounds else 1.0
         # A target that falls into loops is easy to guess, and no better for it.
         loops = repeated_share([reply.token_ids for reply in replies]) > repeated + 0.05
         trials.append(Trial(cause, 1, cure, other, other > _GAIN_ON_OTHER_TEXT * tau and not loops))
     differences = list(_differences(target, plain, fast))
-    return Diagnosis(len(plain), differences, tau, repeated, list(_slots(own)), trials)
+    live = None if differences else Rounds([reply.rounds for reply in fast]).tau
+    return Diagnosis(len(plain), differences, tau, repeated, list(_slots(own)), trials, live)
 
 
 def _screened(
-    screen: Screen, config: DrafterConfig, suspects: Sequence[Change]
-) -> Iterator[tuple[Change, int, bool]]:
+    screen: Screen, drafter: Drafter, suspects: Sequence[Suspect]
+) -> Iterator[tuple[Suspect, int, bool]]:
     """For each cause its best change, how many it has, and whether that one is clearly better."""
-    before, gains = screen(config), {}
+    if not suspects:
+        return
+    before, tried = screen(drafter), []
     with progress("Trying changes", len(suspects)) as show:
-        for change in suspects:
-            gains[change] = np.nan_to_num(screen(change.config) - before, nan=-np.inf)
-            show(len(gains), change.cause)
-    for cause in dict.fromkeys(change.cause for change in suspects):
-        own = [change for change in suspects if change.cause == cause]
-        best = max(own, key=lambda change: gains[change].mean())
-        gain = gains[best]
+        for suspect in suspects:
+            tried.append((suspect, np.nan_to_num(screen(suspect.mended) - before, nan=-np.inf)))
+            show(len(tried), suspect.cause)
+    for cause in dict.fromkeys(suspect.cause for suspect in suspects):
+        own = [each for each in tried if each[0].cause == cause]
+        best, gain = max(own, key=lambda each: each[1].mean())
         yield best, len(own), gain.mean() > _STANDARD_ERRORS * gain.std() / np.sqrt(len(gain))
 
 

@@ -1,19 +1,19 @@
 """An experiment: methods by budgets by data sets by temperatures."""
 
 import dataclasses
-import typing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ddtree_jax.decode.engine import check_batch_size
-from ddtree_jax.decode.planner import check_budget
-from ddtree_jax.decode.request import Request, check_settings
-from ddtree_jax.decode.shaping import default_shape, named_shape
-from ddtree_jax.errors import InputError, did_you_mean
+from ddtree_jax.drafters import Drafter
+from ddtree_jax.engine.planner import check_budget
+from ddtree_jax.engine.request import Request, check_settings
+from ddtree_jax.engine.scheduler import check_batch_size
+from ddtree_jax.engine.shaping import default_shape, named_shape
+from ddtree_jax.errors import InputError
 from ddtree_jax.evaluation.data_sets import check_source
 from ddtree_jax.files.storage import read_toml
-from ddtree_jax.models.drafter import Drafter
-from ddtree_jax.models.loading import DEFAULT_TARGET
+from ddtree_jax.settings import checked, defaults, from_table
+from ddtree_jax.targets.loading import DEFAULT_TARGET
 from ddtree_jax.tree import Shape
 
 PLAIN = "plain"
@@ -21,7 +21,6 @@ _REQUEST_SETTINGS = (
     *("max_new_tokens", "top_k", "top_p", "seed", "system", "thinking", "raw"),
     *("accept_threshold_single", "accept_threshold_acc"),
 )
-_WORDS = {int: "a whole number", float: "a number", str: "text", bool: "true or false"}
 
 
 class Method(NamedTuple):
@@ -57,11 +56,15 @@ class Experiment:
     batch_size: int = 1
     attention: str = "auto"
     mesh: str = "1,1"
+    drafter_kind: str | None = None
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value = _conformed(field.name, getattr(self, field.name), field.type)
-            object.__setattr__(self, field.name, value)
+        # One spelling of each value, so that equal experiments find the same results.
+        for name, value in checked(self).items():
+            if isinstance(value, tuple):
+                value = tuple(dict.fromkeys(map(float, value) if name == "temperatures" else value))
+            is_float = isinstance(defaults(self)[name], float)
+            object.__setattr__(self, name, float(value) if is_float else value)
         if not self.datasets or not self.temperatures:
             raise InputError("an experiment needs a data set and a temperature; use --datasets")
         for source in self.datasets:
@@ -83,32 +86,13 @@ class Experiment:
         methods = {PLAIN: Method(PLAIN, None)}
         for name in (name for name in self.methods if name != PLAIN):
             shape = default_shape(drafter)() if name == "tree" else named_shape(name)
-            whole = shape.full_size(drafter.config.block_size - 1)
+            whole = shape.full_size(drafter.depth)
             for budget in [whole] if whole or not self.budgets else self.budgets:
                 label = f"{shape.name} {'auto' if budget is None else budget}"
                 methods[label] = Method(label, shape.replace(budget=budget))
         return list(methods.values())
 
 
-def _conformed(name: str, value: Any, annotation: Any) -> Any:
-    """The value as its field holds it, so that equal experiments have equal settings."""
-    kind, *others = typing.get_args(annotation) or (annotation,)
-    if typing.get_origin(annotation) is tuple:
-        if not isinstance(value, list | tuple):
-            raise InputError(f"{name} cannot be {value!r}; use a list, each item {_WORDS[kind]}")
-        return tuple(dict.fromkeys(_conformed(name, item, kind) for item in value))
-    if kind is float and type(value) is int:
-        return float(value)
-    if type(value) not in (kind, *others):
-        raise InputError(f"{name} cannot be {value!r}; use {_WORDS[kind]}")
-    return value
-
-
 def read_experiment(path: str | Path | None, **overrides: Any) -> Experiment:
     """The defaults, then a TOML file, then the `overrides` that are not None."""
-    table = read_toml(path, overrides)
-    known = [field.name for field in dataclasses.fields(Experiment)]
-    if unknown := [key for key in table if key not in known]:
-        hint = did_you_mean(unknown[0], known)
-        raise InputError(f"the experiment has an unknown key {unknown[0]!r}; {hint}")
-    return Experiment(**table)
+    return from_table(Experiment, read_toml(path, overrides), "the experiment")

@@ -9,15 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from ddtree_jax.decode.shaping import prepare_shape
+from ddtree_jax.drafters import Drafter
+from ddtree_jax.engine.shaping import prepare_shape
 from ddtree_jax.errors import InputError
-from ddtree_jax.evaluation.anchors import Anchors, Chunk
+from ddtree_jax.evaluation.chunks import Chunk, Chunks
 from ddtree_jax.evaluation.recording import Recording, Take
-from ddtree_jax.models.drafter import Drafter
-from ddtree_jax.models.mesh import constrain
-from ddtree_jax.models.target import Target
+from ddtree_jax.ops.mesh import constrain
 from ddtree_jax.progress import log, progress
+from ddtree_jax.targets.target import Target
 from ddtree_jax.tree import Draft, NGram, NoiseAware
+from ddtree_jax.tree.draft import each_row
 from ddtree_jax.tree.evidence import FEATURES
 from ddtree_jax.tree.fitted import Fitted
 from ddtree_jax.tree.ngrams import Counts
@@ -61,7 +62,7 @@ def _cases_of(shape: NGram, draft: Draft, future: Int[Array, " slots_plus_1"]) -
 @jax.jit
 def _gather(target: Target, drafter: Drafter, chunk: Chunk, shapes: list[NGram]) -> list[_Cases]:
     drafts = chunk.drafts(target, drafter)
-    cases = [jax.vmap(functools.partial(_cases_of, s))(drafts, chunk.future) for s in shapes]
+    cases = [each_row(functools.partial(_cases_of, s), drafts, chunk.future) for s in shapes]
     return list(jax.tree.map(lambda x: constrain(x, target.mesh), cases))
 
 
@@ -157,7 +158,7 @@ def fit(
     """
     for recording in recordings:
         recording.check_models(target, drafter)
-    takes = [take for recording in recordings for take in recording.takes if len(take.hidden)]
+    takes = [take for recording in recordings for take in recording.takes if take.anchors]
     if not takes:
         raise InputError("the answers have no rounds to fit on; record longer ones")
     fitted = Fitted.guess().replace(counts=_count(corpus, takes, entries), shortlist=shortlist)
@@ -168,12 +169,12 @@ def fit(
     for sampled, shapes in groups.items():
         if not (own := [take for take in takes if (take.temperature > 0) == sampled]):
             continue
-        anchors, chunks = Anchors(own, _STRIDE), []
-        with progress("Gathering evidence", len(anchors)) as show:
-            for chunk in anchors:
-                chunks.append(jax.device_get(_gather(target, drafter, chunk, shapes)))
-                show(len(chunks), "chunks")
-        for shape, cases in zip(shapes, anchors.join(chunks), strict=True):
+        chunks, gathered = Chunks(own, _STRIDE), []
+        with progress("Gathering evidence", len(chunks)) as show:
+            for chunk in chunks:
+                gathered.append(jax.device_get(_gather(target, drafter, chunk, shapes)))
+                show(len(gathered), "chunks")
+        for shape, cases in zip(shapes, chunks.join(gathered), strict=True):
             name = shape.model(sampled)
             weights[name] = _fit_model(name, cases, weights[name])
     return fitted.replace(weights=weights)

@@ -1,6 +1,7 @@
 """A recording: answers of the target's, with the drafter's final states at every possible root."""
 
 import dataclasses
+import itertools
 import json
 import time
 import zlib
@@ -9,28 +10,27 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
-from jaxtyping import Array, Float, Int
+from jaxtyping import Float
 from safetensors import SafetensorError, safe_open
 
-from ddtree_jax.decode.engine import Engine
-from ddtree_jax.decode.generation import in_order, requests_for, updates
-from ddtree_jax.decode.reply import Reply
-from ddtree_jax.decode.request import Job, Prompt, Request, prepare
-from ddtree_jax.decode.sampling import request_key
 from ddtree_jax.decode.state import capacity_for
+from ddtree_jax.drafters import Anchors, Drafter
+from ddtree_jax.drafters.protocol import States
+from ddtree_jax.engine.generation import in_order, requests_for, updates
+from ddtree_jax.engine.reply import Reply
+from ddtree_jax.engine.request import Job, Prompt, Request, prepare
+from ddtree_jax.engine.rows import request_key
+from ddtree_jax.engine.scheduler import Engine
 from ddtree_jax.errors import InputError
-from ddtree_jax.evaluation.identity import models_identity
+from ddtree_jax.evaluation.provenance import models_identity, upgraded_identity
 from ddtree_jax.files import write_atomically
-from ddtree_jax.models.drafter import Context, Drafter
-from ddtree_jax.models.drafter_config import check_pair
-from ddtree_jax.models.mesh import constrain
-from ddtree_jax.models.target import Target
+from ddtree_jax.ops.mesh import constrain
 from ddtree_jax.progress import log, progress
+from ddtree_jax.targets.target import Target
 
-RECORDING_VERSION = 1
+RECORDING_VERSION = 2
 SAMPLING = (
     *("temperature", "top_k", "top_p", "seed", "sample"),
     *("repetition_penalty", "frequency_penalty", "presence_penalty"),
@@ -46,16 +46,20 @@ class Take(NamedTuple):
     """One recorded answer. Every token of it but the last is an anchor: a round can start there.
 
     Attributes:
-        hidden: The drafter's final states at each anchor.
+        hidden: The drafter's states, which start with `[anchors, slots]`.
         settings: Of its request: those in `SAMPLING`, the limit and the stops.
         key: Of its sampling noise.
     """
 
     prompt_ids: Sequence[int]
     token_ids: Sequence[int]
-    hidden: Float[np.ndarray, "anchors slots hidden"]
+    hidden: States
     settings: Mapping[str, Any] = {}
     key: Sequence[int] = (0, 0)
+
+    @property
+    def anchors(self) -> int:
+        return len(self.token_ids) - 1
 
     @property
     def temperature(self) -> float:
@@ -80,10 +84,13 @@ class Recording:
     def check_models(self, target: Target, drafter: Drafter) -> None:
         if self.models is None:
             return
-        for part, digest in models_identity(target, drafter).items():
-            if self.models.get(part) != digest:
+        stored, now = self.models, models_identity(target, drafter)
+        if stored != now:
+            stored = upgraded_identity(stored, now, target, drafter)
+        for part, digest in now.items():
+            if stored.get(part) != digest:
                 raise InputError(
-                    f"the recording was made with another {part} ({self.models.get(part)}, not "
+                    f"the recording was made with another {part} ({stored.get(part)}, not "
                     f"{digest}); load the models as they were, or make a new recording"
                 )
 
@@ -91,8 +98,14 @@ class Recording:
         """Writes one safetensors file: a tensor for each answer, and the rest as JSON."""
         if Path(path).exists() and not overwrite:
             raise InputError(f"{path} exists already; choose another name, or pass overwrite=True")
-        tensors = {str(n): np.ascontiguousarray(take.hidden) for n, take in enumerate(self.takes)}
-        takes = [take._replace(hidden=np.empty(0))._asdict() for take in self.takes]
+        tensors = {
+            f"{number}{suffix}": np.ascontiguousarray(x)
+            for number, take in enumerate(self.takes)
+            for suffix, x in zip(
+                _suffixes(_keys(take.hidden)), jax.tree.leaves(take.hidden), strict=True
+            )
+        }
+        takes = [take._replace(hidden=_keys(take.hidden))._asdict() for take in self.takes]
         content = json.dumps({"models": self.models, "takes": takes}, default=np.ndarray.tolist)
         metadata = {
             "ddtree_recording": str(RECORDING_VERSION),
@@ -110,24 +123,42 @@ class Recording:
                 metadata = file.metadata() or {}
                 _check_version(path, metadata.get("ddtree_recording"))
                 content = json.loads(metadata["content"])
-                states = [file.get_tensor(str(n)) for n in range(len(content["takes"]))]
-            if _crc32(metadata["content"], states) != metadata["crc32"]:
+                states = [
+                    [file.get_tensor(f"{number}{suffix}") for suffix in _suffixes(take["hidden"])]
+                    for number, take in enumerate(content["takes"])
+                ]
+            if _crc32(metadata["content"], itertools.chain(*states)) != metadata["crc32"]:
                 raise ValueError("its checksum is wrong")
-            pairs = zip(content["takes"], states, strict=True)
-            return cls(tuple(Take(**t | {"hidden": x}) for t, x in pairs), content["models"])
+            takes = (
+                Take(
+                    **t
+                    | {"hidden": dict(zip(t["hidden"], x, strict=True)) if t["hidden"] else x[0]}
+                )
+                for t, x in zip(content["takes"], states, strict=True)
+            )
+            return cls(tuple(takes), content["models"])
         except InputError:
             raise
         except (KeyError, OSError, SafetensorError, TypeError, ValueError) as error:
             raise InputError(f"the recording {path} is damaged ({error}); make it again") from error
 
 
+def _keys(states: States) -> list[str]:
+    """Empty if the states are one array."""
+    return sorted(states) if isinstance(states, Mapping) else []
+
+
+def _suffixes(keys: Sequence[str]) -> list[str]:
+    return [f".{key}" for key in keys] or [""]
+
+
 def _check_version(path: str | Path, version: str | None) -> None:
     if version is None:
         raise InputError(f"{path} is not a recording; check the path")
-    if version != str(RECORDING_VERSION):
+    if version not in map(str, range(1, RECORDING_VERSION + 1)):
         raise InputError(
-            f"{path} has recording format {version}, and this release reads {RECORDING_VERSION}; "
-            "make it again, or upgrade ddtree-jax"
+            f"{path} has recording format {version}, and this release reads formats up to "
+            f"{RECORDING_VERSION}; make it again, or upgrade ddtree-jax"
         )
 
 
@@ -156,7 +187,7 @@ def record(
         target, drafter, prompts, batch_size, samples, **settings: As for `generate`.
         path: Keeps the recording in this file. Answers that it holds already are not made again.
     """
-    check_pair(drafter.config, target.config)
+    drafter.config.check_target(target)
     jobs = [_job(target, request) for request in requests_for(prompts, samples, **settings)]
     if not jobs:
         raise InputError("there are no prompts to record; give at least one")
@@ -166,15 +197,14 @@ def record(
     if not missing:
         return Recording(tuple(takes), models)
 
-    most = sum(job.limit for job in jobs) * (drafter.config.block_size - 1)
+    most = sum(job.limit for job in jobs) * drafter.depth
     if (size := most * target.config.hidden_size * target.dtype.itemsize / 1e9) > 1:
         log.info("The recording may take up to %.1f GB of memory", size)
     layers = drafter.config.feature_layers
     replies = answer(target, [job.request for job in missing], layers, batch_size)
     with progress("Recording", len(jobs), len(takes)) as show:
         for job, reply in zip(missing, replies, strict=True):
-            assert reply.features is not None
-            hidden = final_states(target, drafter, reply, reply.features)
+            hidden = states_along(target, drafter, reply, layers)
             key = request_key(job).tolist()
             takes.append(Take(reply.prompt_ids, reply.token_ids, hidden, _settings(job), key))
             is_due = time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES
@@ -229,35 +259,35 @@ def answer(
         yield reply
 
 
-@jax.jit
-def _encode(drafter: Drafter, features: Float[Array, "tokens layers hidden"]) -> Context:
-    return drafter.encode(features[None], jnp.arange(len(features))[None])
+def features_for(
+    target: Target, drafter: Drafter, reply: Reply, layers: Sequence[int], length: int
+) -> Float[np.ndarray, "length layers hidden"]:
+    """The drafter's own, padded, from a reply that carries those of `layers`."""
+    own = [layers.index(layer) for layer in drafter.config.feature_layers]
+    features = np.zeros((length, len(own), target.config.hidden_size), target.dtype)
+    if reply.features is not None:
+        features[: len(reply.features)] = reply.features[:, own]
+    return features
+
+
+_cache_of = jax.jit(Drafter.cache_of)
 
 
 @jax.jit
-def _blocks(
-    target: Target,
-    drafter: Drafter,
-    context: Context,
-    roots: Int[Array, " blocks"],
-    anchors: Int[Array, " blocks"],
-) -> Float[Array, "blocks slots hidden"]:
-    hidden = drafter(target, context, roots[None], anchors[None], 0 * anchors[None])
-    return constrain(hidden[0], target.mesh)
+def _states(target: Target, drafter: Drafter, cache: Any, anchors: Anchors) -> States:
+    states = drafter.states(target, cache, anchors)
+    return jax.tree.map(lambda x: constrain(x[0], target.mesh), states)
 
 
-def final_states(
-    target: Target,
-    drafter: Drafter,
-    reply: Reply,
-    features: Float[np.ndarray, "tokens layers hidden"],
-) -> Float[np.ndarray, "anchors slots hidden"]:
+def states_along(target: Target, drafter: Drafter, reply: Reply, layers: Sequence[int]) -> States:
     """What the drafter makes of each token of an answer but the last, as a root."""
-    tokens, first = np.array(reply.prompt_ids + reply.token_ids, np.int32), len(reply.prompt_ids)
-    padding = [(0, capacity_for(len(tokens)) - len(features)), (0, 0), (0, 0)]
-    context = _encode(drafter, np.pad(features, padding))
-    parts = []
-    for start in range(first, max(len(tokens) - 1, first + 1), _BLOCKS):
-        anchors = np.minimum(start + np.arange(_BLOCKS, dtype=np.int32), len(tokens) - 1)
-        parts.append(_blocks(target, drafter, context, tokens[anchors], anchors))
-    return np.concatenate(parts)[: len(reply.token_ids) - 1]
+    ids, first = reply.prompt_ids + reply.token_ids, len(reply.prompt_ids)
+    tokens = np.pad(np.array(ids, np.int32), (0, capacity_for(len(ids)) - len(ids)))
+    features = features_for(target, drafter, reply, layers, len(tokens))
+    cache, parts = _cache_of(drafter, target, tokens[None], features[None]), []
+    for start in range(first, max(len(ids) - 1, first + 1), _BLOCKS):
+        at: Any = np.minimum(start + np.arange(_BLOCKS, dtype=np.int32), len(ids) - 1)[None]
+        parts.append(
+            _states(target, drafter, cache, Anchors(tokens[at], at, 0 * at, drafter.depth))
+        )
+    return jax.tree.map(lambda *x: np.concatenate(x)[: len(reply.token_ids) - 1], *parts)

@@ -16,19 +16,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from ddtree_jax.decode.planner import check_budget
 from ddtree_jax.decode.round import build, impossible
-from ddtree_jax.decode.shaping import prepare_shape, uses_shortlist
+from ddtree_jax.drafters import Drafter
+from ddtree_jax.engine.planner import check_budget
+from ddtree_jax.engine.shaping import prepare_shape, uses_shortlist
 from ddtree_jax.errors import InputError
-from ddtree_jax.evaluation.anchors import Anchors, Chunk
+from ddtree_jax.evaluation.chunks import Chunk, Chunks
 from ddtree_jax.evaluation.recording import Recording
 from ddtree_jax.evaluation.statistics import Rounds
-from ddtree_jax.models.drafter import Drafter
-from ddtree_jax.models.mesh import constrain
-from ddtree_jax.models.target import Target
+from ddtree_jax.ops.mesh import constrain
 from ddtree_jax.progress import progress
-from ddtree_jax.tree import Oracle, Scoring, Selector, Shape, accepted_path
-from ddtree_jax.tree.draft import OWN, Candidates
+from ddtree_jax.targets.target import Target
+from ddtree_jax.tree import Oracle, PathScorer, Scoring, Shape, accepted_path
+from ddtree_jax.tree.draft import OWN, Candidates, each_row
 from ddtree_jax.tree.rules import RULES, broken_rule
 
 _LEAST_WIDTH = 64
@@ -53,7 +53,7 @@ class Outcome(Rounds):
 
 class _Ranked(NamedTuple):
     known: dict[Scoring, Candidates]
-    selector: Selector | None
+    selector: PathScorer | None
 
 
 class _Played(NamedTuple):
@@ -70,7 +70,7 @@ def _rank(
     target: Target, drafter: Drafter, chunk: Chunk, scorings: tuple[Scoring, ...], width: int
 ) -> _Ranked:
     drafts = chunk.drafts(target, drafter)
-    known = {rule: jax.vmap(lambda d, r=rule: d.top(width, r))(drafts) for rule in scorings}
+    known = {rule: each_row(lambda d, r=rule: d.top(width, r), drafts) for rule in scorings}
     ranked: _Ranked = jax.tree.map(
         lambda x: constrain(x, target.mesh), _Ranked(known, drafts.selector)
     )
@@ -87,7 +87,7 @@ def _play(
     budgets: tuple[int, ...],
 ) -> _Played:
     """The head runs here only if the shape reads logits that `ranked` does not answer for."""
-    slots = min(shape.size, chunk.hidden.shape[1])
+    slots = min(shape.size, drafter.depth)
     drafts = chunk.drafts(target, drafter, slots).replace(
         **jax.tree.map(lambda x: x[:, :slots], ranked)._asdict(),
         future=chunk.future[:, :slots] if isinstance(shape, Oracle) else None,
@@ -133,10 +133,10 @@ class Replay:
     ) -> None:
         self._progress = _no_progress if quiet else progress
         recording.check_models(target, drafter)
-        if not any(len(take.hidden) for take in recording.takes):
+        if not any(take.anchors for take in recording.takes):
             raise InputError("the recording has no rounds; record answers of more than one token")
         self.target, self.drafter, self.recording = target, drafter, recording
-        self._anchors = Anchors(recording.takes)
+        self._chunks = Chunks(recording.takes)
         self._ranked: dict[tuple[bool, Scoring], tuple[int, list[_Ranked]]] = {}
 
     def __call__(self, shape: Shape | str) -> Outcome:
@@ -169,13 +169,13 @@ class Replay:
     def candidates(self, width: int) -> tuple[Candidates, Int[np.ndarray, "anchors slots"]]:
         """The drafter's best guesses at every anchor, and the true tokens; -1 past the end."""
         self._rank(self.drafter, [Shape(width)])
-        known = self._anchors.join([x.known[OWN] for x in self._ranked[False, OWN][1]])
-        future = self._anchors.join([chunk.future[:, :-1] for chunk in self._anchors])
+        known = self._chunks.join([x.known[OWN] for x in self._ranked[False, OWN][1]])
+        future = self._chunks.join([chunk.future[:, :-1] for chunk in self._chunks])
         return Candidates(*(x[..., :width] for x in known)), future
 
     def _budget_groups(self, shape: Shape, budgets: Sequence[int]) -> list[tuple[int, ...]]:
         """Each group is served by one tree."""
-        whole = shape.full_size(self.drafter.config.block_size - 1)
+        whole = shape.full_size(self.drafter.depth)
         if shape.budget is not None:
             budgets = checked_budgets([shape.budget])
         elif whole is not None:
@@ -192,8 +192,8 @@ class Replay:
         if not rules:
             return
         chunks: list[_Ranked] = []
-        with self._progress("Ranking", len(self._anchors)) as show:
-            for chunk in self._anchors:
+        with self._progress("Ranking", len(self._chunks)) as show:
+            for chunk in self._chunks:
                 ranked = _rank(self.target, drafter, chunk, tuple(sorted(rules)), width)
                 chunks.append(jax.device_get(ranked))
                 show(len(chunks), "chunks")
@@ -203,15 +203,15 @@ class Replay:
 
     def _outcomes(self, drafter: Drafter, shape: Shape, budgets: tuple[int, ...]) -> list[Outcome]:
         _, ranked = self._ranked[uses_shortlist(shape), shape.scoring]
-        played: _Played = self._anchors.join(
+        played: _Played = self._chunks.join(
             [
                 _play(self.target, drafter, chunk, known, shape, budgets)
-                for chunk, known in zip(self._anchors, ranked, strict=True)
+                for chunk, known in zip(self._chunks, ranked, strict=True)
             ]
         )
         if played.broken.max() >= 0:
             raise InputError(impossible(shape.name, RULES[played.broken[played.broken >= 0][0]]))
-        ends = np.cumsum([len(take.hidden) for take in self.recording.takes]).tolist()
+        ends = np.cumsum([take.anchors for take in self.recording.takes]).tolist()
         outcomes = []
         for column, budget in enumerate(budgets):
             lengths, predicted = played.length[:, column].tolist(), played.predicted[:, column]

@@ -20,7 +20,7 @@ from ddtree_jax.evaluation.table import Table
 RESULTS_VERSION = 1
 
 
-class Answer(NamedTuple):
+class Measured(NamedTuple):
     """What is stored of a `Reply`, and its share of its engine's compilation."""
 
     token_ids: list[int]
@@ -149,10 +149,10 @@ def summarise(
     experiment: Experiment,
     about: Mapping[str, Any],
     methods: Sequence[Method],
-    cells: Mapping[tuple[str, float], Mapping[str, Sequence[Answer]]],
+    cells: Mapping[tuple[str, float], Mapping[str, Sequence[Measured]]],
     stages: Mapping[float, Mapping[str, Mapping[str, float]]],
 ) -> Report:
-    def work(answers: Sequence[Answer]) -> tuple[list[int], list[float]]:
+    def work(answers: Sequence[Measured]) -> tuple[list[int], list[float]]:
         return [sum(a.rounds) for a in answers], [a.decode_seconds for a in answers]
 
     pair, results = (experiment.target, experiment.drafter or ""), []

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from ddtree_jax.decode.reply import Reply
-from ddtree_jax.models.drafter import Drafter
-from ddtree_jax.models.drafter_config import DrafterConfig
-from ddtree_jax.models.mesh import constrain
-from ddtree_jax.models.target import Target
+from ddtree_jax.drafters import Anchors, Drafter
+from ddtree_jax.engine.reply import Reply
+from ddtree_jax.evaluation.recording import features_for
+from ddtree_jax.ops.mesh import constrain
+from ddtree_jax.targets.target import Target
 
 _ANCHORS = 24
 _SLOTS = 3
@@ -26,53 +26,43 @@ _SLOTS = 3
 def _likelihood(
     target: Target,
     drafter: Drafter,
-    mask_id: Int[Array, ""],
     features: Float[Array, "length layers hidden"],
     tokens: Int[Array, " length"],
     anchors: Int[Array, " anchors"],
     words: Int[Array, " words"],
 ) -> Float[Array, " anchors"]:
-    # With a table of just the mask and the roots, one program serves every mask id.
-    table = (drafter.embedding or target.embedding).take(jnp.append(mask_id, tokens[anchors]))
-    roots = jnp.arange(1, len(anchors) + 1)[None]
-    context = drafter.encode(features[None], jnp.arange(len(tokens))[None])
-    hidden = drafter.replace(embedding=table)(target, context, roots, anchors[None], 0 * roots)
-    hidden = hidden[:, :, :_SLOTS]
-    ids = drafter.vocabulary
-    if ids is None:
-        ids, drafter = words, drafter.replace(head=(drafter.head or target.output_head).take(words))
-    log_probs = jax.nn.log_softmax(drafter.logits(target, hidden)[0])
-    labels = tokens.take(
-        anchors[:, None] + 1 + jnp.arange(hidden.shape[2]), mode="fill", fill_value=-1
+    slots, at = min(_SLOTS, drafter.depth), anchors[None]
+    path = tokens.take(at[..., None] + jnp.arange(slots + 1), mode="fill", fill_value=-1)
+    cache = drafter.cache_of(target, tokens[None], features[None])
+    hidden, head, *_ = drafter.predict(
+        target, cache, Anchors(path[..., 0], at, 0 * at, slots), path
     )
-    return constrain(jnp.where(ids == labels[..., None], log_probs, 0).sum((1, 2)), target.mesh)
+    head = head.take(words) if head.vocabulary is None else head
+    found = jnp.where(head.vocabulary == path[..., 1:, None], jax.nn.log_softmax(head(hidden)), 0)
+    return constrain(found.sum((0, 2, 3)), target.mesh)
 
 
 class Screen:
-    """Scores configs on replies that carry the features of `layers`."""
+    """Scores drafters on replies that carry the features of `layers`."""
 
-    def __init__(
-        self, target: Target, drafter: Drafter, replies: Sequence[Reply], layers: Sequence[int]
-    ) -> None:
-        self._target, self._drafter, self._layers = target, drafter, list(layers)
+    def __init__(self, target: Target, replies: Sequence[Reply], layers: Sequence[int]) -> None:
+        self._target, self._layers = target, layers
         self._replies = [reply for reply in replies if len(reply.token_ids) > 1]
         rows = [reply.prompt_ids + reply.token_ids for reply in self._replies]
         self._words = np.unique(np.concatenate(rows)).astype(np.int32)
         self._length = max(map(len, rows))
 
-    def features(self, reply: Reply, config: DrafterConfig) -> np.ndarray:
-        assert reply.features is not None
-        return reply.features[:, [self._layers.index(layer) for layer in config.feature_layers]]
-
-    def __call__(self, config: DrafterConfig) -> Float[np.ndarray, " anchors"]:
-        shared = dataclasses.replace(config, mask_id=0, feature_layers=())
-        drafter, scores = self._drafter.replace(config=shared), []
+    def __call__(self, drafter: Drafter) -> Float[np.ndarray, " anchors"]:
+        # It is handed its features, so one program serves every choice of as many layers.
+        first = tuple(range(len(drafter.config.feature_layers)))
+        shared = drafter.replace(config=dataclasses.replace(drafter.config, feature_layers=first))
+        scores = []
         for reply in self._replies:
-            ids, features = reply.prompt_ids + reply.token_ids, self.features(reply, config)
+            ids = reply.prompt_ids + reply.token_ids
             tokens = np.array(ids + [-1] * (self._length - len(ids)), np.int32)
-            features = np.pad(features, [(0, self._length - len(features)), (0, 0), (0, 0)])
+            features = features_for(self._target, drafter, reply, self._layers, self._length)
             anchors = np.linspace(len(reply.prompt_ids), len(ids) - 2, _ANCHORS).astype(np.int32)
-            inputs = (np.int32(config.mask_id), features, tokens, anchors, self._words)
-            score = np.asarray(_likelihood(self._target, drafter, *inputs))
+            inputs = (features, tokens, anchors, self._words)
+            score = np.asarray(_likelihood(self._target, shared, *inputs))
             scores.append(score[np.unique(anchors, return_index=True)[1]])
         return np.concatenate(scores)

@@ -10,14 +10,15 @@ import jax
 import jax.numpy as jnp
 
 from ddtree_jax.decode import round as stage
-from ddtree_jax.decode.engine import resolve_attention
 from ddtree_jax.decode.loop import prefill
-from ddtree_jax.decode.request import Request
-from ddtree_jax.decode.shaping import prepare_shape, uses_shortlist
-from ddtree_jax.decode.state import State, new_state, place
-from ddtree_jax.models.drafter import Drafter
-from ddtree_jax.models.target import Target
+from ddtree_jax.decode.state import State, place
+from ddtree_jax.drafters import Drafter
+from ddtree_jax.engine.request import Request
+from ddtree_jax.engine.rows import new_state
+from ddtree_jax.engine.scheduler import resolve_attention
+from ddtree_jax.engine.shaping import prepare_shape, uses_shortlist
 from ddtree_jax.progress import progress
+from ddtree_jax.targets.target import Target
 from ddtree_jax.tree import Shape, Tree
 
 _REPEATS = 7
@@ -81,7 +82,7 @@ def time_stages(
             tree = jax.vmap(Tree.root_only)(jnp.asarray(state.sequences.root))
         else:
             guesser, shape = prepare_shape(target, drafter, choice)
-            slots = min(shape.size, drafter.config.block_size - 1)
+            slots = min(shape.size, drafter.depth)
             draft_key, build_key = ("draft", uses_shortlist(shape), slots), ("build", number)
             drafts = add(draft_key, lambda: _draft(target, guesser, state, slots))
             tree = add(build_key, lambda: _build(shape, drafts))

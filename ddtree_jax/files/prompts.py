@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ddtree_jax.errors import InputError
-from ddtree_jax.files.hub import HUB, hub_records
+from ddtree_jax.files.hub import load_data_set
 
 Prompt = str | list[int] | list[dict[str, str]]
 
@@ -46,11 +46,18 @@ def read_prompts(path: str | Path, field: str | None = None) -> list[Row]:
     """
     name = "standard input" if str(path) == "-" else str(path)
     fields = (field.lower(),) if field else FIELDS
-    records = hub_records(name) if name.startswith(HUB) else _file(path, name, fields)
+    records = _hub(name) if name.startswith("hub:") else _file(path, name, fields)
     rows = [Row(_prompt(r, where, fields), where, _constraint(r)) for r, where in records]
     if not rows:
         raise InputError(f"{name} holds no prompts; add at least one")
     return rows
+
+
+def _hub(source: str) -> Iterator[tuple[Any, str]]:
+    location, _, split = source.removeprefix("hub:").partition("@")
+    name, _, configuration = location.partition(":")
+    for number, row in enumerate(load_data_set(name, split or "train", configuration or None), 1):
+        yield row, f"{source}, row {number}"
 
 
 def _file(path: str | Path, name: str, fields: tuple[str, ...]) -> Iterator[tuple[Any, str]]:

@@ -7,7 +7,7 @@ import os
 import shutil
 import tomllib
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -72,14 +72,25 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_toml(path: str | Path | None, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """A file's table, if there is a file, under the `overrides` that are not None."""
+    """A file's table, if there is a file, under the `overrides` that are not None.
+
+    An override's key may name one key of a section, as `loss.gamma` does.
+    """
     try:
         table = {} if path is None else tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}; check the path") from error
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML ({error}); mend it") from error
-    return table | {key: value for key, value in overrides.items() if value is not None}
+    for key, value in overrides.items():
+        section, _, name = key.rpartition(".")
+        if value is not None and not section:
+            table[name] = value
+        elif value is not None:
+            if not isinstance(inner := table.get(section, {}), Mapping):
+                raise InputError(f"{key} cannot be set, since {section} is no section; drop it")
+            table[section] = {**inner, name: value}
+    return table
 
 
 def digest(value: Any) -> str:
@@ -87,32 +98,55 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def read_manifest(folder: Path, kind: str, version: int) -> dict[str, Any]:
-    """The settings that a folder of this kind was made with."""
+def read_manifest(folder: Path, kind: str, newest: int) -> tuple[int, dict[str, Any]]:
+    """The format of a folder of this kind, and the settings that it was made with."""
     path = folder / f"{kind}.json"
     if not path.is_file():
         raise InputError(f"{folder} is not a {kind} folder: it has no {path.name}; check the path")
     manifest = read_json(path)
-    if manifest.get("version") != version:
+    if manifest.get("version") not in range(1, newest + 1):
         raise InputError(
-            f"{folder} has {kind} format {manifest.get('version')}, and this release reads format "
-            f"{version}; upgrade ddtree-jax"
+            f"{folder} has {kind} format {manifest.get('version')}, and this release reads formats "
+            f"up to {newest}; upgrade ddtree-jax"
         )
-    return dict(manifest["settings"])
+    if not isinstance(manifest.get("settings"), dict):
+        raise InputError(f"{path} has no settings; restore the file")
+    return manifest["version"], manifest["settings"]
 
 
-def claim_folder(folder: Path, kind: str, version: int, settings: Mapping[str, Any]) -> None:
-    """Marks a new folder with its format and settings, or checks that an old one has the same."""
-    path = folder / f"{kind}.json"
-    if not path.exists():
+def write_manifest(folder: Path, kind: str, version: int, settings: Mapping[str, Any]) -> None:
+    write_json(folder / f"{kind}.json", {"version": version, "settings": settings})
+
+
+def claim_folder(
+    folder: Path,
+    kind: str,
+    version: int,
+    settings: Mapping[str, Any],
+    defaults: Mapping[str, Any] = {},
+    upgrade: Callable[[dict[str, Any]], dict[str, Any]] = dict,
+) -> int:
+    """Marks a new folder with its format and settings, or checks that an old one has the same.
+
+    Args:
+        defaults: What a setting was, in a folder that was made before it existed.
+        upgrade: Puts the settings of an older format into today's terms.
+
+    Returns:
+        The folder's format.
+    """
+    if not (folder / f"{kind}.json").exists():
         if folder.exists() and any(not entry.name.startswith(".") for entry in folder.iterdir()):
             raise InputError(f"{folder} is not empty and is not a {kind}; choose another folder")
-        write_json(path, {"version": version, "settings": settings})
-        return
-    stored, wanted = read_manifest(folder, kind, version), json.loads(json.dumps(settings))
+        write_manifest(folder, kind, version, settings)
+        return version
+    found, stored = read_manifest(folder, kind, version)
+    stored = {**defaults, **(stored if found == version else upgrade(stored))}
+    stored, wanted = json.loads(json.dumps([stored, settings]))
     for key, value in wanted.items():
         if stored.get(key) != value:
             raise InputError(
                 f"the {kind} in {folder} was made with {key} = {stored.get(key)!r}, not {value!r}; "
                 "restore that setting or choose another folder"
             )
+    return found

@@ -10,7 +10,7 @@ from ddtree_jax.errors import InputError
 from ddtree_jax.grammar.constraints import regex_terminal
 from ddtree_jax.grammar.schema import ENFORCED, Schema, json_rule, resolve, types_of
 from ddtree_jax.grammar.vocabulary import Vocabulary
-from ddtree_jax.models.tokenizer import Message
+from ddtree_jax.targets.tokenizer import Message
 
 Functions = Mapping[str, Schema]
 """The schema of each tool's arguments, by its name."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
-from ddtree_jax.grammar.guide import Path
+from ddtree_jax.grammar.guide import Continuation
 from ddtree_jax.grammar.matcher import Options
 from ddtree_jax.grammar.vocabulary import Vocabulary, unpack
 from ddtree_jax.tree import Draft
@@ -56,10 +56,10 @@ class Guesser:
         # A weight is the credit that its source has earned, over the chances that it had.
         self._credit = {(s, n): w * _INERTIA for s in _WEIGHTS for n, w in _WEIGHTS[s].items()}
         self._chances = dict.fromkeys(self._credit, _INERTIA)
-        self._offered: dict[Path, dict[tuple[str, str], Source]] = {}
+        self._offered: dict[Continuation, dict[tuple[str, str], Source]] = {}
 
     def __call__(
-        self, draft: Draft, path: Path, options: Options, proposed: Guess, width: int
+        self, draft: Draft, path: Continuation, options: Options, proposed: Guess, width: int
     ) -> Guess:
         """At least the `width` likeliest tokens after a path, if so many have any support.
 
@@ -89,7 +89,7 @@ class Guesser:
                 mixture[token] += probability * weights[key] / total
         return mixture
 
-    def learn(self, committed: Path) -> None:
+    def learn(self, committed: Continuation) -> None:
         """A step of online expectation-maximisation for each choice that was guessed at."""
         for depth, token in enumerate(committed):
             offered = self._offered.get(committed[:depth], {})
@@ -119,7 +119,9 @@ def _survey(vocabulary: Vocabulary, mask: bytes) -> tuple[Bool[np.ndarray, " tok
     return legal, count, _normalised(weights, sum(weights.values()))
 
 
-def _drafted(draft: Draft, path: Path, legal: np.ndarray, proposed: Guess, width: int) -> Source:
+def _drafted(
+    draft: Draft, path: Continuation, legal: np.ndarray, proposed: Guess, width: int
+) -> Source:
     slot, guess, mass = len(path), {}, 0.0
     if slot < draft.slots:
         ids = None if draft.vocabulary is None else np.asarray(draft.vocabulary)
@@ -130,26 +132,13 @@ def _drafted(draft: Draft, path: Path, legal: np.ndarray, proposed: Guess, width
         best = _best(probs, width)
         tokens = columns[best] if ids is None else ids[columns[best]]
         guess, mass = dict(zip(tokens.tolist(), probs[best].tolist(), strict=True)), probs.sum()
-        guess |= _selected(draft, path)
+        guess |= draft.selector.on_the_host(path) if draft.selector else {}
     guess = {token: p for token, p in (guess | proposed).items() if p > 0 and legal[token]}
     sure = min(max(guess.values(), default=0), 0.99)
     return Source(_normalised(guess, max(mass, sum(guess.values()))), 0.5 + sure / (1 - sure))
 
 
-def _selected(draft: Draft, path: Path) -> Guess:
-    """What DFlash2's selector expects next, if it foresaw the path's last token."""
-    if draft.selector is None:
-        return {}
-    slot, tokens = len(path), np.asarray(draft.selector.tokens)
-    before = np.flatnonzero(tokens[slot - 1] == path[-1]) if path else [0]
-    if len(before) == 0:
-        return {}
-    scores = np.asarray(draft.selector.scores)[slot, before[0]]
-    probs = np.exp(scores - scores.max())
-    return dict(zip(tokens[slot].tolist(), (probs / probs.sum()).tolist(), strict=True))
-
-
-def _recalled(draft: Draft, path: Path, legal: np.ndarray, width: int) -> dict[str, Source]:
+def _recalled(draft: Draft, path: Continuation, legal: np.ndarray, width: int) -> dict[str, Source]:
     context = np.asarray(draft.context)
     text = np.concatenate([context[context >= 0], np.array(path, context.dtype)])
     places = np.flatnonzero(legal[text])

@@ -12,13 +12,13 @@ from ddtree_jax.grammar.matcher import Matcher, Options
 from ddtree_jax.grammar.reasoning import marker_of
 from ddtree_jax.grammar.vocabulary import Vocabulary, contains
 
-Path = tuple[int, ...]
+Continuation = tuple[int, ...]
 """Drafted tokens, from the root's child down."""
 
 
-def paths_of(tokens: Sequence[int], parents: Sequence[int]) -> list[Path]:
+def paths_of(tokens: Sequence[int], parents: Sequence[int]) -> list[Continuation]:
     """The path to each node of a tree."""
-    paths: list[Path] = [()]
+    paths: list[Continuation] = [()]
     for token, parent in zip(tokens[1:], parents[1:], strict=True):
         paths.append((*paths[parent], token))
     return paths
@@ -35,7 +35,7 @@ class _Place(NamedTuple):
 
     marker_state: int | None
     reasoned: int = 0
-    spoken: Path = ()
+    spoken: Continuation = ()
 
 
 class Guide:
@@ -64,7 +64,7 @@ class Guide:
         self._stops = vocabulary.mask_of(stop_ids)
         self._nothing = Options(vocabulary.mask_of(()))
         self._root = _Place(0 if self._marker else None)
-        self._known: dict[Path, tuple[_Place, Options]] = {}
+        self._known: dict[Continuation, tuple[_Place, Options]] = {}
 
     @property
     def is_reasoning(self) -> bool:
@@ -80,7 +80,7 @@ class Guide:
             self._matcher.commit(place.spoken)
         self._root, self._known = place._replace(spoken=()), {}
 
-    def after(self, path: Path = ()) -> Options:
+    def after(self, path: Continuation = ()) -> Options:
         """Nothing is legal after an illegal token. Remembered until the next `commit`."""
         return self._visit(path)[1]
 
@@ -90,12 +90,12 @@ class Guide:
         """The legal tokens after each node of a tree."""
         return np.stack([self.after(path).mask for path in paths_of(tokens, parents)])
 
-    def _visit(self, path: Path) -> tuple[_Place, Options]:
+    def _visit(self, path: Continuation) -> tuple[_Place, Options]:
         if path not in self._known:
             self._known[path] = self._extend(path) if path else (self._root, self._at(self._root))
         return self._known[path]
 
-    def _extend(self, path: Path) -> tuple[_Place, Options]:
+    def _extend(self, path: Continuation) -> tuple[_Place, Options]:
         (place, options), token = self._visit(path[:-1]), path[-1]
         if not 0 <= token < self.vocabulary.size or not contains(options.mask, token):
             return place, self._nothing

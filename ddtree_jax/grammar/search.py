@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ddtree_jax.grammar.guesses import Guesser
-from ddtree_jax.grammar.guide import Guide, Path, paths_of
+from ddtree_jax.grammar.guide import Continuation, Guide, paths_of
 from ddtree_jax.grammar.vocabulary import contains
 from ddtree_jax.tree import Draft, Tree
 
@@ -35,7 +35,7 @@ def search(
     budget, max_depth = len(blind.token) - 1, blind.max_depth
     proposals = _proposals(blind)
 
-    def children(path: Path, room: int) -> Iterator[tuple[float, int, int]]:
+    def children(path: Continuation, room: int) -> Iterator[tuple[float, int, int]]:
         """The log-probability, a rank among equals, and the token of each."""
         options, own = guide.after(path), proposals.get(path, {})
         if options.is_open and path in proposals and all(contains(options.mask, t) for t in own):
@@ -46,7 +46,7 @@ def search(
         return ((min(math.log(guess[t]), 0), budget + t, t) for t in best if guess[t] > 0)
 
     nodes: list[tuple[int, int, int, float]] = []
-    heap: list[tuple[float, int, int, int, Path]] = [(0.0, 0, 0, -1, ())]
+    heap: list[tuple[float, int, int, int, Continuation]] = [(0.0, 0, 0, -1, ())]
     while heap and len(nodes) <= budget:
         cost, depth, _, parent, path = heapq.heappop(heap)
         nodes.append((path[-1] if path else int(draft.root), parent, depth, -cost))
@@ -65,11 +65,11 @@ def depth_limit(blind: Tree) -> int:
     return max(blind.max_depth, min(blind.token.shape[-1] - 1, MAX_DEPTH))
 
 
-def _proposals(tree: Tree) -> dict[Path, dict[int, tuple[float, int]]]:
+def _proposals(tree: Tree) -> dict[Continuation, dict[int, tuple[float, int]]]:
     """For each path in a tree, its children's log-probabilities after it, and their indices."""
     tokens, parents, scores = tree.token.tolist(), tree.parent.tolist(), tree.log_prob.tolist()
     paths = paths_of(tokens, parents)
-    proposals: dict[Path, dict[int, tuple[float, int]]] = {(): {}}
+    proposals: dict[Continuation, dict[int, tuple[float, int]]] = {(): {}}
     for node in np.flatnonzero(tree.valid)[1:].tolist():
         step = scores[node] - scores[parents[node]]
         proposals[paths[node][:-1]].setdefault(tokens[node], (step if step < 0 else 0.0, node))

@@ -12,7 +12,7 @@ from ddtree_jax.grammar.constraints import Constraint, schema_of
 from ddtree_jax.grammar.refusals import json_text, parse_json
 from ddtree_jax.grammar.schema import json_rule
 from ddtree_jax.grammar.vocabulary import Vocabulary
-from ddtree_jax.models.tokenizer import Message
+from ddtree_jax.targets.tokenizer import Message
 
 _MODES = ("auto", "required", "none")
 

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Int, UInt32
 from llguidance import LLTokenizer, TokenizerWrapper
 
 from ddtree_jax.errors import InputError
-from ddtree_jax.models.tokenizer import Tokenizer
+from ddtree_jax.targets.tokenizer import Tokenizer
 
 Mask = UInt32[np.ndarray, " words"]
 """A set of tokens: token `t` is bit `t % 32` of word `t // 32`."""

@@ -12,7 +12,7 @@ from ddtree_jax.pallas import sm100, sm120
 from ddtree_jax.pallas.cards import current_card, interpreted_card
 from ddtree_jax.pallas.kernel import kernel_attention
 from ddtree_jax.pallas.mask import KeyValues, TreeMask
-from ddtree_jax.pallas.tiling import Shape, Tiling, choose_tiling
+from ddtree_jax.pallas.tiling import Sizes, Tiling, choose_tiling
 from ddtree_jax.pallas.worker import call_in_worker
 
 ARCHITECTURES = {"sm100": sm100.ARCHITECTURE, "sm120": sm120.ARCHITECTURE}
@@ -32,7 +32,7 @@ def run_kernel(
 ) -> Array:
     """Checks nothing: see `require_support`. Tuning passes a `tiling` of its own."""
     card, operands = current_card(), (query, own, context, mask)
-    shape = Shape.of(query, context, mask)
+    shape = Sizes.of(query, context, mask)
     tiling = tiling or choose_tiling(kernel, shape, card or interpreted_card(kernel))
     if card:
         return _kernel(*operands, architecture=ARCHITECTURES[kernel], tiling=tiling)

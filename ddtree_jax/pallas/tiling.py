@@ -21,7 +21,7 @@ _MOST_STAGES = 4
 _BLOCK_OVERHEAD_KEYS = 256  # An estimate: starting and ending a thread block, as keys read.
 
 
-class Shape(NamedTuple):
+class Sizes(NamedTuple):
     """The static sizes of one call, on one device."""
 
     rows: int
@@ -76,7 +76,7 @@ def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def choose_tiling(kernel: str, shape: Shape, card: Card) -> Tiling:
+def choose_tiling(kernel: str, shape: Sizes, card: Card) -> Tiling:
     """The largest tiles that spill no registers, in as many blocks as keep the card busy."""
     head_size = min(size for size in HEAD_SIZES if size >= shape.head_size)
     queries = 128 if kernel == "sm100" else 64
@@ -94,7 +94,7 @@ def choose_tiling(kernel: str, shape: Shape, card: Card) -> Tiling:
     return fill_card(tiling, shape, card)
 
 
-def fill_card(tiling: Tiling, shape: Shape, card: Card) -> Tiling:
+def fill_card(tiling: Tiling, shape: Sizes, card: Card) -> Tiling:
     """Sets the most stages that fit, and the splits that should finish soonest."""
     tiling, keys = tiling._replace(stages=_MOST_STAGES), tiling.keys
     while tiling.shared_bytes > card.shared_bytes:

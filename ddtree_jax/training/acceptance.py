@@ -1,38 +1,40 @@
 """Acceptance length on held-out answers, by replay."""
 
+import operator
 from collections.abc import Iterable, Iterator, Mapping
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float
 
+from ddtree_jax.drafters import Drafter
+from ddtree_jax.drafters.protocol import States
 from ddtree_jax.evaluation.recording import Recording, Take
 from ddtree_jax.evaluation.replay import Replay
-from ddtree_jax.models.drafter import Drafter
-from ddtree_jax.models.mesh import constrain
-from ddtree_jax.models.target import Target
+from ddtree_jax.ops.mesh import constrain
+from ddtree_jax.targets.target import Target
 from ddtree_jax.training.batches import Batch
-from ddtree_jax.training.step import draft_blocks, with_features
+from ddtree_jax.training.step import drafter_inputs, with_features
 from ddtree_jax.tree import Shape
 
 
 @jax.jit
-def _states(
-    target: Target, drafter: Drafter, batch: Batch
-) -> Float[Array, "rows blocks slots hidden"]:
-    hidden = draft_blocks(target, drafter, with_features(target, drafter, batch))
-    return constrain(hidden, target.mesh)
+def _states(target: Target, drafter: Drafter, batch: Batch) -> States:
+    batch = with_features(target, drafter, batch)
+    states = drafter.states(*drafter_inputs(target, drafter, batch, target.dtype))
+    return jax.tree.map(lambda x: constrain(x, target.mesh), states)
 
 
 def _takes(target: Target, drafter: Drafter, batch: Batch) -> Iterator[Take]:
     """Each run of successive anchors is one answer."""
-    columns = (batch.tokens, batch.starts, batch.anchors, _states(target, drafter, batch))
-    for tokens, starts, anchors, hidden in zip(*map(np.asarray, columns), strict=True):
+    states = jax.device_get(_states(target, drafter, batch))
+    columns = map(np.asarray, (batch.tokens, batch.starts, batch.anchors))
+    for row, (tokens, starts, anchors) in enumerate(zip(*columns, strict=True)):
         used = np.flatnonzero(anchors >= 0)
         for run in np.split(used, np.flatnonzero(np.diff(anchors[used]) != 1) + 1):
             if len(run):
                 first, last = anchors[run[[0, -1]]]
-                yield Take(tokens[starts[first] : first], tokens[first : last + 2], hidden[run])
+                own = jax.tree.map(operator.itemgetter((row, run)), states)
+                yield Take(tokens[starts[first] : first], tokens[first : last + 2], own)
 
 
 def acceptance_lengths(

@@ -9,27 +9,28 @@ from typing import Any
 
 import numpy as np
 
-from ddtree_jax.decode.engine import Engine
-from ddtree_jax.decode.generation import in_order, updates
-from ddtree_jax.decode.request import Request, prepare
+from ddtree_jax.engine.generation import in_order, updates
+from ddtree_jax.engine.request import Request, prepare
+from ddtree_jax.engine.scheduler import Engine
 from ddtree_jax.errors import InputError
 from ddtree_jax.files.prompts import Row
-from ddtree_jax.files.storage import claim_folder, digest
-from ddtree_jax.models.mesh import on_cpu
-from ddtree_jax.models.target import Target
+from ddtree_jax.files.storage import digest
 from ddtree_jax.progress import log, progress
+from ddtree_jax.targets.target import Target
 from ddtree_jax.training.corpus import (
     CORPUS_VERSION,
     SHARD_DOCUMENTS,
     Corpus,
     Document,
-    identity,
+    claim_for,
     shard_path,
     write_shard,
 )
-from ddtree_jax.training.features import FeatureCache
+from ddtree_jax.training.features import FeatureCache, features_of
+from ddtree_jax.training.format_1 import SAMPLE, check_answers
 from ddtree_jax.training.recipe import CorpusRecipe
-from ddtree_jax.training.whole_batches import answer_in_whole_batches
+
+_ROUNDS_IN_A_STEP = 64
 
 Source = Request | Document
 Answered = tuple[Document, np.ndarray | None]  # with its features, if they came for free
@@ -116,7 +117,7 @@ def build_corpus(
     cache: FeatureCache | None,
 ) -> Corpus:
     """Writes the shards that `folder` lacks, and their features if there is a cache."""
-    claim_folder(folder, "corpus", CORPUS_VERSION, identity(target))
+    version = claim_for(target, folder, "corpus", CORPUS_VERSION)
     groups = [sources[i : i + SHARD_DOCUMENTS] for i in range(0, len(sources), SHARD_DOCUMENTS)]
     names = [digest([_describe(source) for source in group]) for group in groups]
     missing = {
@@ -124,6 +125,9 @@ def build_corpus(
         for name, group in zip(names, groups, strict=True)
         if not shard_path(folder, name).exists()
     }
+    if version == 1 and (kept := next((name for name in names if name not in missing), None)):
+        stored = Corpus.open(folder, [kept], target.config.vocab_size)
+        _check_old_answers(target, stored, groups[names.index(kept)])
     requests = [s for group in missing.values() for s in group if isinstance(s, Request)]
     if cache and requests:
         cache.announce(target, sum(len(r.prompt) + (r.max_new_tokens or 0) for r in requests))
@@ -132,6 +136,8 @@ def build_corpus(
         for done, (name, group) in enumerate(missing.items(), 1):
             answered = [next(answers) if isinstance(s, Request) else (s, None) for s in group]
             features = [features for _, features in answered if features is not None]
+            if cache:
+                cache.check(target, name, answered[0][0].tokens)
             # Features first: a shard that exists is never answered again.
             if cache and len(features) == len(group):
                 cache.write(name, features)
@@ -140,18 +146,25 @@ def build_corpus(
                 show(done, f"shards of {SHARD_DOCUMENTS} prompts")
     corpus = Corpus.open(folder, names, target.config.vocab_size)
     if cache:
+        cache.check(target, names[0], corpus[0].tokens)
         cache.fill(target, corpus)
     return corpus
+
+
+def _check_old_answers(target: Target, stored: Corpus, sources: Sequence[Source]) -> None:
+    last = (target.config.depth - 1,)
+    asked = [(s, stored[n].tokens) for n, s in enumerate(sources) if isinstance(s, Request)]
+    answers = [(r, ids, features_of(target, ids, last)[:, 0]) for r, ids in asked[:SAMPLE]]
+    check_answers(stored.folder, target, answers)
 
 
 def _answers(
     target: Target, requests: Sequence[Request], batch_size: int, layers: tuple[int, ...]
 ) -> Iterator[Answered]:
-    if not on_cpu(target.mesh):
-        yield from ((d, None) for d in answer_in_whole_batches(target, requests, batch_size))
-        return
-    engine = Engine(target, batch_size=batch_size, keep_features=layers)
-    for reply in in_order(updates(engine, requests)):
+    # With a thousand rows, making text and fetching features would keep an accelerator waiting.
+    kept = layers if target.platform.shares_memory else ()
+    engine = Engine(target.replace(tokenizer=None), batch_size=batch_size, keep_features=kept)
+    for reply in in_order(updates(engine, requests, _ROUNDS_IN_A_STEP)):
         if reply.error:
             raise InputError(reply.error)
         tokens = np.array(reply.prompt_ids + reply.token_ids, np.int32)

@@ -7,20 +7,19 @@ file and another run all reuse the shards that exist.
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from ddtree_jax.errors import InputError
-from ddtree_jax.files.storage import digest, write_atomically
-from ddtree_jax.models.mesh import sharding
-from ddtree_jax.models.target import Target
+from ddtree_jax.files.storage import claim_folder, write_atomically
+from ddtree_jax.targets.target import Target
+from ddtree_jax.targets.tokenizer import tokenizer_identity
+from ddtree_jax.training.format_1 import upgraded
 
-CORPUS_VERSION = 1
+CORPUS_VERSION = 2
 SHARD_DOCUMENTS = 64
 
 
@@ -33,15 +32,17 @@ class Document(NamedTuple):
 
 def identity(target: Target) -> dict[str, str]:
     """Tells targets apart by content, whatever their names, arithmetic and mesh."""
-    norms = [target.norm, *(layer.mlp_norm for layer in target.layers)]
-    samples = [*(norm.weight for norm in norms), target.embed(jnp.arange(16)[None])]
-    samples = jax.device_put(samples, sharding(target.mesh, ()))
-    rounded = [np.asarray(x).astype(jnp.bfloat16).tobytes().hex() for x in samples]
-    backend = target.tokenizer.backend if target.tokenizer else None
-    return {
-        "target": digest(rounded),
-        "tokenizer": digest(backend and [backend.get_vocab(), backend.chat_template]),
-    }
+    return {"target": target.identity(), "tokenizer": tokenizer_identity(target.tokenizer)}
+
+
+def claim_for(target: Target, folder: Path, kind: str, version: int, **settings: Any) -> int:
+    """As `claim_folder`, for what a target makes."""
+    made_by = identity(target)
+
+    def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
+        return upgraded(stored, "target", target, made_by["target"])
+
+    return claim_folder(folder, kind, version, made_by | settings, upgrade=upgrade)
 
 
 def shard_path(folder: Path, name: str) -> Path:

@@ -11,11 +11,11 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from ddtree_jax.drafters import DrafterConfig
 from ddtree_jax.errors import InputError
-from ddtree_jax.models.drafter_config import DrafterConfig
-from ddtree_jax.models.mesh import DATA, replicate, sharding
-from ddtree_jax.models.target import Target
+from ddtree_jax.ops.mesh import DATA, replicate, sharding
 from ddtree_jax.progress import log
+from ddtree_jax.targets.target import Target
 from ddtree_jax.training.answering import Source, build_corpus
 from ddtree_jax.training.batches import Batch, Batches
 from ddtree_jax.training.corpus import Corpus

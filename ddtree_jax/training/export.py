@@ -1,4 +1,4 @@
-"""A trained drafter as a folder in z-lab's format, with a card that says how it was made."""
+"""A trained drafter as a folder, with a card that says how it was made."""
 
 import contextlib
 import json
@@ -8,39 +8,33 @@ from typing import Any
 
 import jax
 
+from ddtree_jax.drafters import Drafter
+from ddtree_jax.drafters.kinds import Kind
+from ddtree_jax.drafters.loading import save_drafter
 from ddtree_jax.errors import InputError
 from ddtree_jax.files.storage import replacing_folder, write_atomically
-from ddtree_jax.models.drafter import Drafter
-from ddtree_jax.models.loading import save_drafter
-from ddtree_jax.models.mesh import make_mesh
-from ddtree_jax.training.recipe import Recipe, flatten
-from ddtree_jax.training.run_folder import (
-    Checkpoints,
-    read_drafter_config,
-    read_metrics,
-    stored_recipe,
-)
+from ddtree_jax.ops.mesh import make_mesh
+from ddtree_jax.settings import from_table
+from ddtree_jax.training.checkpoints import Checkpoints
+from ddtree_jax.training.recipe import OptimiserRecipe
+from ddtree_jax.training.run_folder import read_metrics, stored_recipe, stored_skeleton
 from ddtree_jax.training.setup import abstract_state, make_optimiser
 
 _CARD = """\
 ---
 base_model: {target}
-tags: [dflash, speculative-decoding]
+tags: [{kind}, speculative-decoding]
 ---
 
-# DFlash drafter for {target}
+# A drafter for {target}
 
-A {layers}-layer {kind} drafter (arXiv 2602.06036) of {parameters:.1f}M parameters.
+A {summary} of {parameters:.1f}M parameters.
 Its block has {block} slots. `ddtree train` trained it for {step} steps.
 {acceptance}
 ## Use
 
 ```sh
-ddtree generate --target {target} --drafter DRAFTER "Hello"
-python -m sglang.launch_server --model-path {target} --speculative-algorithm DFLASH \\
-    --speculative-draft-model-path DRAFTER --speculative-num-draft-tokens {block}
-vllm serve {target} --speculative-config \\
-    '{{"method": "dflash", "model": "DRAFTER", "num_speculative_tokens": {drafts}}}'
+{commands}
 ```
 
 ## Recipe
@@ -54,23 +48,24 @@ _LOCAL_KEYS = ("prompts", "corpus.folder", "corpus.features_folder")
 
 
 def write_drafter(
-    folder: Path, drafter: Drafter, recipe: Recipe, record: Mapping[str, Any]
+    folder: Path, drafter: Drafter, recipe: Mapping[str, Any], record: Mapping[str, Any]
 ) -> None:
-    """`record` is the line of the run's metrics for the drafter's step."""
+    """`recipe` is flat, and `record` is the line of the run's metrics for the drafter's step."""
     acceptance = ""
     if "tau_tree" in record:
         acceptance = (
             f"\nOn held-out answers it commits {record['tau_chain']:.2f} tokens a round as a "
             f"chain, and {record['tau_tree']:.2f} as a tree of 15 nodes.\n"
         )
-    settings = {k: v for k, v in flatten(recipe).items() if v is not None and k not in _LOCAL_KEYS}
+    settings = {k: v for k, v in recipe.items() if v is not None and k not in _LOCAL_KEYS}
+    summary, commands = drafter.model_card(recipe["target"])
     card = _CARD.format(
-        target=recipe.target,
-        layers=len(drafter.layers),
-        kind="DFlash2" if drafter.selector else "DFlash",
+        target=recipe["target"],
+        kind=drafter.kind,
+        summary=summary,
+        commands=commands,
         parameters=sum(x.size for x in jax.tree.leaves(drafter)) / 1e6,
         block=drafter.config.block_size,
-        drafts=drafter.config.block_size - 1,
         step=record["step"],
         acceptance=acceptance,
         recipe="\n".join(f"{key} = {json.dumps(value)}" for key, value in settings.items()),
@@ -80,7 +75,7 @@ def write_drafter(
         write_atomically(scratch / "README.md", card)
 
 
-def export(run: Path, output: Path, step: int | None = None) -> int:
+def export(run: Path, output: Path, step: int | None = None, kind: Kind | None = None) -> int:
     """Writes the drafter of a run's checkpoint, by default the latest, and returns its step."""
     recipe = stored_recipe(run)
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
@@ -92,11 +87,12 @@ def export(run: Path, output: Path, step: int | None = None) -> int:
         if step not in checkpoints.steps:
             kept = " or ".join(map(str, checkpoints.steps))
             raise InputError(f"{run} has no checkpoint of step {step}; use {kept}")
-        config, mesh = read_drafter_config(run), make_mesh()
-        optimiser = make_optimiser(recipe.optimiser, recipe.steps)
-        state = checkpoints.load(step, abstract_state(config, optimiser, mesh))
+        own = {k.partition(".")[2]: v for k, v in recipe.items() if k.startswith("optimiser.")}
+        optimiser = make_optimiser(from_table(OptimiserRecipe, own, "the run"), recipe["steps"])
+        mesh = make_mesh()
+        state = checkpoints.load(
+            step, abstract_state(stored_skeleton(run, kind, mesh), optimiser, mesh)
+        )
     records = {record["step"]: record for record in read_metrics(run)}
-    write_drafter(
-        output, state.drafter.replace(config=config), recipe, records.get(step, {"step": step})
-    )
+    write_drafter(output, state.drafter, recipe, records.get(step, {"step": step}))
     return step

@@ -13,12 +13,14 @@ from jaxtyping import Array, Float, Int
 
 from ddtree_jax.decode.round import block_mask
 from ddtree_jax.errors import InputError
-from ddtree_jax.files.storage import claim_folder, write_atomically
-from ddtree_jax.models.target import Target
+from ddtree_jax.files.storage import write_atomically
+from ddtree_jax.ops.mesh import sharding
 from ddtree_jax.progress import log, progress
-from ddtree_jax.training.corpus import Corpus, identity, read_part, shard_path
+from ddtree_jax.targets.target import Target
+from ddtree_jax.training.corpus import Corpus, claim_for, read_part, shard_path
+from ddtree_jax.training.format_1 import check_features
 
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 _LENGTH_STEP = 128
 
 
@@ -44,17 +46,33 @@ def compute_features(
 _compute_features = jax.jit(compute_features, static_argnames="layers")
 
 
+def features_of(target: Target, tokens: np.ndarray, layers: tuple[int, ...]) -> np.ndarray:
+    """Of one document, but for its last token."""
+    row = np.pad(tokens, (0, -len(tokens) % _LENGTH_STEP))[None]
+    features = _compute_features(target, row, np.zeros_like(row), layers)
+    return np.asarray(jax.device_put(features, sharding(target.mesh, ())))[0, : len(tokens) - 1]
+
+
 @dataclasses.dataclass(frozen=True)
 class FeatureCache:
     """For each shard of a corpus, a file of the same name with its features in bfloat16."""
 
     folder: Path
     layers: tuple[int, ...]
+    version: int = CACHE_VERSION
 
     @classmethod
     def claim(cls, folder: Path, target: Target, layers: tuple[int, ...]) -> "FeatureCache":
-        claim_folder(folder, "features", CACHE_VERSION, identity(target) | {"layers": layers})
-        return cls(folder, layers)
+        return cls(
+            folder, layers, claim_for(target, folder, "features", CACHE_VERSION, layers=layers)
+        )
+
+    def check(self, target: Target, shard: str, tokens: np.ndarray) -> None:
+        """Refuses an old shard that is another target's. `tokens` are its first document."""
+        if self.version == 1 and (path := shard_path(self.folder, shard)).exists():
+            stored = read_part(path, "features")[: len(tokens) - 1]
+            again = features_of(target, tokens[: len(stored) + 1], self.layers)
+            check_features(self.folder, stored, again)
 
     def announce(self, target: Target, tokens: int) -> None:
         """Says how much is about to be written, and refuses what the disk cannot hold."""
@@ -90,11 +108,6 @@ class FeatureCache:
         with progress("Features", len(missing)) as show:
             for done, number in enumerate(missing, 1):
                 documents = np.flatnonzero(corpus.shard == number).tolist()
-                features = [self._compute(target, corpus[index].tokens) for index in documents]
+                features = [features_of(target, corpus[d].tokens, self.layers) for d in documents]
                 self.write(corpus.shards[number], features)
                 show(done, "shards")
-
-    def _compute(self, target: Target, tokens: np.ndarray) -> np.ndarray:
-        row = np.pad(tokens, (0, -len(tokens) % _LENGTH_STEP))[None]
-        features = _compute_features(target, row, np.zeros_like(row), self.layers)
-        return np.asarray(features)[0, : len(tokens) - 1].astype(jnp.bfloat16)

@@ -14,22 +14,22 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from ddtree_jax.drafters import Drafter
 from ddtree_jax.errors import InputError
 from ddtree_jax.files.prompts import read_prompts
 from ddtree_jax.files.storage import digest
-from ddtree_jax.models.drafter import Drafter
-from ddtree_jax.models.loading import load_target
-from ddtree_jax.models.mesh import sharding
-from ddtree_jax.models.target import Target
+from ddtree_jax.ops.mesh import sharding
 from ddtree_jax.progress import log, progress
+from ddtree_jax.targets.loading import load_target
+from ddtree_jax.targets.target import Target
 from ddtree_jax.training import run_folder, setup
 from ddtree_jax.training.acceptance import acceptance_lengths
 from ddtree_jax.training.answering import read_sources
-from ddtree_jax.training.corpus import identity
+from ddtree_jax.training.checkpoints import Checkpoints
 from ddtree_jax.training.data import Data, prepare_data
 from ddtree_jax.training.export import write_drafter
 from ddtree_jax.training.losses import Loss
-from ddtree_jax.training.recipe import Recipe
+from ddtree_jax.training.recipe import Recipe, flatten
 from ddtree_jax.training.step import Metrics, TrainState
 from ddtree_jax.training.trackers import Track, require_trackers, tracking
 from ddtree_jax.tree import BestFirst, Chain
@@ -67,25 +67,26 @@ def train(
     rows = [row for path in recipe.prompts for row in read_prompts(path, recipe.field)]
     log.debug("Loading %s", recipe.target)
     target = load_target(recipe.target, mesh=mesh)
-    config = setup.drafter_config(target, recipe.drafter, recipe.corpus.thinking)
+    skeleton = setup.drafter_skeleton(target, recipe.drafter, recipe.corpus.thinking)
     sources = read_sources(target, rows, recipe.corpus, recipe.batch.row_length)
     optimiser = setup.make_optimiser(recipe.optimiser, recipe.steps)
     objective = setup.make_objective(recipe, target)
     objective = dataclasses.replace(objective, loss=loss or objective.loss)
-    abstract = setup.abstract_state(config, optimiser, target.mesh)
+    setup.abstract_state(skeleton, optimiser, target.mesh)  # refuses what cannot be trained
 
     with run_folder.locked(run):
-        inputs = identity(target) | {"prompts": digest([row.prompt for row in rows])}
-        run_folder.claim_run(run, recipe, inputs)
-        data = prepare_data(target, config, recipe, sources, run)
-        run_folder.write_drafter_config(run, setup.with_shortlist(config, data.counts))
-        with contextlib.closing(run_folder.Checkpoints(run)) as checkpoints:
+        settings = run_folder.claim_run(run, recipe, target, digest([row.prompt for row in rows]))
+        data = prepare_data(target, skeleton.config, recipe, sources, run)
+        skeleton = setup.with_shortlist(target, skeleton, data.counts)
+        run_folder.describe_run(run, settings, skeleton)
+        abstract = setup.abstract_state(skeleton, optimiser, target.mesh)
+        with contextlib.closing(Checkpoints(run)) as checkpoints:
             if done := max(checkpoints.steps, default=0):
                 log.info("Going on from step %d of %d", done, recipe.steps)
                 state = checkpoints.load(done, abstract)
             else:
                 first = data.place(data.batches[0])
-                state = setup.first_state(target, config, recipe, optimiser, first, data.counts)
+                state = setup.first_state(target, skeleton, recipe, optimiser, first, data.counts)
             step = setup.compiled_step(target, abstract, optimiser, objective)
             with tracking(packages, run, recipe, done) as track:
                 _take_steps(target, state, step, data, recipe, run, checkpoints, done, track)
@@ -99,7 +100,7 @@ def _take_steps(
     data: Data,
     recipe: Recipe,
     run: Path,
-    checkpoints: run_folder.Checkpoints,
+    checkpoints: Checkpoints,
     done: int,
     track: Track,
 ) -> None:
@@ -177,8 +178,7 @@ def _keep(
 ) -> None:
     drafter = jax.device_put(drafter, sharding(target.mesh, ()))
     if jax.process_index() == 0:
-        drafter = drafter.replace(config=run_folder.read_drafter_config(run))
-        write_drafter(run / "drafter", drafter, recipe, record)
+        write_drafter(run / "drafter", drafter, flatten(recipe), record)
 
 
 @contextlib.contextmanager

@@ -9,12 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from ddtree_jax.models.linear import Linear
+from ddtree_jax.layers.head import Logits
 from ddtree_jax.tree.draft import top_k
 
 PerSlot = Float[Array, "rows blocks slots"]
-
-VOCABULARY_BLOCK = 8192
 
 
 class Scores(NamedTuple):
@@ -24,9 +22,12 @@ class Scores(NamedTuple):
         label_log_prob: Its log-probability of the corpus's token.
         cross_entropy: From the target's distribution to its own.
         correct: Whether its first choice is the corpus's token.
-        selector_loss: A DFlash2 selector's cross-entropy among the slot's candidates, given the
-            true token before; else 0. The step adds it to any loss.
+        selector_loss: The drafter's own term, such as a DFlash2 selector's cross-entropy among
+            the slot's candidates; else 0. The step adds it to any loss.
         valid: False where there is no label. Such a slot is left out, whatever its weight.
+        drafter, target: Each model's logits, and the `hidden` states that they come from. The
+            target's are at the objective's temperature.
+        labels: Where the corpus's token stands among those logits.
     """
 
     label_log_prob: PerSlot
@@ -34,6 +35,15 @@ class Scores(NamedTuple):
     correct: Bool[Array, "rows blocks slots"]
     selector_loss: PerSlot
     valid: Bool[Array, "rows blocks slots"]
+    drafter: Logits | None = None
+    target: Logits | None = None
+    labels: Int[Array, "rows blocks slots"] | None = None
+
+    def sum_over_vocabulary(self, function: Callable[[Array, Array], Array]) -> PerSlot:
+        """Of `function(drafter's log-probabilities, target's)`, a block of tokens at a time."""
+        assert self.drafter is not None
+        assert self.target is not None
+        return self.drafter.sum_with(self.target, function)
 
 
 Loss = Callable[[Scores], tuple[PerSlot, PerSlot]]
@@ -71,22 +81,6 @@ class DPace:
         return losses, lax.cumsum(survival, axis=survival.ndim - 1, reverse=True)
 
 
-class Head(NamedTuple):
-    """A model's final states in each slot, and how they become logits. The weights are frozen."""
-
-    hidden: Float[Array, "rows blocks slots hidden"]
-    weights: Linear
-    finish: Callable[[Array], Array]
-
-    def logits(self, weights: Linear) -> Float[Array, "rows blocks slots block"]:
-        return self.finish(weights.in_float32(self.hidden))
-
-    def logits_of(self, ids: Int[Array, "rows blocks slots k"]) -> Array:
-        """Of a few tokens in each slot."""
-        rows = self.weights.take(ids.ravel()).matrix(self.hidden.dtype).reshape(*ids.shape, -1)
-        return self.finish((rows * self.hidden[..., None, :].astype(jnp.float32)).sum(-1))
-
-
 class _Sums(NamedTuple):
     """Over some of the vocabulary. `expected_logit` is the drafter's, by the target's softmax."""
 
@@ -97,15 +91,9 @@ class _Sums(NamedTuple):
     best_ids: Int[Array, "rows blocks slots candidates"]
 
 
-def _sums(
-    drafter: Head, target: Head, first: Array | int, offsets: Array, candidates: int
-) -> _Sums:
-    """Over the tokens from `first` on, whose logits count with `offsets` added."""
-
-    def logits_in(head: Head) -> Array:
-        return head.logits(head.weights.span(first, len(offsets)))
-
-    logits, taught = logits_in(drafter), logits_in(target) + offsets
+def _sums(drafter: Logits, target: Logits, block: Array | int, candidates: int) -> _Sums:
+    (logits, offsets, first), (taught, _, _) = drafter.block(block), target.block(block)
+    taught += offsets
     ranked = lax.stop_gradient(jnp.where(jnp.isfinite(offsets), logits, -jnp.inf))
     best, chosen = top_k(ranked, candidates)
     target_log_total = jax.nn.logsumexp(taught, axis=-1, keepdims=True)
@@ -118,26 +106,21 @@ def _sums(
     )
 
 
-def _sums_in_blocks(
-    drafter: Head, target: Head, offsets: Array, candidates: int, block: int
-) -> _Sums:
+def _sums_in_blocks(drafter: Logits, target: Logits, candidates: int) -> _Sums:
     """A slot's sums depend on its own state alone, so their gradients are summed along with them.
 
-    That takes one product fewer than making each block's logits again in the backward pass.
+    That takes one product fewer than making each block's logits again in the backward pass,
+    which only a head that is itself trained needs.
     """
-    vocab, hidden = len(offsets), lax.stop_gradient(drafter.hidden)
+    hidden = lax.stop_gradient(drafter.hidden)
 
-    def one_block(index: Array | int) -> tuple[_Sums, tuple[Array, Array]]:
-        # The last block is moved back to fit; the rows that it repeats are left out.
-        first = jnp.minimum(index * block, vocab - block)
-        fresh = first + jnp.arange(block) >= index * block
-        own = jnp.where(fresh, lax.dynamic_slice_in_dim(offsets, first, block), -jnp.inf)
-
+    @jax.checkpoint
+    def one_block(index: Array) -> tuple[_Sums, tuple[Array, ...]]:
         def sums_at(hidden: Array) -> _Sums:
-            return _sums(drafter._replace(hidden=hidden), target, first, own, candidates)
+            return _sums(drafter.replace(hidden=hidden), target, index, candidates)
 
         slopes = [jax.grad(lambda x, i=i: sums_at(x)[i].sum())(hidden) for i in (0, 1)]
-        return sums_at(hidden), (slopes[0].astype(jnp.float32), slopes[1].astype(jnp.float32))
+        return sums_at(hidden), tuple(x.astype(jnp.float32) for x in slopes)
 
     def add_block(index: Array, so_far: Any) -> Any:
         (old, old_slopes), (new, new_slopes) = so_far, one_block(index)
@@ -154,40 +137,37 @@ def _sums_in_blocks(
         pairs = zip(old_slopes, new_slopes, (share, target_share), strict=True)
         return sums, tuple(a + weight[..., None] * (b - a) for a, b, weight in pairs)
 
-    sums, slopes = lax.fori_loop(1, -(-vocab // block), add_block, one_block(0))
+    sums, slopes = lax.fori_loop(1, drafter.blocks, add_block, one_block(0))
     # Zero, with the gradient that the slopes describe.
-    changes = [((drafter.hidden - hidden) * slope).sum(-1) for slope in slopes]
+    changes = [((drafter.hidden - hidden) * lax.stop_gradient(slope)).sum(-1) for slope in slopes]
     return sums._replace(
         log_total=sums.log_total + changes[0], expected_logit=sums.expected_logit + changes[1]
     )
 
 
 def score_slots(
-    drafter: Head,
-    target: Head,
+    drafter: Logits,
+    target: Logits,
     labels: Int[Array, "rows blocks slots"],
     valid: Bool[Array, "rows blocks slots"],
-    log_count: Float[Array, " vocab"] | None = None,
     candidates: int = 1,
-    block: int = VOCABULARY_BLOCK,
 ) -> tuple[Scores, Array, Array]:
-    """Takes `block` rows of the heads at a time.
-
-    `log_count` says how many tokens each row stands for, if the heads are a sample.
-    Also returns the drafter's `candidates` best logits in each slot, and their indices.
-    """
-    vocab = drafter.weights.outputs
-    offsets = jnp.zeros(vocab) if log_count is None else log_count
-    if vocab <= block:
-        sums = _sums(drafter, target, 0, offsets, min(candidates, vocab))
+    """Also returns the drafter's `candidates` best logits in each slot, and their indices."""
+    candidates = min(candidates, drafter.head.size, drafter.block_size)
+    if drafter.blocks == 1:
+        sums = _sums(drafter, target, 0, candidates)
     else:
-        sums = _sums_in_blocks(drafter, target, offsets, min(candidates, block), block)
-    label_logit = drafter.logits_of(jnp.maximum(labels, 0)[..., None])[..., 0]
+        sums = _sums_in_blocks(drafter, target, candidates)
+    labels = jnp.maximum(labels, 0)
+    label_logit = drafter.head.of(drafter.hidden, labels[..., None])[..., 0]
     scores = Scores(
         label_log_prob=jnp.where(valid, label_logit - sums.log_total, 0),
         cross_entropy=jnp.where(valid, sums.log_total - sums.expected_logit, 0),
         correct=valid & (sums.best_ids[..., 0] == labels),
         selector_loss=jnp.zeros(valid.shape),
         valid=valid,
+        drafter=drafter.replace(log_total=sums.log_total),
+        target=target.replace(log_total=sums.target_log_total),
+        labels=labels,
     )
-    return scores, sums.best, sums.best_ids
+    return scores, lax.stop_gradient(sums.best), sums.best_ids

@@ -1,18 +1,18 @@
 """A recipe: every setting of a training run, read from TOML."""
 
 import dataclasses
-import types
-import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from ddtree_jax.errors import InputError, did_you_mean
+from ddtree_jax.drafters.config import Settings
+from ddtree_jax.drafters.kinds import kind_named, read_settings
+from ddtree_jax.errors import InputError
 from ddtree_jax.files.storage import read_toml
+from ddtree_jax.settings import conform, defaults, from_table, within
+from ddtree_jax.targets.loading import DEFAULT_TARGET
 
-
-def _within(default: Any, low: float, high: float = float("inf")) -> Any:
-    return dataclasses.field(default=default, metadata={"range": (low, high)})
+_RECIPE = "the recipe"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,45 +28,17 @@ class CorpusRecipe:
     """
 
     folder: str | None = None
-    max_new_tokens: int = _within(256, 2)
-    temperature: float = _within(0.0, 0, 100)
+    max_new_tokens: int = within(256, 2)
+    temperature: float = within(0.0, 0, 100)
     seed: int = 0
     system: str | None = None
     thinking: bool = False
     raw: bool = False
-    batch_size: int = _within(32, 1, 4096)
+    batch_size: int = within(32, 1, 4096)
     keep_answers: bool = False
     cache_features: bool = True
     features_folder: str | None = None
-    held_out: int = _within(8, 0)
-
-
-@dataclasses.dataclass(frozen=True)
-class DrafterRecipe:
-    """The drafter's sizes. Those left out are the target's.
-
-    Attributes:
-        start_from: A drafter to go on training, whose own sizes then hold.
-        feature_layers: Target layers, counted from 0; five, spread evenly, if None.
-        mask_token_id: Best a token that never occurs; the vocabulary's last if None.
-        vocabulary: Proposes only this many frequent tokens, which makes its head cheap.
-        selector_rank, selector_top_k, conv_group_size: Of a `dflash2` drafter.
-    """
-
-    start_from: str | None = None
-    kind: Literal["dflash", "dflash2"] = "dflash"
-    layers: int = _within(2, 1, 64)
-    block_size: int = _within(8, 2, 64)
-    feature_layers: tuple[int, ...] | None = None
-    mlp_size: int | None = _within(None, 1)
-    heads: int | None = _within(None, 1)
-    kv_heads: int | None = _within(None, 1)
-    head_size: int | None = _within(None, 2)
-    mask_token_id: int | None = _within(None, 0)
-    vocabulary: int | None = _within(None, 2)
-    selector_rank: int = _within(16, 1)
-    selector_top_k: int = _within(16, 1)
-    conv_group_size: int = _within(16, 1)
+    held_out: int = within(8, 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,10 +49,10 @@ class BatchRecipe:
         anchors: Blocks in each row.
     """
 
-    rows: int = _within(1, 1)
-    row_length: int = _within(1024, 4)
-    anchors: int = _within(128, 1)
-    accumulate: int = _within(1, 1)
+    rows: int = within(1, 1)
+    row_length: int = within(1024, 4)
+    anchors: int = within(128, 1)
+    accumulate: int = within(1, 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,6 +60,7 @@ class LossRecipe:
     """What is minimised.
 
     Attributes:
+        function: A loss of your own, as `FILE.py:NAME`, in place of `labels` and `weights`.
         labels: The corpus's `tokens`, or the target's `distribution` at `temperature`.
         weights: Over slots: `decay` as `exp(-(slot - 1) / gamma)`, or `d-pace`.
         gamma: The paper's for the block size if None.
@@ -96,11 +69,12 @@ class LossRecipe:
     """
 
     labels: Literal["tokens", "distribution"] = "distribution"
-    temperature: float = _within(0.5, 1e-3, 100)
+    temperature: float = within(0.5, 1e-3, 100)
     weights: Literal["decay", "d-pace"] = "d-pace"
-    gamma: float | None = _within(None, 1e-3)
-    vocabulary: int | None = _within(None, 2)
-    sampled: int = _within(512, 0)
+    gamma: float | None = within(None, 1e-3)
+    vocabulary: int | None = within(None, 2)
+    sampled: int = within(512, 0)
+    function: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,106 +86,85 @@ class OptimiserRecipe:
     """
 
     name: Literal["adamw", "muon"] = "muon"
-    learning_rate: float = _within(2e-3, 0, 10)
-    warmup: float = _within(0.04, 0, 0.99)
-    weight_decay: float = _within(0.01, 0, 10)
-    clip: float = _within(1.0, 1e-9)
+    learning_rate: float = within(2e-3, 0, 10)
+    warmup: float = within(0.04, 0, 0.99)
+    weight_decay: float = within(0.01, 0, 10)
+    clip: float = within(1.0, 1e-9)
     dtype: Literal["float32", "bfloat16"] | None = None
     rematerialise: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """Everything that decides a run's result."""
+    """Everything that decides a run's result.
 
-    target: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    A new key's default must do what runs did without it: that is how an older run reads it.
+    """
+
+    target: str = DEFAULT_TARGET
     prompts: tuple[str, ...] = ()
     field: str | None = None
-    steps: int = _within(1000, 1)
-    seed: int = _within(0, 0)
-    save_every: int = _within(200, 1)
-    evaluate_every: int = _within(500, 1)
+    steps: int = within(1000, 1)
+    seed: int = within(0, 0)
+    save_every: int = within(200, 1)
+    evaluate_every: int = within(500, 1)
     corpus: CorpusRecipe = CorpusRecipe()
-    drafter: DrafterRecipe = DrafterRecipe()
+    drafter: Settings = read_settings({}, _RECIPE)  # noqa: RUF009
     batch: BatchRecipe = BatchRecipe()
     loss: LossRecipe = LossRecipe()
     optimiser: OptimiserRecipe = OptimiserRecipe()
 
+    def __post_init__(self) -> None:
+        conform(self)
+        for name, section in _sections(self).items():
+            conform(section, f"{name}.")
+        if type(self.drafter) is not kind_named(self.drafter.kind).Config.settings_type():
+            raise InputError("the recipe's drafter has another kind's keys; use read_recipe")
+
 
 def read_recipe(path: str | Path | None, **overrides: Any) -> Recipe:
-    """The defaults, then a TOML file, then the `overrides` that are not None."""
+    """The defaults, then a TOML file, then the `overrides` that are not None.
+
+    An override may be one key of a section: `read_recipe(path, **{"loss.gamma": 4})`.
+    """
     return parse_recipe(read_toml(path, overrides))
 
 
 def parse_recipe(table: Mapping[str, Any]) -> Recipe:
-    recipe: Recipe = _section(Recipe, table, "")
-    return recipe
+    usual, values = Recipe(), dict(table)
+    for name, section in _sections(usual).items():
+        if not isinstance(own := table.get(name, {}), Mapping):
+            raise InputError(f"{name} in the recipe is a section; write it as [{name}]")
+        others = [key for key in flatten(usual) if not key.startswith(f"{name}.")]
+        values[name] = (
+            read_settings(own, _RECIPE, others)
+            if name == "drafter"
+            else from_table(type(section), own, _RECIPE, f"{name}.", others)
+        )
+    return from_table(Recipe, values, _RECIPE, more=flatten(usual))
+
+
+def _sections(recipe: Recipe) -> dict[str, Any]:
+    return {name: x for name, x in vars(recipe).items() if dataclasses.is_dataclass(x)}
+
+
+def _flat(recipe: Recipe, values: Callable[[Any], Mapping[str, Any]]) -> dict[str, Any]:
+    sections = _sections(recipe)
+    top = {key: value for key, value in values(recipe).items() if key not in sections}
+    return top | {
+        f"{n}.{k}": v for n, section in sections.items() for k, v in values(section).items()
+    }
 
 
 def flatten(recipe: Recipe) -> dict[str, Any]:
-    """With keys such as `loss.gamma`."""
-    flat: dict[str, Any] = {}
-    for key, value in dataclasses.asdict(recipe).items():
-        flat |= (
-            {f"{key}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {key: value}
-        )
-    return flat
+    """With keys such as `loss.gamma`. A user's code goes by its name, wherever its file lies."""
+    function = recipe.loss.function
+    return _flat(recipe, vars) | {
+        "drafter.kind": kind_named(recipe.drafter.kind).kind,
+        "loss.function": function and function.rpartition(":")[2],
+    }
 
 
-def unflatten(flat: Mapping[str, Any]) -> Recipe:
-    table: dict[str, Any] = {}
-    for key, value in flat.items():
-        section, _, name = key.rpartition(".")
-        (table.setdefault(section, {}) if section else table)[name] = value
-    return parse_recipe(table)
-
-
-def _section(kind: Any, table: Any, prefix: str) -> Any:
-    if not isinstance(table, Mapping):
-        raise InputError(f"{prefix[:-1]} in the recipe is a section; write it as [{prefix[:-1]}]")
-    fields = {field.name: field for field in dataclasses.fields(kind)}
-    values = {}
-    for key, value in table.items():
-        if key not in fields:
-            hint = did_you_mean(prefix + key, _nearby_keys(key))
-            raise InputError(f"the recipe has an unknown key {prefix + key!r}; {hint}")
-        field = fields[key]
-        if dataclasses.is_dataclass(field.type):
-            values[key] = _section(field.type, value, f"{key}.")
-            continue
-        if not _conforms(value, field.type):
-            raise InputError(f"{prefix}{key} cannot be {value!r}; use {_words(field.type)}")
-        low, high = field.metadata.get("range", (None, None))
-        if low is not None and value is not None and not low <= value <= high:
-            bounds = f"at least {low}" if high == float("inf") else f"{low} to {high}"
-            raise InputError(f"{prefix}{key} cannot be {value!r}; use {bounds}")
-        values[key] = tuple(value) if isinstance(value, list) else value
-    return kind(**values)
-
-
-def _nearby_keys(key: str) -> list[str]:
-    """All keys, or those of this very name if it only stands in the wrong section."""
-    keys = [*flatten(Recipe()), *dataclasses.asdict(Recipe())]
-    return [known for known in keys if known.rpartition(".")[2] == key] or keys
-
-
-def _conforms(value: Any, kind: Any) -> bool:
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
-    if origin is Literal:
-        return value in parts
-    if origin in (types.UnionType, typing.Union):
-        return any(_conforms(value, part) for part in parts)
-    if origin is tuple:
-        return isinstance(value, list | tuple) and all(_conforms(v, parts[0]) for v in value)
-    return type(value) is kind or (kind is float and type(value) is int)
-
-
-def _words(kind: Any) -> str:
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
-    if origin is Literal:
-        return " or ".join(map(repr, parts))
-    if origin is tuple:
-        return f"a list, each item {_words(parts[0])}"
-    if parts:
-        return _words(parts[0])
-    return {int: "a whole number", float: "a number", str: "text", bool: "true or false"}[kind]
+def flat_defaults(recipe: Recipe) -> dict[str, Any]:
+    """Of the keys that this recipe has."""
+    return _flat(recipe, defaults)

@@ -9,9 +9,11 @@ from typing import Any
 
 import filelock
 import jax
-from orbax.checkpoint import v1 as orbax
+from jax.sharding import Mesh
 
 from ddtree_jax import plots
+from ddtree_jax.drafters import Drafter
+from ddtree_jax.drafters.kinds import Kind, config_json, declare, parse_config
 from ddtree_jax.errors import InputError
 from ddtree_jax.files.storage import (
     claim_folder,
@@ -19,13 +21,17 @@ from ddtree_jax.files.storage import (
     read_manifest,
     write_atomically,
     write_json,
+    write_manifest,
 )
-from ddtree_jax.models.drafter_config import DrafterConfig, exported_config, parse_drafter_config
-from ddtree_jax.training.recipe import Recipe, flatten, unflatten
-from ddtree_jax.training.step import TrainState
+from ddtree_jax.layers.skeleton import Scope
+from ddtree_jax.targets.target import Target
+from ddtree_jax.training.corpus import identity
+from ddtree_jax.training.format_1 import upgraded
+from ddtree_jax.training.recipe import Recipe, flat_defaults, flatten
 
-RUN_VERSION = 1
-_KEPT_CHECKPOINTS = 3
+RUN_VERSION = 2
+
+_DIGEST, _DRAFTER_CONFIG = "digest of the ", "drafter-config.json"
 
 
 @contextlib.contextmanager
@@ -43,63 +49,33 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def claim_run(folder: Path, recipe: Recipe, inputs: dict[str, str]) -> None:
-    """`inputs` are digests of what the recipe only names, such as the prompt files' content."""
-    digests = {f"digest of the {name}": value for name, value in inputs.items()}
-    claim_folder(folder, "run", RUN_VERSION, flatten(recipe) | digests)
+def claim_run(folder: Path, recipe: Recipe, target: Target, prompts: str) -> dict[str, Any]:
+    """Returns its settings: the recipe, and digests of what that only names."""
+    inputs = identity(target) | {"prompts": prompts}
+    settings = flatten(recipe) | {_DIGEST + name: value for name, value in inputs.items()}
+
+    def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
+        return upgraded(stored, f"{_DIGEST}target", target, inputs["target"])
+
+    claim_folder(folder, "run", RUN_VERSION, settings, flat_defaults(recipe), upgrade)
+    return settings
 
 
-def stored_recipe(folder: Path) -> Recipe:
-    settings = read_manifest(folder, "run", RUN_VERSION)
-    return unflatten({key: value for key, value in settings.items() if " " not in key})
-
-
-def write_drafter_config(folder: Path, config: DrafterConfig) -> None:
+def describe_run(folder: Path, settings: dict[str, Any], skeleton: Drafter) -> None:
+    """In today's format, which its next checkpoint will have."""
     if jax.process_index() == 0:
-        write_json(folder / "drafter-config.json", exported_config(config))
+        write_manifest(folder, "run", RUN_VERSION, settings)
+        write_json(folder / _DRAFTER_CONFIG, config_json(skeleton))
 
 
-def read_drafter_config(folder: Path) -> DrafterConfig:
-    return parse_drafter_config(read_json(folder / "drafter-config.json"))
+def stored_recipe(folder: Path) -> dict[str, Any]:
+    """As `flatten` gave it."""
+    _, settings = read_manifest(folder, "run", RUN_VERSION)
+    return {key: value for key, value in settings.items() if not key.startswith(_DIGEST)}
 
 
-def _by_path(state: TrainState) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(state)
-    return {jax.tree_util.keystr(path, simple=True, separator="-"): x for path, x in leaves}
-
-
-class Checkpoints:
-    """The latest few. One appears only when it is whole, and an old one goes only after that."""
-
-    def __init__(self, folder: Path) -> None:
-        self._checkpointer = orbax.training.Checkpointer(
-            (folder / "checkpoints").resolve(),
-            preservation_policy=orbax.training.preservation_policies.LatestN(_KEPT_CHECKPOINTS),
-        )
-
-    @property
-    def steps(self) -> list[int]:
-        return sorted(checkpoint.step for checkpoint in self._checkpointer.checkpoints)
-
-    def save(self, step: int, state: TrainState) -> None:
-        self._checkpointer.save(step, _by_path(state), force=True)
-
-    def load(self, step: int, abstract: TrainState) -> TrainState:
-        wanted = _by_path(abstract)
-        try:
-            arrays = self._checkpointer.load(step, wanted)
-        except Exception as error:
-            raise InputError(
-                f"checkpoint {step} in {self._checkpointer.directory} cannot be read "
-                f"({str(error)[:200]}); delete its folder to fall back on the one before"
-            ) from error
-        state: TrainState = jax.tree.unflatten(
-            jax.tree.structure(abstract), [arrays[key] for key in wanted]
-        )
-        return state
-
-    def close(self) -> None:
-        self._checkpointer.close()
+def stored_skeleton(folder: Path, kind: Kind | None, mesh: Mesh) -> Drafter:
+    return declare(*parse_config(read_json(folder / _DRAFTER_CONFIG), kind), Scope(mesh))
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:

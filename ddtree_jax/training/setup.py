@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 from typing import Any
 
 import jax
@@ -11,28 +10,20 @@ import numpy as np
 import optax
 from jax.sharding import Mesh
 
+from ddtree_jax.drafters import Drafter
+from ddtree_jax.drafters.config import Metadata, Settings
+from ddtree_jax.drafters.kinds import KINDS, Kind, declare, kind_named, read_settings
+from ddtree_jax.drafters.loading import load_drafter, read_config
 from ddtree_jax.errors import InputError
-from ddtree_jax.models import speculators, weights
-from ddtree_jax.models.config import FULL
-from ddtree_jax.models.drafter import Drafter
-from ddtree_jax.models.drafter_config import (
-    DFLASH2,
-    DFlash2Config,
-    DrafterConfig,
-    check_pair,
-    default_feature_layers,
-    parse_drafter_config,
-)
-from ddtree_jax.models.loading import load_drafter, read_drafter_config
-from ddtree_jax.models.mesh import sharding, spread
-from ddtree_jax.models.target import Target
+from ddtree_jax.files.code import load_named
+from ddtree_jax.layers.skeleton import Scope, Selection, abstract, initialise
+from ddtree_jax.ops.mesh import sharding, spread
+from ddtree_jax.targets.target import Target
 from ddtree_jax.training.batches import Batch
-from ddtree_jax.training.losses import Decayed, DPace
-from ddtree_jax.training.recipe import DrafterRecipe, OptimiserRecipe, Recipe
-from ddtree_jax.training.step import Objective, TrainState, scale_inputs, train_step, with_features
+from ddtree_jax.training.losses import Decayed, DPace, Loss
+from ddtree_jax.training.recipe import LossRecipe, OptimiserRecipe, Recipe
+from ddtree_jax.training.step import Objective, TrainState, train_step, with_features
 
-_FEATURE_LAYERS = 5
-_ROPE_BASE = 1e6
 # A shortlist is a sixth of the vocabulary, and must cover this much of the corpus.
 _SHORTLIST_SHARE, _SHORTLIST_COVERAGE = 6, 0.95
 
@@ -44,85 +35,46 @@ def check_rows(recipe: Recipe, mesh: tuple[int, int]) -> None:
         )
 
 
-def drafter_config(target: Target, recipe: DrafterRecipe, thinking: bool = False) -> DrafterConfig:
-    stack = target.config
-    if recipe.start_from is not None:
-        raw: dict[str, Any] = json.loads(read_drafter_config(recipe.start_from).text)
+def _own_kind(settings: Settings) -> Kind | None:
+    """A drafter to start from says which built-in kind it is."""
+    return None if settings.kind in KINDS else settings.kind
+
+
+def drafter_skeleton(target: Target, settings: Settings, thinking: bool = False) -> Drafter:
+    if settings.start_from is None:
+        kind = kind_named(settings.kind)
+        config = kind.Config.for_target(target, settings)
     else:
-        layers = recipe.feature_layers or default_feature_layers(stack.depth, _FEATURE_LAYERS)
-        mask_id = stack.vocab_size - 1 if recipe.mask_token_id is None else recipe.mask_token_id
-        raw = {
-            "architectures": ["DFlashDraftModel"],
-            "model_type": "qwen3",
-            "vocab_size": stack.vocab_size,
-            "hidden_size": stack.hidden_size,
-            "intermediate_size": recipe.mlp_size or stack.mlp_size or 3 * stack.hidden_size,
-            "num_attention_heads": recipe.heads or stack.heads,
-            "num_key_value_heads": recipe.kv_heads or stack.kv_heads,
-            "head_dim": recipe.head_size or stack.head_size,
-            "num_hidden_layers": recipe.layers,
-            "num_target_layers": stack.depth,
-            "layer_types": [FULL] * recipe.layers,
-            "hidden_act": "silu",
-            "attention_bias": False,
-            "rms_norm_eps": 1e-6,
-            "rope_theta": _ROPE_BASE,
-            "max_position_embeddings": stack.context_length,
-            "block_size": recipe.block_size,
-            "dflash_config": {"mask_token_id": mask_id, "target_layer_ids": list(layers)},
-        }
-        if recipe.kind == "dflash2":
-            if recipe.vocabulary:
-                raise InputError(
-                    "no format holds a DFlash2 drafter with drafter.vocabulary; drop one"
-                )
-            sizes = (recipe.conv_group_size, recipe.selector_rank, recipe.selector_top_k)
-            raw["architectures"] = [DFLASH2]
-            raw["dflash_config"] |= DFlash2Config(2, *sizes)._asdict()
-        elif recipe.vocabulary and recipe.vocabulary < stack.vocab_size:
-            raw = speculators.from_z_lab(raw, recipe.vocabulary, target.name)
-    config = parse_drafter_config(raw | {"ddtree": {"thinking": thinking}}, "the recipe's drafter")
-    check_pair(config, stack)
-    skeleton = Drafter.declare(config, weights.Scope(target.mesh))
-    if skeleton.attentions[0].kv_heads != config.stack.kv_heads:
+        kind, config, _ = read_config(settings.start_from, _own_kind(settings))
+    config.check_target(target)
+    skeleton = declare(kind, config, Metadata(thinking), Scope(target.mesh))
+    if any(isinstance(tensor, Selection) for tensor in skeleton.names.declared):
         raise InputError(
-            f"the model axis is larger than the drafter's {config.stack.kv_heads} KV heads, whose "
-            "copies would drift apart in training; raise drafter.kv_heads, or use the data axis"
+            "the model axis is larger than the drafter's number of KV heads, whose copies would "
+            "drift apart in training; raise drafter.kv_heads, or use the data axis"
         )
-    return config
+    return skeleton
 
 
 def new_drafter(target: Target, seed: int = 0, **sizes: Any) -> Drafter:
     """A drafter of random weights. `sizes` are the keys of a recipe's `[drafter]` section."""
-    return random_drafter(target, drafter_config(target, DrafterRecipe(**sizes)), seed)
+    skeleton = drafter_skeleton(target, read_settings(sizes, "the call"))
+    return _random(target, skeleton, seed, np.zeros(target.config.vocab_size))
 
 
-def random_drafter(
-    target: Target, config: DrafterConfig, seed: int, counts: np.ndarray | None = None
-) -> Drafter:
-    """A reduced vocabulary holds the tokens with the greatest `counts`, or else the first ones."""
-    skeleton = Drafter.declare(config, weights.Scope(target.mesh))
-    drafter = weights.initialise(skeleton, seed, target.mesh, target.dtype)
-    if drafter.head is None:
-        return drafter
-    size = config.draft_vocab_size
-    return drafter.restricted(
-        target, range(size) if counts is None else most_frequent(counts, size)
-    )
+def _random(target: Target, skeleton: Drafter, seed: int, counts: np.ndarray) -> Drafter:
+    return initialise(skeleton, seed, target.mesh, target.dtype).started(target, counts)
 
 
-def most_frequent(counts: np.ndarray, size: int) -> list[int]:
-    return sorted(np.argsort(-counts, kind="stable")[:size].tolist())
-
-
-def with_shortlist(config: DrafterConfig, counts: np.ndarray) -> DrafterConfig:
+def with_shortlist(target: Target, skeleton: Drafter, counts: np.ndarray) -> Drafter:
     """Names the corpus's frequent tokens, if a head over only those is much cheaper."""
-    size = len(counts) // _SHORTLIST_SHARE
-    covered = np.sort(counts)[::-1][:size].sum() / counts.sum()
-    if config.reduced or covered < _SHORTLIST_COVERAGE:
-        return config
-    shortlist = tuple(most_frequent(counts, min(size, int(np.count_nonzero(counts)))))
-    return dataclasses.replace(config, shortlist=shortlist)
+    frequent = np.argsort(-counts, kind="stable")[: len(counts) // _SHORTLIST_SHARE]
+    shapes = abstract(skeleton, target.mesh, target.dtype)
+    is_reduced = jax.eval_shape(lambda t, d: d.head(t).vocabulary, target, shapes) is not None
+    if is_reduced or counts[frequent].sum() < _SHORTLIST_COVERAGE * counts.sum():
+        return skeleton
+    shortlist = tuple(sorted(frequent[counts[frequent] > 0].tolist()))
+    return skeleton.replace(metadata=dataclasses.replace(skeleton.metadata, shortlist=shortlist))
 
 
 def make_optimiser(recipe: OptimiserRecipe, steps: int) -> optax.GradientTransformation:
@@ -140,12 +92,19 @@ def make_optimiser(recipe: OptimiserRecipe, steps: int) -> optax.GradientTransfo
     return optax.chain(optax.clip_by_global_norm(recipe.clip), rule)
 
 
+def _loss(recipe: LossRecipe) -> Loss:
+    distil = recipe.labels == "distribution"
+    if recipe.function is None:
+        return DPace(distil) if recipe.weights == "d-pace" else Decayed(recipe.gamma, distil)
+    own: Loss = load_named(recipe.function)
+    if isinstance(own, type) or not callable(own):
+        raise InputError(f"{recipe.function} is no loss; name a function of a slot's Scores")
+    return own
+
+
 def make_objective(recipe: Recipe, target: Target) -> Objective:
-    distil = recipe.loss.labels == "distribution"
     return Objective(
-        loss=DPace(distil)
-        if recipe.loss.weights == "d-pace"
-        else Decayed(recipe.loss.gamma, distil),
+        loss=_loss(recipe.loss),
         temperature=recipe.loss.temperature,
         dtype=recipe.optimiser.dtype or target.dtype.name,
         accumulate=recipe.batch.accumulate,
@@ -167,10 +126,10 @@ def _feature_scale(target: Target, drafter: Drafter, batch: Batch) -> jax.Array:
 
 
 def abstract_state(
-    config: DrafterConfig, optimiser: optax.GradientTransformation, mesh: Mesh
+    skeleton: Drafter, optimiser: optax.GradientTransformation, mesh: Mesh
 ) -> TrainState:
     """Shapes and placements. Each matrix, and its optimiser state, is split over all devices."""
-    drafter = weights.abstract(Drafter.declare(config, weights.Scope(mesh)), mesh, jnp.float32)
+    drafter = abstract(skeleton, mesh, jnp.float32)
     state: TrainState = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=spread(mesh, x.shape)),
         jax.eval_shape(lambda drafter: TrainState.create(drafter, optimiser), drafter),
@@ -180,7 +139,7 @@ def abstract_state(
 
 def first_state(
     target: Target,
-    config: DrafterConfig,
+    skeleton: Drafter,
     recipe: Recipe,
     optimiser: optax.GradientTransformation,
     batch: Batch,
@@ -188,26 +147,26 @@ def first_state(
 ) -> TrainState:
     start_from = recipe.drafter.start_from
     if start_from is None:
-        drafter = random_drafter(target, config, recipe.seed, counts)
+        drafter = _random(target, skeleton, recipe.seed, counts)
     else:
-        drafter = load_drafter(start_from, target).replace(config=config, embedding=None)
-        # Whole tables of its own are copies of the target's, which a checkpoint need not hold.
-        drafter = drafter if config.reduced else drafter.replace(head=None)
+        # Only what the skeleton names: whole tables of its own are copies of the target's.
+        loaded = load_drafter(start_from, target, kind=_own_kind(recipe.drafter))
+        drafter = skeleton.names.assembled(skeleton, loaded.names.published(loaded))
 
     def create(target: Target, drafter: Drafter, batch: Batch) -> TrainState:
         scale = _feature_scale(target, drafter, batch)
         # Random weights are meant for scaled features, and trained ones for the real features.
-        start = scale_inputs(drafter, 1 / scale) if start_from is None else drafter
+        start = drafter.scale_features(1 / scale) if start_from is None else drafter
         return TrainState.create(start, optimiser, scale)
 
-    shardings = shardings_of(abstract_state(config, optimiser, target.mesh))
+    shardings = shardings_of(abstract_state(skeleton, optimiser, target.mesh))
     state: TrainState = jax.jit(create, out_shardings=shardings)(target, drafter, batch)
     return state
 
 
 def compiled_step(
     target: Target,
-    abstract: TrainState,
+    state: TrainState,
     optimiser: optax.GradientTransformation,
     objective: Objective,
 ) -> Any:
@@ -215,9 +174,9 @@ def compiled_step(
     return jax.jit(
         functools.partial(train_step, optimiser=optimiser, objective=objective),
         donate_argnums=1,
-        out_shardings=(shardings_of(abstract), sharding(target.mesh, ())),
+        out_shardings=(shardings_of(state), sharding(target.mesh, ())),
     )
 
 
-def shardings_of(abstract: Any) -> Any:
-    return jax.tree.map(lambda x: x.sharding, abstract)
+def shardings_of(arrays: Any) -> Any:
+    return jax.tree.map(lambda x: x.sharding, arrays)

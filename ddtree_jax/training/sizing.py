@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from ddtree_jax.models.drafter_config import DrafterConfig
-from ddtree_jax.models.loading import arithmetic_type, outline_target
-from ddtree_jax.models.mesh import DATA, bytes_on_each_device, make_mesh, on_cpu, sharding
+from ddtree_jax.drafters import DrafterConfig
+from ddtree_jax.ops.mesh import DATA, bytes_on_each_device, make_mesh, sharding
+from ddtree_jax.ops.platform import ACCELERATOR, arithmetic_type
 from ddtree_jax.progress import log
+from ddtree_jax.targets.loading import outline_target
 from ddtree_jax.training import setup
 from ddtree_jax.training.batches import Batch, Vocabulary
 from ddtree_jax.training.recipe import Recipe
@@ -40,12 +41,12 @@ def step_memory(recipe: Recipe, mesh: tuple[int, int] = (1, 1)) -> Memory:
     """Fetches only the target's settings. Several CPU devices stand in for GPUs, in bfloat16."""
     setup.check_rows(recipe, mesh)
     devices = make_mesh(mesh)
-    dtype = arithmetic_type("bfloat16" if on_cpu(devices) and devices.size > 1 else None, devices)
+    dtype = arithmetic_type(ACCELERATOR.dtype if devices.size > 1 else None, devices)
     target = outline_target(recipe.target, devices, dtype)
-    config = setup.drafter_config(target, recipe.drafter, recipe.corpus.thinking)
+    skeleton = setup.drafter_skeleton(target, recipe.drafter, recipe.corpus.thinking)
     optimiser = setup.make_optimiser(recipe.optimiser, recipe.steps)
-    state = setup.abstract_state(config, optimiser, devices)
-    batch = _abstract_batch(recipe, config, devices)
+    state = setup.abstract_state(skeleton, optimiser, devices)
+    batch = _abstract_batch(recipe, skeleton.config, devices)
     log.debug("Compiling the step")
     step = setup.compiled_step(target, state, optimiser, setup.make_objective(recipe, target))
     temporary = step.lower(target, state, batch).compile().memory_analysis().temp_size_in_bytes
@@ -62,10 +63,10 @@ def _abstract_batch(recipe: Recipe, config: DrafterConfig, mesh: Mesh) -> Batch:
 
     features = vocabulary = None
     if recipe.corpus.cache_features:
-        sizes = (len(config.feature_layers) + 1, config.stack.hidden_size)
+        sizes = (len(config.feature_layers) + 1, config.hidden_size)
         features = array(jnp.bfloat16, rows, length, *sizes)
-    if (kept := recipe.loss.vocabulary or math.inf) < config.stack.vocab_size:
-        size = int(min(kept + recipe.loss.sampled, config.stack.vocab_size))
+    if (kept := recipe.loss.vocabulary or math.inf) < config.vocab_size:
+        size = int(min(kept + recipe.loss.sampled, config.vocab_size))
         vocabulary = Vocabulary(*(array(t, size, axis=None) for t in (jnp.int32, jnp.float32)))
     return Batch(
         tokens=array(jnp.int32, rows, length),

@@ -8,13 +8,16 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from ddtree_jax.models.drafter import Drafter
-from ddtree_jax.models.target import Target
+from ddtree_jax.drafters import Anchors, Drafter
+from ddtree_jax.errors import InputError
+from ddtree_jax.layers.head import Logits
+from ddtree_jax.targets.target import Target
 from ddtree_jax.training.batches import Batch
 from ddtree_jax.training.features import compute_features, training_layers
-from ddtree_jax.training.losses import Decayed, Head, Loss, Scores, score_slots
+from ddtree_jax.training.losses import Decayed, Loss, Scores, score_slots
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,9 +42,9 @@ class TrainState(struct.PyTreeNode):
     """A drafter in training.
 
     Attributes:
-        weights: With `fuse` as it would be for features divided by `feature_scale`. The target's
+        weights: As they would be for features divided by `feature_scale`. The target's
             channels differ in size a thousandfold, which no single learning rate suits.
-        frozen: The drafter's own embedding, head and offsets, which are not trained.
+        frozen: The drafter's fields that are not trained.
     """
 
     weights: Drafter
@@ -56,10 +59,14 @@ class TrainState(struct.PyTreeNode):
         optimiser: optax.GradientTransformation,
         feature_scale: Float[Array, " inputs"] | None = None,
     ) -> "TrainState":
-        scale = jnp.ones(drafter.fuse.weight.shape[1]) if feature_scale is None else feature_scale
-        frozen = {name: getattr(drafter, name) for name in ("embedding", "head", "offsets")}
+        inputs = len(drafter.config.feature_layers) * drafter.config.hidden_size
+        scale = jnp.ones(inputs) if feature_scale is None else feature_scale
+        frozen = {name: getattr(drafter, name) for name in drafter.frozen}
         trained = drafter.replace(**dict.fromkeys(frozen)).astype(jnp.float32)
-        weights = scale_inputs(trained, scale)
+        for tensor, array in trained.names.arrays(trained):
+            if array.dtype != jnp.float32:
+                raise InputError(f"{tensor.name} holds integers; list its field in `frozen`")
+        weights = trained.scale_features(scale)
         # Copied, since donating the state must not delete the caller's drafter.
         weights, frozen = jax.tree.map(jnp.copy, (weights, frozen))
         return cls(weights, scale, frozen, optimiser.init(weights))
@@ -67,13 +74,7 @@ class TrainState(struct.PyTreeNode):
     @property
     def drafter(self) -> Drafter:
         """Ready to decode with or to save."""
-        return scale_inputs(self.weights, 1 / self.feature_scale).replace(**self.frozen)
-
-
-def scale_inputs(drafter: Drafter, scale: Float[Array, " inputs"]) -> Drafter:
-    return drafter.replace(
-        fuse=drafter.fuse.replace(weight=drafter.fuse.matrix(jnp.float32) * scale)
-    )
+        return self.weights.scale_features(1 / self.feature_scale).replace(**self.frozen)
 
 
 class Metrics(NamedTuple):
@@ -98,7 +99,7 @@ def train_step(
     def weighted_sum(weights: Drafter, part: Batch) -> tuple[Array, tuple[Array, ...]]:
         drafter = state.replace(weights=weights).drafter
         scores = score_batch(target, drafter, part._replace(vocabulary=batch.vocabulary), objective)
-        losses, slot_weights = objective.loss(scores)
+        losses, slot_weights = _losses_and_weights(objective.loss, scores)
         slot_weights = jnp.where(scores.valid, lax.stop_gradient(slot_weights), 0)
         counts = (slot_weights.sum(), scores.correct.sum((0, 1)), scores.valid.sum((0, 1)))
         return (
@@ -138,6 +139,16 @@ def train_step(
     return state, Metrics(loss, correct / jnp.maximum(labels, 1), labels.sum(), norm, finite)
 
 
+def _losses_and_weights(loss: Loss, scores: Scores) -> tuple[Array, Array]:
+    result, wanted = loss(scores), scores.valid.shape
+    if not (isinstance(result, tuple) and len(result) == 2 and jnp.shape(result[0]) == wanted):
+        raise InputError(
+            f"a loss must return each slot's loss, of shape {wanted}, and its weight; this one "
+            f"returned shapes {jax.tree.map(jnp.shape, result)}"
+        )
+    return result
+
+
 def with_features(target: Target, drafter: Drafter, batch: Batch) -> Batch:
     if batch.features is not None:
         return batch
@@ -151,17 +162,16 @@ def at_slots(values: Any, slots: Int[Array, "rows *shape"]) -> Array:
     return jax.vmap(lambda row, at: row.take(at, axis=0, mode="clip"))(values, slots)
 
 
-def draft_blocks(
-    target: Target, drafter: Drafter, batch: Batch, rematerialise: bool = False
-) -> Float[Array, "rows blocks slots hidden"]:
-    """The drafter's states at every anchor. A token's slot in the row is its position."""
+def drafter_inputs(
+    target: Target, drafter: Drafter, batch: Batch, dtype: DTypeLike
+) -> tuple[Target, Any, Anchors]:
+    """To run it at every anchor. A token's slot in the row is its position."""
     assert batch.features is not None
-    features = jnp.asarray(batch.features[:, :, :-1], drafter.norm.weight.dtype)
-    positions = jnp.broadcast_to(jnp.arange(features.shape[1]), features.shape[:2])
-    anchors = jnp.maximum(batch.anchors, 0)
-    roots, starts = at_slots(batch.tokens, anchors), at_slots(batch.starts, anchors)
-    context = drafter.encode(features, positions)
-    return drafter(target.replace(attention="xla"), context, roots, anchors, starts, rematerialise)
+    target = target.replace(attention="xla")
+    tokens, starts = jnp.asarray(batch.tokens), jnp.asarray(batch.starts)
+    cache = drafter.cache_of(target, tokens, jnp.asarray(batch.features[:, :, :-1], dtype), starts)
+    at = jnp.maximum(batch.anchors, 0)
+    return target, cache, Anchors(at_slots(tokens, at), at, at_slots(starts, at), drafter.depth)
 
 
 def label_slots(batch: Batch, count: int) -> tuple[Array, Bool[Array, "rows blocks slots"]]:
@@ -178,36 +188,26 @@ def label_slots(batch: Batch, count: int) -> tuple[Array, Bool[Array, "rows bloc
 
 
 def score_batch(target: Target, drafter: Drafter, batch: Batch, objective: Objective) -> Scores:
-    drafter = drafter.astype(objective.dtype)
+    drafter = drafter.astype(objective.dtype).replace(rematerialise=objective.rematerialise)
     batch = with_features(target, drafter, batch)
     assert batch.features is not None
-    hidden = draft_blocks(target, drafter, batch, objective.rematerialise)
-    slots, valid = label_slots(batch, hidden.shape[2])
-    tokens, head = at_slots(batch.tokens, slots), target.output_head
-    labels, own_head = tokens, drafter.head or head
-    vocabulary, log_count = drafter.vocabulary, None
-    if vocabulary is None and batch.vocabulary is not None:
-        vocabulary, log_count = map(jnp.asarray, batch.vocabulary)
-    if vocabulary is not None:
-        labels = jnp.full(head.outputs, -1).at[vocabulary].set(jnp.arange(len(vocabulary)))[tokens]
-        head = head.take(vocabulary)
-        own_head = own_head.take(vocabulary) if drafter.vocabulary is None else own_head
-        valid &= labels >= 0
+    slots, valid = label_slots(batch, drafter.depth)
+    path = at_slots(batch.tokens, jnp.concatenate([slots[..., :1] - 1, slots], axis=-1))
+    prediction = drafter.predict(*drafter_inputs(target, drafter, batch, objective.dtype), path)
+
+    labels, own = path[..., 1:], prediction.head
+    head, log_count = target.output_head.replace(temperature=objective.temperature), None
+    if own.vocabulary is None and batch.vocabulary is not None:
+        ids, log_count = map(jnp.asarray, batch.vocabulary)
+        own = own.take(ids)
+    if own.vocabulary is not None:
+        labels = jnp.full(head.size, -1).at[own.vocabulary].set(jnp.arange(own.size))[labels]
+        head, valid = head.take(own.vocabulary), valid & (labels >= 0)
+    log_count = jnp.zeros(own.size) if log_count is None else log_count
     # The target predicts a token from its state at the token before.
-    target_hidden = at_slots(batch.features[:, :, -1], slots - 1).astype(hidden.dtype)
-    scores, logits, candidates = score_slots(
-        Head(hidden, own_head, drafter.calibrate),
-        Head(target_hidden, head, lambda logits: logits / objective.temperature),
-        labels,
-        valid,
-        log_count,
-        candidates=drafter.selector.top_k if drafter.selector else 1,
-    )
-    if drafter.selector is None:
+    taught = at_slots(batch.features[:, :, -1], slots - 1).astype(objective.dtype)
+    both = (Logits(prediction.hidden, own, log_count), Logits(taught, head, log_count))
+    scores, best, index = score_slots(*both, labels, valid, prediction.candidates)
+    if prediction.own_loss is None:
         return scores
-    candidates = candidates if vocabulary is None else vocabulary[candidates]
-    before = at_slots(batch.tokens, slots - 1)[..., None]
-    # The selector corrects the logits; it must not bend them, since they choose the candidates.
-    selected = lax.stop_gradient(logits) + drafter.selector(hidden, before, candidates)[..., 0, :]
-    found = jnp.where(candidates == tokens[..., None], jax.nn.log_softmax(selected), 0)
-    return scores._replace(selector_loss=-found.sum(-1))
+    return scores._replace(selector_loss=prediction.own_loss(best, own.tokens(index)))

@@ -1,7 +1,7 @@
 """Draft trees: the record, the shapes and verification. Arrays in, arrays out, one row each."""
 
 from ddtree_jax.tree import sglang
-from ddtree_jax.tree.draft import Draft, Scoring, Selector
+from ddtree_jax.tree.draft import Draft, PathScorer, Scoring, Selector
 from ddtree_jax.tree.fitted import NGram, NoiseAware
 from ddtree_jax.tree.growth import Children, Frontier, grow
 from ddtree_jax.tree.record import Tree
@@ -27,6 +27,7 @@ __all__ = [
     "NGram",
     "NoiseAware",
     "Oracle",
+    "PathScorer",
     "Scoring",
     "Selector",
     "Shape",

@@ -1,15 +1,16 @@
 """What one pass of the drafter says about one row."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from ddtree_jax.tree.growth import Children, Frontier
+from ddtree_jax.tree.growth import Children
 from ddtree_jax.tree.noise import Noise
 
 CONTEXT_TOKENS = 2048
@@ -36,8 +37,29 @@ def top_k(scores: Float[Array, "*batch vocab"], k: int) -> tuple[Array, Array]:
     return best, jnp.take_along_axis(chosen, index // _GROUP, axis=-1) * _GROUP + index % _GROUP
 
 
-class Selector(struct.PyTreeNode):
-    """DFlash2's scores for a few candidates in each slot, given the token before.
+class PathScorer(struct.PyTreeNode):
+    """Scores a child by the path that leads to it. Each of its arrays starts with the slots."""
+
+    def __call__(
+        self, draft: "Draft", slot: int | Array, paths: Int[Array, "paths width"]
+    ) -> tuple[Int[Array, "*paths candidates"], Float[Array, "paths candidates"]]:
+        """The tokens that may follow each path, or all paths alike, and their logits.
+
+        Each path ends with the root and `slot` more tokens; what precedes those means nothing.
+        The token -1 stands for all that are left out.
+        """
+        raise NotImplementedError
+
+    def on_the_host(self, path: tuple[int, ...]) -> dict[int, float]:
+        """Probabilities after the drafts `path`, if they are cheap to have from NumPy's arrays.
+
+        A grammar's search asks about paths that the shape's own tree lacks.
+        """
+        return {}
+
+
+class Selector(PathScorer):
+    """A table of scores for a few candidates in each slot, given the token before.
 
     Attributes:
         scores: Entry `[s, p, c]` is for candidate `c` of slot `s` after candidate `p` of the
@@ -46,6 +68,19 @@ class Selector(struct.PyTreeNode):
 
     tokens: Int[Array, "slots candidates"]
     scores: Float[Array, "slots candidates candidates"]
+
+    def __call__(self, draft: "Draft", slot: int | Array, paths: Array) -> tuple[Array, Array]:
+        before = jnp.argmax(paths[:, -1:] == self.tokens[jnp.maximum(slot - 1, 0)], axis=1)
+        return self.tokens[slot], self.scores[slot, before]
+
+    def on_the_host(self, path: tuple[int, ...]) -> dict[int, float]:
+        slot, tokens = len(path), np.asarray(self.tokens)
+        before = np.flatnonzero(tokens[slot - 1] == path[-1]) if path else [0]
+        if len(before) == 0:
+            return {}
+        scores = np.asarray(self.scores)[slot, before[0]]
+        probs = np.exp(scores - scores.max())
+        return dict(zip(tokens[slot].tolist(), (probs / probs.sum()).tolist(), strict=True))
 
 
 class Scoring(NamedTuple):
@@ -84,25 +119,35 @@ class Draft(struct.PyTreeNode):
     Attributes:
         root: The newest committed token.
         position: How many tokens the answer has so far, the root included.
-        logits: Over the drafter's vocabulary.
+        logits: Over the drafter's vocabulary, which is empty if it has only a `selector`.
         vocabulary: The target's id for each logit, if the drafter has a reduced vocabulary.
-        selector: Only for DFlash2 drafters.
+        selector: If a child's score depends on its path.
         context: The last 2,048 tokens or fewer of the prompt and the answer. It ends with the
             root, and is padded in front with -1.
         noise: None if no row of the batch samples.
         future: The tokens that will follow the root. Only replay knows them, and tells `Oracle`.
         known: What replay has kept of earlier calls of `top`.
+        weights: What the selector reads, if that is the same for every row. It has no rows' axis.
     """
 
     root: Int[Array, ""]
     position: Int[Array, ""]
     logits: Float[Array, "slots vocab"]
     vocabulary: Int[Array, " vocab"] | None = None
-    selector: Selector | None = None
+    selector: PathScorer | None = None
     context: Int[Array, " window"] | None = None
     noise: Noise | None = None
     future: Int[Array, " slots"] | None = None
     known: Mapping[Scoring, Candidates] | None = None
+    weights: Any = None
+
+    @classmethod
+    def blank(
+        cls, context: Int[Array, "rows window"], position: Array, slots: int, noise: Noise | None
+    ) -> "Draft":
+        """What is known of each row before the drafter has spoken."""
+        logits = jnp.zeros((len(context), slots, 0))
+        return cls(context[:, -1], position, logits, context=context, noise=noise)
 
     @property
     def slots(self) -> int:
@@ -115,8 +160,13 @@ class Draft(struct.PyTreeNode):
         return self.noise.at(self.position + first_slot + jnp.arange(len(tokens)), tokens)
 
     def top(self, width: int, scoring: Scoring = OWN) -> Candidates:
-        """Each slot's `width` likeliest tokens and their log-probabilities."""
+        """Each slot's `width` likeliest tokens and their log-probabilities.
+
+        With no logits, they are the selector's after its own first choices.
+        """
         vocab = self.logits.shape[-1]
+        if vocab == 0:
+            return self._along_the_best_path(width, scoring)
         width, known = min(width, vocab), (self.known or {}).get(scoring)
         if known is not None and width <= known.tokens.shape[-1]:
             return Candidates(known.tokens[:, :width], known.log_probs[:, :width])
@@ -128,26 +178,51 @@ class Draft(struct.PyTreeNode):
         log_probs = best - jax.nn.logsumexp(logits, axis=-1, keepdims=True)
         return Candidates(index if self.vocabulary is None else ids[index], log_probs)
 
+    def _along_the_best_path(self, width: int, scoring: Scoring) -> Candidates:
+        path, found = self.root[None, None], []
+        for slot in range(self.slots):
+            found.append(best_of(self.after(slot, path, scoring), width))
+            path = jnp.hstack([path, found[-1].tokens[:, :1]])
+        return Candidates(*map(jnp.concatenate, zip(*found, strict=True)))
+
+    def after(
+        self, slot: int | Array, paths: Int[Array, "paths width"], scoring: Scoring = OWN
+    ) -> Candidates:
+        """The selector's candidates for a slot, in any order, with a score after each path."""
+        assert self.selector is not None
+        tokens, logits = self.selector(self, slot, paths)
+        logits /= scoring.temperature
+        if scoring.noisy:
+            logits += self.noise_of(tokens.reshape(1, -1), slot).reshape(tokens.shape)
+        possible = (tokens >= 0) & (logits > -jnp.inf)
+        return Candidates(tokens, jnp.where(possible, jax.nn.log_softmax(logits), -jnp.inf))
+
     def selected(
         self, slot: int | Array, before: Int[Array, " paths"], scoring: Scoring = OWN
     ) -> Float[Array, "paths candidates"]:
-        """The log-probabilities of the selector's candidates for a slot, after each of `before`."""
-        assert self.selector is not None
-        earlier, tokens = self.selector.tokens[jnp.maximum(slot - 1, 0)], self.selector.tokens[slot]
-        scores = self.selector.scores[slot, jnp.argmax(before[:, None] == earlier, axis=1)]
-        noise = self.noise_of(tokens[None], slot) if scoring.noisy else 0
-        return jax.nn.log_softmax(scores / scoring.temperature + noise)
+        """The scores of `after`, for a selector that reads only the token before."""
+        return self.after(slot, before[:, None], scoring).log_probs
 
     def children(self, width: int, scoring: Scoring = OWN) -> Children:
         """The drafter's guesses as a rule for `grow`, with at most `width` children for a node."""
-        selector = self.selector
-        if selector is None:
+        if self.selector is None:
             tokens, log_probs = self.top(width, scoring)
             return lambda depth, _: (tokens[depth], log_probs[depth])
+        return lambda depth, frontier: best_of(self.after(depth, frontier.tokens, scoring), width)
 
-        def by_selector(depth: int, frontier: Frontier) -> tuple[Array, Array]:
-            log_probs = self.selected(depth, frontier.tokens[:, -1], scoring)
-            log_probs, best = lax.top_k(log_probs, min(width, log_probs.shape[-1]))
-            return selector.tokens[depth, best], log_probs
 
-        return by_selector
+def best_of(candidates: Candidates, width: int) -> Candidates:
+    """The best `width` after each path."""
+    tokens, log_probs = candidates
+    log_probs, best = top_k(log_probs, min(width, log_probs.shape[-1]))
+    chosen = tokens[best] if tokens.ndim == 1 else jnp.take_along_axis(tokens, best, axis=-1)
+    return Candidates(chosen, log_probs)
+
+
+def each_row(function: Callable[..., Any], drafts: Draft, *others: Any) -> Any:
+    """As `vmap`, but every row shares the `weights`."""
+
+    def one_row(draft: Draft, *rest: Any) -> Any:
+        return function(draft.replace(weights=drafts.weights), *rest)
+
+    return jax.vmap(one_row)(drafts.replace(weights=None), *others)

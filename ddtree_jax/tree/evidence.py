@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from ddtree_jax.tree.draft import Draft, Scoring
+from ddtree_jax.tree.draft import Candidates, Draft, Scoring, best_of
 from ddtree_jax.tree.ngrams import ORDER, Counts, match_lengths
 
 CANDIDATES = 32
@@ -18,6 +18,7 @@ FEATURES = (
 )
 
 _FLOOR = -30.0
+_MOST_GUESSES = 256  # A selector that offers more is cut to `CANDIDATES` after each path.
 
 Features = dict[str, Float[Array, "paths options"]]
 
@@ -47,20 +48,26 @@ class Witness:
         self._draft, self._scoring, self._counts = draft, scoring, counts
         self._context = draft.context if ngram else None
         self._top = draft.top(CANDIDATES, scoring)
-        self._tokens = self._top.tokens if draft.selector is None else draft.selector.tokens
-        noisy = scoring.noisy and draft.noise is not None
-        self._noise = draft.noise_of(self._tokens) if noisy else None
+        self._noisy = scoring.noisy and draft.noise is not None
+
+    def _guesses(self, paths: Int[Array, "paths width"], slot: Int[Array, ""]) -> Candidates:
+        if self._draft.selector is None:
+            return Candidates(self._top.tokens[slot], self._top.log_probs[slot])
+        offered = self._draft.after(slot, paths, self._scoring)
+        return (
+            offered if offered.tokens.shape[-1] <= _MOST_GUESSES else best_of(offered, CANDIDATES)
+        )
+
+    def _noise(self, tokens: Array, slot: Int[Array, ""]) -> Array:
+        return self._draft.noise_of(tokens.reshape(1, -1), slot).reshape(tokens.shape)
 
     def __call__(self, paths: Int[Array, "paths width"], slot: Int[Array, ""]) -> Evidence:
         """Each path ends with the root and `slot` more tokens; what precedes those is ignored."""
         context = self._context
-        guesses = self._tokens[slot]
-        log_probs = self._top.log_probs[slot]
-        if self._draft.selector is not None:
-            log_probs = self._draft.selected(slot, paths[:, -1], self._scoring)
+        guesses, log_probs = self._guesses(paths, slot)
 
         def options(guessed: Array | float, copied: Array | float, rest: Array | float) -> Array:
-            parts = zip((guessed, copied, rest), (len(guesses), 1, 1), strict=True)
+            parts = zip((guessed, copied, rest), (guesses.shape[-1], 1, 1), strict=True)
             return jnp.hstack([jnp.broadcast_to(x, (len(paths), n)) for x, n in parts])
 
         copied = jnp.full((len(paths), 1), -1)
@@ -81,10 +88,10 @@ class Witness:
             "rest_log_prob": options(0.0, 0.0, rest),
             "copied": options(0.0, 1.0, 0.0),
         }
-        if self._noise is not None:
-            features["noise"] = options(self._noise[slot], 0.0, 0.0)
-        if self._noise is not None and context is not None:
-            features["copied_noise"] = options(0.0, self._draft.noise_of(copied.T, slot).T, 0.0)
+        if self._noisy:
+            features["noise"] = options(self._noise(guesses, slot), 0.0, 0.0)
+        if self._noisy and context is not None:
+            features["copied_noise"] = options(0.0, self._noise(copied, slot), 0.0)
         if context is not None:
             features |= _from_context(context, matched, guesses, copied)
         if context is not None and self._counts is not None:
@@ -104,7 +111,7 @@ def _best_copy(
     context: Int[Array, " window"], matched: Int[Array, "paths window"], guesses: Array
 ) -> Int[Array, "paths 1"]:
     """What followed the longest and latest match, among the tokens that were not guessed."""
-    is_new = (context[:, None] != guesses).all(-1)
+    is_new = (context[:, None] != guesses[..., None, :]).all(-1)
     rank = jnp.where(is_new & (matched > 0), matched * len(context) + jnp.arange(len(context)), -1)
     best = rank.max(-1, keepdims=True)
     return jnp.where(best >= 0, context[best % len(context)], -1)
@@ -113,13 +120,13 @@ def _best_copy(
 def _from_context(
     context: Int[Array, " window"],
     matched: Int[Array, "paths window"],
-    guesses: Int[Array, " candidates"],
+    guesses: Int[Array, "*paths candidates"],
     copied: Int[Array, "paths 1"],
 ) -> Features:
     """How often each option has followed the path's last 0, 1, 2 ... tokens in the context."""
     places = (matched[:, None] >= jnp.arange(ORDER + 1)[:, None]).astype(jnp.float32)
     # Sums of zeros and ones are exact, whatever the padding and the precision.
-    guessed = places @ (context[:, None] == guesses).astype(jnp.float32)
+    guessed = places @ (context[:, None] == guesses[..., None, :]).astype(jnp.float32)
     counts = jnp.dstack([guessed, (places * (context == copied)[:, None]).sum(-1)])
     total = places.sum(-1, keepdims=True)
     counts = jnp.dstack([counts, total - counts.sum(-1, keepdims=True)])

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from ddtree_jax.tree.fitted import NGram, NoiseAware
@@ -13,14 +14,14 @@ SHAPES: dict[str, type[Shape]] = {
 }
 
 
-def parse_shape(text: str) -> Shape:
+def parse_shape(text: str, known: Mapping[str, type[Shape]] = SHAPES) -> Shape:
     """The inverse of `Shape.name`. A bare value is for the last option, as in `widths:4x2x1`."""
     kind, _, rest = text.partition(":")
-    if kind not in SHAPES:
-        nearest = difflib.get_close_matches(kind, SHAPES, n=1)
+    if kind not in known:
+        nearest = difflib.get_close_matches(kind, known, n=1)
         hint = f" (did you mean {nearest[0]!r}?)" if nearest else ""
-        raise ValueError(f"unknown shape {kind!r}{hint}; use one of {', '.join(SHAPES)}")
-    defaults, options = SHAPES[kind].options(), {}
+        raise ValueError(f"unknown shape {kind!r}{hint}; use one of {', '.join(known)}")
+    defaults, options = known[kind].options(), {}
     for item in filter(None, rest.split(",")):
         key, _, value = (part.strip() for part in item.rpartition("="))
         key = key or (list(defaults)[-1] if len(defaults) == 2 else "")
@@ -30,7 +31,7 @@ def parse_shape(text: str) -> Shape:
                 f"of {', '.join(defaults)}"
             )
         options[key] = _value(key, value, key == "shortlist" or isinstance(defaults[key], bool))
-    return SHAPES[kind](**options)
+    return known[kind](**options)
 
 
 def _value(key: str, text: str, is_switch: bool) -> Any:

@@ -6,8 +6,6 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from ddtree_jax.tree.drawing import tree_svg
-
 
 class Tree(struct.PyTreeNode):
     """Node 0 is the root, the newest committed token. Parents come before their children.
@@ -59,10 +57,3 @@ class Tree(struct.PyTreeNode):
         tree: Tree = jax.tree.map(lambda x: np.asarray(x)[kept], self)
         parent = np.where(tree.parent < 0, -1, np.searchsorted(kept, tree.parent))
         return kept.tolist(), tree.replace(parent=parent)
-
-    def _repr_svg_(self) -> str | None:
-        """With token ids for labels. A batch of one draws its only row."""
-        if self.token.size != self.token.shape[-1]:
-            return None
-        _, tree = jax.tree.map(np.ravel, self).unpadded()
-        return tree_svg(list(map(str, tree.token)), tree.parent.tolist(), tree.log_prob.tolist())

@@ -82,7 +82,8 @@ class Shape(struct.PyTreeNode):
 def as_shape(function: Callable[[Draft, int], Tree]) -> type[Shape]:
     """Makes a kind of shape of `function(draft, budget)`. Call the result with a budget."""
     members = {"__call__": lambda self, draft: function(draft, self.size)}
-    return type(function.__name__, (Shape,), members | {"__doc__": function.__doc__})
+    about = {"__doc__": function.__doc__, "__module__": function.__module__}
+    return type(function.__name__, (Shape,), members | about)
 
 
 def _check_count(name: str, value: Any) -> None:
@@ -202,7 +203,7 @@ class Oracle(Shape):
         assert future is not None
 
         def children(depth: int, frontier: Frontier) -> tuple[Array, Array]:
-            found = (guesses(depth, frontier)[0] == future[depth]).any()
+            found = (guesses(depth, frontier)[0] == future[depth]).any() & (future[depth] >= 0)
             return future[depth, None], jnp.where(found, 0.0, -jnp.inf)[None]
 
         length = min(self.size, draft.slots)

@@ -8,10 +8,10 @@ import pytest
 
 import ddtree_jax as dd
 from ddtree_jax.cli import main
-from ddtree_jax.decode.shaping import read_fitted, write_fitted
+from ddtree_jax.drafters.loading import SHAPES_FILE
+from ddtree_jax.engine.shaping import fitted_of, write_fitted
 from ddtree_jax.evaluation import diagnosis
 from ddtree_jax.evaluation.recording import answer
-from ddtree_jax.models.loading import SHAPES_FILE
 from ddtree_jax.tree import NGram
 from ddtree_jax.tree.fitted import Fitted
 from tests import cases, toys
@@ -123,7 +123,7 @@ def test_fit_stores_weights_once(ddtree, tmp_path):
     command = ["fit", *PROMPTS, "--target", FOLDER / "target", "--drafter", folder]
     status, out, err = ddtree(*command, "--block-size", 3, "--batch-size", 1)
     assert (status, out, err.count("loss")) == (0, f"{folder / SHAPES_FILE}\n", 5)
-    weights = read_fitted(folder / SHAPES_FILE).weights
+    weights = fitted_of(dd.load_drafter(folder, dd.load_target(FOLDER / "target"))).weights
     assert all(np.abs(w - Fitted.guess().weights[k]).max() > 0.1 for k, w in weights.items())
     assert "--overwrite" in ddtree(*command)[2]
 

@@ -12,13 +12,13 @@ import pytest
 
 import ddtree_jax as dd
 from ddtree_jax.cpu import library, product
-from ddtree_jax.pallas.tiling import Shape
+from ddtree_jax.pallas.tiling import Sizes
 from tests.pallas.conditions import needs_cpu_kernels
 from tests.pallas.problems import assert_solves, make_problem
 
 pytestmark = needs_cpu_kernels
 
-PROBLEM = make_problem(Shape(2, 6, 2, nodes=7, capacity=80, head_size=24), "float32", (77, 3))
+PROBLEM = make_problem(Sizes(2, 6, 2, nodes=7, capacity=80, head_size=24), "float32", (77, 3))
 
 
 @jax.jit
@@ -64,7 +64,7 @@ def test_attention_has_the_precision_of_float32():
 
 
 def test_a_node_gets_the_same_bits_in_a_tree_as_in_a_plain_step():
-    query, own, context, mask = tree = make_problem(Shape(1, 6, 2, 19, 99, 64), "float32", 70)
+    query, own, context, mask = tree = make_problem(Sizes(1, 6, 2, 19, 99, 64), "float32", 70)
     node = 18
     *ancestors, _ = (other for other in range(19) if mask.bits[0, 0, node, 0] >> other & 1)
     assert 0 < len(ancestors) < node
@@ -80,7 +80,7 @@ def test_a_node_gets_the_same_bits_in_a_tree_as_in_a_plain_step():
 
 
 def test_each_block_attends_to_its_own_range():
-    other = make_problem(Shape(2, 6, 2, 7, 80, 24), "float32", (40, 2), starts=1, seed=1)
+    other = make_problem(Sizes(2, 6, 2, 7, 80, 24), "float32", (40, 2), starts=1, seed=1)
     query, own = jax.tree.map(lambda *x: np.concatenate(x, 2), PROBLEM[:2], other[:2])
     mask = jax.tree.map(lambda *x: np.concatenate(x, 1), PROBLEM.mask, other.mask)
     both = (query, own, PROBLEM.context, mask)
@@ -96,7 +96,7 @@ def test_a_live_nan_reaches_the_output():
 
 
 def test_a_range_is_clipped_to_the_cache():
-    whole = make_problem(Shape(1, 2, 1, 3, 16, 8), "float32", 16)
+    whole = make_problem(Sizes(1, 2, 1, 3, 16, 8), "float32", 16)
     beyond = whole.mask.replace(start=whole.mask.start - 99, end=whole.mask.end + 10**9)
     np.testing.assert_array_equal(attend(*whole[:3], beyond), attend(*whole))
 

@@ -10,9 +10,9 @@ import safetensors.numpy
 
 import ddtree_jax as dd
 from ddtree_jax.cpu import library
-from ddtree_jax.models import weights
-from ddtree_jax.models.families import declare_target
-from ddtree_jax.models.mesh import make_mesh
+from ddtree_jax.layers.skeleton import Scope, initialise
+from ddtree_jax.ops.mesh import make_mesh
+from ddtree_jax.targets.families import declare_target
 from ddtree_jax.training import new_drafter
 from tests.pallas.conditions import needs_cpu_kernels
 
@@ -31,16 +31,13 @@ PROMPTS = [[*range(5, 45)], [7, 3]]
 
 
 def write_target(folder, config, dtype=jnp.bfloat16):
-    skeleton = declare_target(config, weights.Scope(make_mesh()))
-    arrays = jax.tree.leaves(weights.initialise(skeleton, 0, make_mesh(), dtype))
-    tensors = {}
-    for tensor, array in zip(jax.tree.leaves(skeleton), map(np.asarray, arrays), strict=True):
-        if ".experts." not in tensor.name:
-            tensors[tensor.name] = array
-            continue
-        prefix, fused = tensor.name.rsplit(".", 1)
-        name = "down" if fused == "down_proj" else "up" if tensor.entries[0] else "gate"
-        tensors |= {f"{prefix}.{n}.{name}_proj.weight": x for n, x in enumerate(array)}
+    target = initialise(declare_target(config, Scope(make_mesh())), 0, make_mesh(), dtype)
+    tensors = jax.tree.map(np.ascontiguousarray, target.names.published(target))
+    for name in [name for name in tensors if ".experts." in name]:
+        prefix, fused = name.rsplit(".", 1)
+        parts = ["down"] if fused == "down_proj" else ["gate", "up"]
+        for part, array in zip(parts, np.split(tensors.pop(name), len(parts), 1), strict=True):
+            tensors |= {f"{prefix}.{n}.{part}_proj.weight": x.copy() for n, x in enumerate(array)}
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
     return folder
@@ -55,7 +52,7 @@ def answers(target, drafter=None):
 @pytest.mark.parametrize("config", [DENSE, pytest.param(EXPERTS, marks=pytest.mark.slow)])
 def test_the_kernels_leave_the_tokens_as_they_are(config, tmp_path, monkeypatch):
     target = dd.load_target(write_target(tmp_path, config))
-    assert (target.dtype, target.head.weight.dtype) == (jnp.float32, jnp.bfloat16)
+    assert (target.dtype, target.head.weight.values.dtype) == (jnp.float32, jnp.bfloat16)
     name, tokens = answers(target, new_drafter(target, layers=1, block_size=4, mask_token_id=0))
     monkeypatch.setattr(library, "is_ready", lambda: False)
     monkeypatch.setattr(library, "call", None)
@@ -70,4 +67,7 @@ def test_a_mesh_leaves_the_tokens_as_they_are(tmp_path):
 
 @pytest.mark.parametrize("stored", [jnp.float32, jnp.float16])
 def test_a_weight_is_never_rounded_for_their_sake(stored, tmp_path):
-    assert dd.load_target(write_target(tmp_path, DENSE, stored)).head.weight.dtype == jnp.float32
+    assert (
+        dd.load_target(write_target(tmp_path, DENSE, stored)).head.weight.values.dtype
+        == jnp.float32
+    )

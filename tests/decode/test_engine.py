@@ -1,4 +1,5 @@
 import collections
+import dataclasses
 import functools
 import logging
 
@@ -6,7 +7,8 @@ import numpy as np
 import pytest
 
 import ddtree_jax as dd
-from ddtree_jax.decode import batch
+from ddtree_jax.engine import runner
+from ddtree_jax.ops import platform
 from ddtree_jax.training.setup import with_shortlist
 from ddtree_jax.tree import Shortlist
 from tests import cases, toys
@@ -36,7 +38,7 @@ def requests_and_solo_runs():
 def test_tokens_equal_the_solo_run_whatever_the_neighbours_do():
     """A state machine over submit, step and cancel, under a policy that keeps changing its mind."""
     pool, random = requests_and_solo_runs(), np.random.default_rng(0)
-    before = batch._run._cache_size()
+    before = runner._run._cache_size()
     engine = dd.Engine(*cases.pair(CASE), policy=lambda s: 3 * (s.steps % 2), batch_size=3)
     solo, streamed, replies, cancelled = {}, collections.defaultdict(list), {}, set()
 
@@ -67,17 +69,17 @@ def test_tokens_equal_the_solo_run_whatever_the_neighbours_do():
         else:
             assert reply.token_ids == solo[ticket]
     assert {reply.finish_reason for reply in replies.values()} == {"stop", "length", "cancelled"}
-    assert batch._run._cache_size() - before <= 3 * 2  # row counts, times budgets
+    assert runner._run._cache_size() - before <= 3 * 2  # row counts, times budgets
 
 
 def test_a_program_is_compiled_once_whichever_program_made_its_state():
     """A second compilation would be timed as a round, and turn the policy against its budget."""
     engine = dd.Engine(*cases.pair(CASE, mesh=(2, 1)), tree=dd.Chain(1), batch_size=2)
-    before = batch._run._cache_size()
+    before = runner._run._cache_size()
     for limit in (30, 4, 9):
         engine.submit(dd.Request([1, 2, 3], max_new_tokens=limit))
     assert len(drain(engine)) == 3
-    assert batch._run._cache_size() - before == 1
+    assert runner._run._cache_size() - before == 1
 
 
 def test_a_longer_request_grows_the_cache_under_a_running_row():
@@ -103,8 +105,8 @@ def test_a_free_row_is_refilled_at_once_and_a_thin_batch_shrinks():
 def test_bad_requests_fail_alone(caplog):
     target, _ = toys.pair()
     # With no epsilon in the norm, a token embedded as zeros gives NaN.
-    zeroed = target.embedding.weight.at[5].set(0)
-    target = target.replace(embedding=target.embedding.replace(weight=zeroed))
+    zeroed = target.embedding.weight.values.at[5].set(0)
+    target = target.replace(embedding=target.embedding.with_matrix(zeroed))
     requests = [[10], [99], dd.Request([0], top_p=7), [0] * 2000, [2], [20]]
     replies = dd.generate(target, None, requests, batch_size=2, max_new_tokens=5)
     assert [reply.finish_reason for reply in replies] == ["length", *["error"] * 4, "length"]
@@ -116,10 +118,34 @@ def test_bad_requests_fail_alone(caplog):
     assert caplog.text.count("failed") == 4
 
 
+def test_no_stop_string_may_be_spelt_none():
+    [reply] = dd.generate(toys.pair()[0], None, [dd.Request([0], stop=None, max_new_tokens=3)])
+    assert reply.text == "bcd"
+
+
+def test_prompts_read_in_groups_get_the_tokens_of_their_solo_runs(monkeypatch):
+    """As on an accelerator. Some end at their first token; one is cancelled while it is read."""
+    pool = requests_and_solo_runs()[-11:]
+    monkeypatch.setattr(platform, "CPU", dataclasses.replace(platform.CPU, prompts_at_once=4))
+    groups, start = [], runner.Runner.start
+    monkeypatch.setattr(
+        runner.Runner, "start", lambda *given: groups.append(len(given[1])) or start(*given)
+    )
+    engine = dd.Engine(*cases.pair(CASE), tree=dd.BestFirst(3), batch_size=4)
+    for request, _ in pool[::-1]:
+        engine.submit(request)
+    assert engine.step() == []  # The first prompts are too long for one step.
+    engine.cancel(1)
+    replies = drain(engine)
+    assert replies.pop(1).finish_reason == "cancelled"
+    assert {t: r.token_ids for t, r in replies.items()} == {t: pool[-1 - t][1] for t in replies}
+    assert (len(replies), groups[:2], min(groups)) == (10, [4, 4], 1)
+
+
 def test_a_batch_that_cannot_fit_is_refused_with_the_size_that_would(monkeypatch):
     target, _ = toys.pair()
     one_row = 2 * 512 * 32 * 4
-    monkeypatch.setattr(batch, "_memory", lambda _: batch._bytes(target) + 6 * one_row)
+    monkeypatch.setattr(runner, "_memory", lambda _: runner._bytes(target) + 6 * one_row)
     with pytest.raises(dd.InputError, match="batch size of at most 5"):
         dd.generate(target, None, [[0]] * 8, batch_size=8)
 
@@ -150,6 +176,10 @@ def test_thinking_with_a_drafter_trained_without_it_warns_once(caplog):
         (["a"], {"max_new_tokens": 0}, "max_new_tokens"),
         (["a"], {"max_new_tokens": 10**9}, "use at most 1024"),
         (["a"], {"temperature": float("nan")}, "temperature"),
+        (["a"], {"stop": 5}, "stop cannot be 5"),
+        (["a"], {"stop": ["a", ""]}, "not empty"),
+        (["a"], {"stop_ids": 3}, "stop_ids cannot be 3; use a list"),
+        (["a"], {"system": 3}, "system cannot be 3; use text"),
         (["a"], {"temprature": 1}, "did you mean 'temperature'"),
         (["a"], {"tree": dd.BestFirst(-1)}, "0 to 1024"),
         (["a"], {"tree": dd.BestFirst(10**6)}, "0 to 1024"),
@@ -168,10 +198,10 @@ def test_a_shortlist_is_the_default_and_only_its_tokens_are_drafted(tmp_path):
     target, drafter = toys.pair()
     counts = np.zeros(32, int)
     counts[[2, 3]] = 50
-    dd.save_drafter(drafter.replace(config=with_shortlist(drafter.config, counts)), tmp_path)
+    dd.save_drafter(with_shortlist(target, drafter, counts), tmp_path)
     listed = dd.load_drafter(tmp_path, target)
-    assert listed.config.shortlist == (2, 3)
-    assert not with_shortlist(drafter.config, counts + 1).shortlist
+    assert listed.metadata.shortlist == (2, 3)
+    assert not with_shortlist(target, drafter, counts + 1).metadata.shortlist
     # Every path of two tokens fits in the budget, so the drafter's own guesses do not matter.
     options = {"policy": dd.FixedBudget(6), "max_new_tokens": 6}
     [reply] = dd.generate(target, listed.with_block_size(3), [[0]], **options)

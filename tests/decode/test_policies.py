@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import ddtree_jax as dd
-from ddtree_jax.decode.estimates import Acceptance, Costs
-from ddtree_jax.decode.planner import Planner
-from ddtree_jax.decode.policies import Situation
+from ddtree_jax.engine.estimates import Acceptance, Costs
+from ddtree_jax.engine.planner import Planner
+from ddtree_jax.engine.policies import Situation
 from tests import toys
 
 BUDGETS = dd.Adaptive().budgets

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ddtree_jax as dd
-from ddtree_jax.decode.state import insert
+from ddtree_jax.decode.state import put_rows
 from ddtree_jax.tree import Tree
 from tests import cases
 
@@ -40,7 +40,7 @@ def test_committing_a_path_equals_a_prefill_of_it(case):
     assert (verdict.path.nodes.tolist(), verdict.path.count.tolist()) == ([[0, 2, 3]], [3])
     state, fresh = commit(*cases.pair(case), state, tree, verdict), start(case, prompt + answer[:3])
     assert state.sequences.answer(0) == answer[:4]
-    assert_close((state.cache, state.context), (fresh.cache, fresh.context))
+    assert_close((state.cache, state.drafter_cache), (fresh.cache, fresh.drafter_cache))
 
 
 @pytest.mark.parametrize("case", [CASE, pytest.param("qwen3.5-hybrid", marks=pytest.mark.slow)])
@@ -92,7 +92,7 @@ def test_a_prompt_whole_in_chunks_and_in_a_used_row():
     chunked = dd.new_state(*models, [short])
     for _ in range(5):
         chunked = cases.prefill(*models, chunked, max_chunks=1, chunk_size=4)
-    reused = jax.jit(insert)(models[0], start(CASE, long), 0, start(CASE, short))
+    reused = jax.jit(put_rows)(models[0], start(CASE, long), np.array([0]), start(CASE, short))
     for state in (start(CASE, short), chunked, reused):
         assert_close(cases.draft(*models, state).logits[0], cases.arrays(CASE)["draft_logits"])
 
@@ -123,5 +123,5 @@ def test_a_round_copies_no_cache_and_no_weight(rows):
     assert memory.alias_size_in_bytes > 8 * one_buffer
     moved = set(re.findall(r"= f32\[([\d,]+)\]\S* (?:copy|transpose)\(", compiled.as_text()))
     sizes = {np.prod([int(n) for n in shape.split(",")]) for shape in moved}
-    assert not sizes & {state.cache[0].keys.size, state.context[0].keys.size}
+    assert not sizes & {state.cache[0].keys.size, state.drafter_cache[0].keys.size}
     assert not moved & {"256,48", "48,256", "96,48", "48,96"}

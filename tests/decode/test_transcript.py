@@ -3,8 +3,8 @@ import pytest
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from ddtree_jax.decode.reply import Transcript
-from ddtree_jax.models.tokenizer import Tokenizer
+from ddtree_jax.engine.reply import Transcript
+from ddtree_jax.targets.tokenizer import Tokenizer
 
 
 def byte_level():

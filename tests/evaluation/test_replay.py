@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import ddtree_jax as dd
-from ddtree_jax.decode.shaping import prepare_shape
+from ddtree_jax.drafters.config import Metadata
+from ddtree_jax.engine.shaping import prepare_shape
 from ddtree_jax.evaluation import Recording, Replay, record
 from ddtree_jax.evaluation.recording import Take
 from ddtree_jax.tree import NGram, NoiseAware, Oracle, as_shape, grow
@@ -26,8 +27,7 @@ NAMES = ("best-first:depth=2,width=2,temperature=0.5", "shortlist", "chain", "wi
 def pair(case):
     """A short block, since a tree's compilation grows with its depth."""
     target, drafter = cases.pair(case)
-    config = dataclasses.replace(drafter.config, block_size=4, shortlist=tuple(range(4, 96)))
-    return target, drafter.replace(config=config)
+    return target, drafter.with_block_size(4).replace(metadata=Metadata(shortlist=(*range(4, 96),)))
 
 
 def requests(case):
@@ -157,7 +157,7 @@ def test_a_recording_keeps_bfloat16(tmp_path):
         (lambda x: b"", "is damaged"),
         (lambda x: x[:-5] + bytes([x[-5] ^ 1]) + x[-4:], "checksum"),
         (lambda x: x.replace(b'seed\\": 5', b'seed\\": 7'), "checksum"),
-        (lambda x: x.replace(b'recording":"1"', b'recording":"2"'), "format 2"),
+        (lambda x: x.replace(b'recording":"2"', b'recording":"3"'), "format 3"),
         (lambda x: x.replace(b"ddtree_recording", b"something__other"), "is not a recording"),
     ],
 )

@@ -9,8 +9,8 @@ import tokenizers
 from ddtree_jax.grammar.guide import Guide
 from ddtree_jax.grammar.shorthand import as_constraint
 from ddtree_jax.grammar.vocabulary import contains, unpack, vocabulary_of
-from ddtree_jax.models.config import quiet_transformers
-from ddtree_jax.models.tokenizer import Tokenizer
+from ddtree_jax.layers.config import quiet_transformers
+from ddtree_jax.targets.tokenizer import Tokenizer
 
 STOP = 0
 CHAT = "{% for m in messages %}{{ m.role }}:{{ m.content }}\n{% endfor %}assistant:"

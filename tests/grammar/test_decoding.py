@@ -10,7 +10,7 @@ import pytest
 
 import ddtree_jax as dd
 from ddtree_jax.cli import main
-from ddtree_jax.decode.request import prepare
+from ddtree_jax.engine.request import prepare
 from ddtree_jax.grammar import Lark, Regex
 from tests import cases, toys
 from tests.grammar import kit

@@ -5,7 +5,7 @@ import jsonschema
 import pytest
 
 import ddtree_jax as dd
-from ddtree_jax.decode.request import prepare
+from ddtree_jax.engine.request import prepare
 from ddtree_jax.grammar import Tools
 from tests import toys
 from tests.grammar import kit

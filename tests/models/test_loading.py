@@ -1,14 +1,17 @@
 import json
+import shutil
 
-import huggingface_hub
 import jax
 import numpy as np
 import pytest
 
 import ddtree_jax as dd
-from ddtree_jax.decode.request import prepare
-from ddtree_jax.models.drafter_config import default_feature_layers
-from ddtree_jax.models.loading import BUNDLED_DRAFTER, read_drafter_config
+from ddtree_jax.drafters.dflash.config import default_feature_layers
+from ddtree_jax.drafters.loading import BUNDLED_DRAFTER, read_config
+from ddtree_jax.engine.request import prepare
+from ddtree_jax.engine.shaping import default_shape
+from ddtree_jax.training import new_drafter
+from ddtree_jax.tree import NoiseAware
 from tests import cases, toys
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
@@ -43,15 +46,45 @@ def test_a_saved_drafter_loads_as_it_was(case, mesh, tmp_path):
     assert_same_weights(again, drafter)
 
 
+def test_fitted_shapes_go_with_their_drafter(tmp_path):
+    target = cases.pair("qwen2-sliding-target")[0]
+    source = cases.FIXTURES / "stored/run/drafter"
+    dd.save_drafter(dd.load_drafter(source, target), tmp_path)
+    assert (tmp_path / "shapes.npz").read_bytes() == (source / "shapes.npz").read_bytes()
+    assert default_shape(dd.load_drafter(tmp_path, target)) is NoiseAware
+
+    other = new_drafter(target, layers=1)
+    dd.save_drafter(other, tmp_path)
+    assert default_shape(dd.load_drafter(tmp_path, target)) is dd.BestFirst
+    shutil.copy(source / "shapes.npz", tmp_path)  # as `ddtree fit` would
+    dd.save_drafter(other, tmp_path)
+    assert default_shape(dd.load_drafter(tmp_path, target)) is NoiseAware
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [
+        ({"kind": "dflsh"}, "did you mean 'dflash'"),
+        ({"kind": int}, "no kind of drafter"),
+        ({"layer": 1}, "did you mean 'drafter.layers'"),
+        ({"layers": 0}, "drafter.layers cannot be 0"),
+        ({"block_size": "8"}, "use a whole number from 2 to 64"),
+    ],
+)
+def test_a_new_drafter_is_checked_as_a_recipe_is(sizes, message):
+    with pytest.raises(dd.InputError, match=message):
+        new_drafter(cases.pair("qwen3")[0], **sizes)
+
+
 def test_a_setting_in_dflash_config_wins_over_the_top_level(tmp_path):
     folder = cases.edited("sliding-drafter/drafter", tmp_path / "d", block_size=3, is_causal=False)
-    config = read_drafter_config(folder)
+    config = read_config(folder, None)[1]
     assert (config.block_size, config.causal) == (8, (False, False))
 
 
 def test_a_tied_head_is_the_embedding():
     target, _ = cases.pair("qwen3")
-    assert target.output_head is target.embedding
+    assert target.output_head.linear is target.embedding
 
 
 @pytest.mark.parametrize(
@@ -116,37 +149,6 @@ def test_damaged_files(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "message"),
-    [
-        ("GatedRepoError", "is gated"),
-        ("RepositoryNotFoundError", "neither a folder nor a model"),
-        ("LocalEntryNotFoundError", "the connection"),
-    ],
-)
-def test_what_the_hub_refuses(kind, message, monkeypatch):
-    def refuse(*_, **__):
-        error = getattr(huggingface_hub.errors, kind)
-        raise error.__new__(error)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
-    with pytest.raises(dd.InputError, match=message):
-        dd.load_target("someone/model")
-
-
-def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(monkeypatch, tmp_path):
-    folder, asked = cases.edited("qwen3/target", tmp_path / "target", model_type="gemma2"), []
-    monkeypatch.setattr(
-        huggingface_hub,
-        "snapshot_download",
-        lambda _, allow_patterns, **__: asked.extend(allow_patterns) or folder,
-    )
-    with pytest.raises(dd.InputError, match="gemma2"):
-        dd.load_target("someone/model")
-    assert asked
-    assert not any("safetensors" in pattern for pattern in asked)
-
-
-@pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"hidden_size": 64}, "hidden size 64, and this target has 48"),
@@ -174,7 +176,7 @@ def test_the_bundled_drafter_is_small_and_only_for_its_target():
     sizes = {file.name: file.stat().st_size for file in BUNDLED_DRAFTER.iterdir()}
     assert sizes.pop("shapes.npz") <= 1e6  # the fitted shapes, which are stored beside it
     assert sum(sizes.values()) <= 20e6
-    assert read_drafter_config(BUNDLED_DRAFTER).target_depth == 30
+    assert read_config(BUNDLED_DRAFTER, None)[1].target_depth == 30
     with pytest.raises(dd.InputError, match="name a drafter"):
         dd.load_drafter(None, cases.pair("qwen3")[0])
 

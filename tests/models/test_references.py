@@ -8,11 +8,13 @@ import pytest
 import safetensors.numpy
 
 import ddtree_jax as dd
-from ddtree_jax.models import weights
-from ddtree_jax.models.checkpoint import Checkpoint
-from ddtree_jax.models.experts import Experts
-from ddtree_jax.models.mesh import make_mesh
-from ddtree_jax.models.quantisation import Packed
+from ddtree_jax.files.hub import open_model
+from ddtree_jax.layers.checkpoint import Checkpoint
+from ddtree_jax.layers.experts import Experts
+from ddtree_jax.layers.skeleton import Scope, abstract
+from ddtree_jax.layers.storage.fp8 import Fp8
+from ddtree_jax.layers.storage.nvfp4 import Nvfp4
+from ddtree_jax.ops.mesh import make_mesh
 from ddtree_jax.training import new_drafter
 from tests import cases
 
@@ -56,7 +58,7 @@ def test_features_and_logits(case):
 @pytest.mark.parametrize(("name", "scheme"), [("nvfp4-moe", "NVFP4"), ("fp8-tensor", "FP8")])
 def test_the_same_weights_in_the_layout_of_modelopt(name, scheme, tmp_path):
     source = cases.FIXTURES / "references" / name
-    checkpoint, tensors = Checkpoint(source), {}
+    checkpoint, tensors = Checkpoint(open_model(source)), {}
     for key in sorted(checkpoint.unread):
         values = checkpoint.read(key, checkpoint.shape(key), ())
         values = values.reshape(()) if values.shape == (1,) else values
@@ -75,19 +77,19 @@ def test_the_same_weights_in_the_layout_of_modelopt(name, scheme, tmp_path):
 
 def test_a_reduced_drafter_of_a_quantised_head_can_be_saved(tmp_path):
     target = dd.load_target(cases.FIXTURES / "references/fp8-channel")
-    head = target.layers[0].mlp.gate
-    assert isinstance(head.weight, Packed)
+    head = target.layers[0].mlp.gate_and_up.parts[0]
+    assert isinstance(head.weight, Fp8)
     target = target.replace(head=head)
     drafter = new_drafter(target, layers=1, mask_token_id=0, vocabulary=4)
     dd.save_drafter(drafter, tmp_path)
-    saved = dd.load_drafter(tmp_path, target).head.weight
-    np.testing.assert_allclose(saved, head.matrix("float32")[:4], rtol=2**-8)
+    saved = dd.load_drafter(tmp_path, target).own_head.weight.values
+    np.testing.assert_allclose(saved, head.weight.matrix("float32")[:4], rtol=2**-8)
 
 
 def test_nvfp4_weights_stay_packed():
     target = dd.load_target(cases.FIXTURES / "references/nvfp4-moe", dtype="bfloat16")
-    leaves = jax.tree.leaves(target, is_leaf=lambda x: isinstance(x, Packed))
-    packed = [leaf for leaf in leaves if isinstance(leaf, Packed)]
+    leaves = jax.tree.leaves(target, is_leaf=lambda x: isinstance(x, Nvfp4))
+    packed = [leaf for leaf in leaves if isinstance(leaf, Nvfp4)]
     stored = sum(array.nbytes for array in jax.tree.leaves(packed))
     assert len(packed) == 13
     assert stored < sum(4 * weight.codes.size for weight in packed) / 3
@@ -96,9 +98,7 @@ def test_nvfp4_weights_stay_packed():
 def test_experts_cost_what_is_chosen_not_what_exists():
     def products(count):
         mesh = make_mesh()
-        layer = weights.abstract(
-            Experts.declare(weights.Scope(mesh), 256, 512, count, 2, True), mesh, "f"
-        )
+        layer = abstract(Experts.declare(Scope(mesh), 256, 512, count, 2, True), mesh, "f")
         x = jax.ShapeDtypeStruct((1, 1, 4, 256), "f")
         return jax.jit(Experts.__call__).lower(layer, x).cost_analysis()["flops"]
 

@@ -1,11 +1,13 @@
 import json
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
 
 import ddtree_jax as dd
+from ddtree_jax.drafters import Anchors
 from tests import cases
 
 CASE = "qwen2-sliding-target"
@@ -16,8 +18,8 @@ def converted(folder, layers=None, **changes):
     """The fixture's drafter in speculators' format, with the odd tokens as its vocabulary."""
     target, _ = cases.pair(CASE)
     tables = {
-        "embed_tokens.weight": np.asarray(target.embedding.weight, jnp.bfloat16),
-        "lm_head.weight": np.asarray(target.head.weight, jnp.bfloat16)[KEPT],
+        "embed_tokens.weight": np.asarray(target.embedding.weight.values, jnp.bfloat16),
+        "lm_head.weight": np.asarray(target.head.weight.values, jnp.bfloat16)[KEPT],
         "d2t": KEPT - np.arange(len(KEPT)),
         "t2d": np.arange(96) % 2 == 1,
     }
@@ -43,7 +45,7 @@ def converted(folder, layers=None, **changes):
 def test_it_gives_the_reference_logits_for_its_own_vocabulary(tmp_path):
     target, drafter = cases.pair(CASE)[0], converted(tmp_path / "a")
     state = cases.prefill(target, drafter, dd.new_state(target, drafter, [cases.prompts(CASE)[2]]))
-    blank = target.replace(embedding=target.embedding.replace(weight=0 * target.embedding.weight))
+    blank = target.replace(embedding=jax.tree.map(jnp.zeros_like, target.embedding))
     draft = cases.draft(blank, drafter, state)
     wanted = cases.arrays(CASE)["draft_logits"][:, KEPT]
     np.testing.assert_allclose(draft.logits[0], wanted, atol=1e-4)
@@ -59,10 +61,10 @@ def test_the_window_is_measured_from_the_anchor(tmp_path):
     windowed = converted(tmp_path / "a", layers, sliding_window_non_causal=True)
     target, whole = cases.pair(CASE)[0], converted(tmp_path / "b")
     features = np.random.default_rng(0).normal(size=(1, 12, 3, 48)).astype(np.float32)
-    context, anchor = whole.encode(features, jnp.arange(12)[None]), jnp.array([[10]])
+    cache, at = whole.cache_of(target, jnp.zeros((1, 12), int), features), jnp.array([[10]])
     np.testing.assert_allclose(
-        windowed(target, context, anchor, anchor, 0 * anchor),
-        whole(target, context, anchor, anchor, anchor - 3),
+        windowed(target, cache, Anchors(at, at, 0 * at, 7)),
+        whole(target, cache, Anchors(at, at, at - 3, 7)),
         atol=1e-5,
     )
 

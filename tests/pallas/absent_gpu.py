@@ -2,7 +2,7 @@
 
     python -m tests.pallas.absent_gpu CARD KERNEL SHAPE...
 
-prints one line of JSON for each shape, a JSON list of a dtype and the fields of `Shape`. The word
+prints one line of JSON for each shape, a JSON list of a dtype and the fields of `Sizes`. The word
 `loop` in place of a shape lowers the whole decode loop instead.
 """
 
@@ -22,12 +22,12 @@ from jax.experimental import topologies
 import ddtree_jax as dd
 from ddtree_jax.decode.loop import run
 from ddtree_jax.decode.state import new_state
-from ddtree_jax.models.drafter import Drafter
-from ddtree_jax.models.families import declare_target
-from ddtree_jax.models.mesh import DATA, MODEL
-from ddtree_jax.models.weights import Scope, abstract
+from ddtree_jax.drafters import Drafter
+from ddtree_jax.layers.skeleton import Scope, abstract
+from ddtree_jax.ops.mesh import DATA, MODEL
 from ddtree_jax.pallas import KeyValues, TreeMask, cards, tree_attention
-from ddtree_jax.pallas.tiling import Shape
+from ddtree_jax.pallas.tiling import Sizes
+from ddtree_jax.targets.families import declare_target
 from tests.pallas.conditions import QWEN3
 
 
@@ -145,5 +145,5 @@ if __name__ == "__main__":
             report = lower_decode_loop(device, kernel)
         else:
             dtype, *sizes = json.loads(shape)
-            report = compile_kernel(device, kernel, dtype, Shape(*sizes))
+            report = compile_kernel(device, kernel, dtype, Sizes(*sizes))
         print(json.dumps(report), flush=True)

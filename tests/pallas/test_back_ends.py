@@ -9,10 +9,10 @@ import jax
 import numpy as np
 import pytest
 
+from ddtree_jax.ops.attention.prefill import library_attention
 from ddtree_jax.pallas import tree_attention
 from ddtree_jax.pallas.cards import interpreted_card
-from ddtree_jax.pallas.prefill import library_attention
-from ddtree_jax.pallas.tiling import Shape, choose_tiling
+from ddtree_jax.pallas.tiling import Sizes, choose_tiling
 from ddtree_jax.pallas.worker import call_in_worker
 from tests.pallas.conditions import CARD, needs_cpu_kernels, needs_kernel, slow_without_gpu
 from tests.pallas.problems import (
@@ -23,9 +23,9 @@ from tests.pallas.problems import (
 )
 
 WIDEST = "float16" if CARD else "float32"
-SMALL_TREE = Shape(rows=3, heads=3, kv_heads=1, nodes=7, capacity=256, head_size=64)
-NARROW_WINDOW = Shape(rows=1, heads=1, kv_heads=1, nodes=131, capacity=204, head_size=16, window=5)
-PLAIN_STEP = Shape(rows=1, heads=4, kv_heads=2, nodes=1, capacity=1024, head_size=256, window=200)
+SMALL_TREE = Sizes(rows=3, heads=3, kv_heads=1, nodes=7, capacity=256, head_size=64)
+NARROW_WINDOW = Sizes(rows=1, heads=1, kv_heads=1, nodes=131, capacity=204, head_size=16, window=5)
+PLAIN_STEP = Sizes(rows=1, heads=4, kv_heads=2, nodes=1, capacity=1024, head_size=256, window=200)
 
 
 class Suite:
@@ -45,7 +45,7 @@ class Suite:
         assert_solves(self.attend, problem)
 
     def test_seven_heads_to_a_group_in_a_large_tile(self):
-        shape = Shape(rows=1, heads=7, kv_heads=1, nodes=35, capacity=384, head_size=128)
+        shape = Sizes(rows=1, heads=7, kv_heads=1, nodes=35, capacity=384, head_size=128)
         assert_solves(self.attend, make_problem(shape, "float16", 300))
 
     @pytest.mark.parametrize("two_sided", [False, True])
@@ -61,7 +61,7 @@ class Suite:
     @slow_without_gpu
     @pytest.mark.parametrize(
         "shape",
-        [Shape(1, 1, 1, 1025, 128, 64), Shape(1, 2, 1, 9, 131_072, 64, None if CARD else 300)],
+        [Sizes(1, 1, 1, 1025, 128, 64), Sizes(1, 2, 1, 9, 131_072, 64, None if CARD else 300)],
         ids=["tree", "context"],
     )
     def test_the_largest(self, shape):
@@ -73,7 +73,7 @@ class Suite:
         rng = np.random.default_rng(seed)
         group, nodes, capacity = (int(rng.integers(1, most)) for most in (9, 80, 600))
         head_size, window = (64, 128, 256, 80)[seed % 4], (None, 33, 150)[seed % 3]
-        shape = Shape(2, 2 * group, 2, nodes, capacity, head_size, window)
+        shape = Sizes(2, 2 * group, 2, nodes, capacity, head_size, window)
         ends = rng.integers(capacity + 1, size=2)
         problem = make_problem(shape, "bfloat16", ends, starts=ends // 5, seed=seed)
         assert_solves(self.attend, problem)
@@ -83,7 +83,7 @@ class KernelSuite(Suite):
     def attend(self, query, own, context, mask):
         if CARD:
             return tree_attention(query, own, context, mask, implementation=self.kernel)
-        shape = Shape.of(query, context, mask)
+        shape = Sizes.of(query, context, mask)
         card = interpreted_card(self.kernel)._replace(multiprocessors=4)  # So that keys are split.
         tiling = choose_tiling(self.kernel, shape, card)
         operands = (query, own, context, mask)
@@ -99,7 +99,7 @@ class KernelSuite(Suite):
             pytest.skip("needs two devices")
         mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:2], (1, 2)), ("data", "model"))
         attend = jax.jit(functools.partial(tree_attention, implementation=self.kernel, mesh=mesh))
-        problem = make_problem(Shape(1, 4, 2, 3, 32, 64), "float16", 20)
+        problem = make_problem(Sizes(1, 4, 2, 3, 32, 64), "float16", 20)
         output = attend(*problem)
         assert output.addressable_shards[0].data.shape[1] == 2
         np.testing.assert_allclose(np.asarray(output, float), brute_force(problem), atol=3e-3)

@@ -8,22 +8,16 @@ import jax.numpy as jnp
 import pytest
 
 from ddtree_jax.errors import InputError
-from ddtree_jax.pallas import (
-    attention,
-    choice,
-    measure,
-    prefill,
-    resolve_implementation,
-    tree_attention,
-)
+from ddtree_jax.ops.attention import choice, entry, measure, prefill
+from ddtree_jax.ops.attention.reference import xla_attention
+from ddtree_jax.pallas import resolve_implementation, tree_attention
 from ddtree_jax.pallas.cards import B200, H100, RTX_PRO_6000, Card
-from ddtree_jax.pallas.reference import xla_attention
-from ddtree_jax.pallas.tiling import Shape, choose_tiling
+from ddtree_jax.pallas.tiling import Sizes, choose_tiling
 from tests.pallas.conditions import needs_kernels, needs_no_gpu
 from tests.pallas.problems import assert_solves, make_problem
 
 GOOD = {"error": 0.004, "seconds": 1.0, "xla_seconds": 3.0}
-TINY = Shape(2, 2, 1, 3, 64, 64)
+TINY = Sizes(2, 2, 1, 3, 64, 64)
 
 
 def resolve(name="auto", head_size=128, dtype="bfloat16"):
@@ -32,7 +26,7 @@ def resolve(name="auto", head_size=128, dtype="bfloat16"):
 
 def forget():
     """As a new process would."""
-    for cached in (choice._remembered_trial, choice._say_once, attention._announce_interpreter):
+    for cached in (choice._remembered_trial, choice._say_once, entry._announce_interpreter):
         cached.cache_clear()
 
 
@@ -42,7 +36,7 @@ def pretend(monkeypatch, tmp_path):
 
     def on(card, trial=GOOD):
         script = trial if isinstance(trial, str) else f"print({json.dumps(trial)!r})"
-        monkeypatch.setattr(attention, "current_card", lambda: card)
+        monkeypatch.setattr(entry, "current_card", lambda: card)
         monkeypatch.setattr(choice, "_TRIAL_COMMAND", [sys.executable, "-S", "-c", script])
         forget()
 
@@ -158,14 +152,14 @@ def test_the_trial_meets_every_tiling_that_decoding_can(kernel, card):
     def tilings(shapes):
         return {choose_tiling(kernel, shape, card)._replace(splits=1) for shape in shapes}
 
-    met = [Shape(1, q, kv, nodes, 512, size) for q, kv, size in heads for nodes in range(1, 300)]
+    met = [Sizes(1, q, kv, nodes, 512, size) for q, kv, size in heads for nodes in range(1, 300)]
     assert tilings(met) == tilings(choice._trial_shapes(heads, 16))
 
 
 @needs_kernels
 @pytest.mark.parametrize("forgets_own", [False, True])
 def test_the_trial_times_only_a_right_answer(monkeypatch, forgets_own):
-    from ddtree_jax.pallas import trial
+    from ddtree_jax.ops.attention import trial
 
     def stand_in(query, own, context, mask, kernel):
         return xla_attention(query, own, context, mask.replace(bits=mask.bits * (not forgets_own)))

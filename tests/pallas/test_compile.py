@@ -11,21 +11,21 @@ import numpy as np
 import pytest
 
 from ddtree_jax.pallas import cards
-from ddtree_jax.pallas.tiling import Shape
+from ddtree_jax.pallas.tiling import Sizes
 from tests.pallas.conditions import needs_compiler, needs_kernels, slow_without_gpu
 
-QWEN3_8B = Shape(rows=1, heads=32, kv_heads=8, nodes=64, capacity=32_768, head_size=128)
+QWEN3_8B = Sizes(rows=1, heads=32, kv_heads=8, nodes=64, capacity=32_768, head_size=128)
 SHAPES = {
     "Qwen3-8B": [("bfloat16", QWEN3_8B)],
-    "Qwen3.6": [("bfloat16", Shape(1, 24, 4, 65, 32_768, 256))],
+    "Qwen3.6": [("bfloat16", Sizes(1, 24, 4, 65, 32_768, 256))],
     "plain step": [("bfloat16", QWEN3_8B._replace(nodes=1))],
-    "heads of 64": [("float16", Shape(2, 14, 2, 257, 32_768, 64, window=4096))],
+    "heads of 64": [("float16", Sizes(2, 14, 2, 257, 32_768, 64, window=4096))],
     "others": [
         ("bfloat16", QWEN3_8B._replace(nodes=65)),
         ("bfloat16", QWEN3_8B._replace(nodes=16, window=2048)),
         ("float16", QWEN3_8B._replace(rows=4, nodes=1025, capacity=131_072)),
-        ("bfloat16", Shape(1, 9, 3, 16, 32_768, 64)),
-        ("bfloat16", Shape(1, 16, 2, 1, 32_768, 256)),
+        ("bfloat16", Sizes(1, 9, 3, 16, 32_768, 64)),
+        ("bfloat16", Sizes(1, 16, 2, 1, 32_768, 256)),
     ],
 }
 MODELS = ["Qwen3-8B", "Qwen3.6"]

@@ -37,10 +37,7 @@ def test_the_first_rounds_of_a_conformance_case(kernel):
 @pytest.mark.parametrize("kernel", EACH_KERNEL)
 @slow_without_gpu
 def test_smollm2_decodes_as_with_xla(kernel):
-    try:
-        target = dd.load_target(dtype=DTYPE)
-    except dd.InputError as unreachable:
-        pytest.skip(str(unreachable))
+    target = dd.load_target(dtype=DTYPE)
     prompts = ["What is the capital of France?"]
     [ours], [theirs] = (
         dd.generate(target, None, prompts, attention=name, max_new_tokens=3)

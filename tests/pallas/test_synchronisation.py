@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from ddtree_jax.pallas.tiling import Shape, Tiling
+from ddtree_jax.pallas.tiling import Sizes, Tiling
 from ddtree_jax.pallas.worker import call_in_worker
 from tests.pallas.conditions import needs_kernels, needs_no_gpu, slow_without_gpu
 from tests.pallas.problems import assert_solves, interpret_watching_for_races, make_problem
@@ -46,7 +46,7 @@ def attend_without(kernel, dropped):
         patch.setattr(plgpu, "barrier_wait", wait_unless_dropped)
         static = ("architecture", "tiling", "interpret")
         patch.setattr(launch, "_kernel", jax.jit(afresh, static_argnames=static))
-        problem = make_problem(Shape(1, 1, 1, 3, 128, 64), "float32", 100)
+        problem = make_problem(Sizes(1, 1, 1, 3, 128, 64), "float32", 100)
         assert_solves(
             lambda *operands: interpret_watching_for_races(kernel, tiling, operands), problem
         )

@@ -3,7 +3,7 @@ import pytest
 
 import ddtree_jax as dd
 from ddtree_jax.files.prompts import Row
-from ddtree_jax.training import answering, read_recipe
+from ddtree_jax.training import Document, answering, read_recipe
 from ddtree_jax.training.batches import Batches
 from ddtree_jax.training.features import FeatureCache
 from ddtree_jax.training.recipe import BatchRecipe, CorpusRecipe, LossRecipe
@@ -68,10 +68,22 @@ def test_a_cache_for_other_layers_another_target_or_another_tokenizer_is_refused
     for other, layers, key in (
         (target, (0, 0), "layers"),
         (cases.pair("qwen3")[0], (0,), "target"),
+        (toys.pair(toys.counting(b=7))[0], (0,), "target"),
         (target.replace(tokenizer=None), (0,), "tokenizer"),
     ):
         with pytest.raises(dd.InputError, match=f"made with {key} ="):
             FeatureCache.claim(tmp_path, other, layers)
+
+
+def test_a_target_with_one_layer_changed_does_not_reuse_a_corpus(tmp_path):
+    def change(tensors):
+        tensors["model.layers.2.self_attn.k_proj.weight"][3, 5] += 0.01
+
+    changed = dd.load_target(cases.edited("qwen3/target", tmp_path / "target", tensors=change))
+    given = [Document(np.arange(4), np.arange(4) > 0)]
+    answering.build_corpus(cases.pair("qwen3")[0], given, tmp_path / "corpus", 1, None)
+    with pytest.raises(dd.InputError, match="made with target ="):
+        answering.build_corpus(changed, given, tmp_path / "corpus", 1, None)
 
 
 def test_a_batch_is_a_function_of_seed_and_step_and_an_epoch_has_every_document_once(tmp_path):

@@ -4,9 +4,10 @@ import numpy as np
 import optax
 import pytest
 
-from ddtree_jax.models.linear import Linear
+from ddtree_jax.layers import Head, Linear, Logits
+from ddtree_jax.layers.storage.weight import Dense
 from ddtree_jax.training import Decayed, DPace, Scores
-from ddtree_jax.training.losses import Head, score_slots
+from ddtree_jax.training.losses import score_slots
 
 
 def scores_of(probabilities, valid=None):
@@ -36,18 +37,30 @@ def test_vocabulary_blocks_equal_full_logits_in_value_and_gradient():
         random.integers(50, size=(2, 3, 4)),
     )
 
-    def blocked(hidden):
-        heads = Head(hidden, Linear(head), jnp.tanh), Head(teacher, Linear(head), lambda x: 2 * x)
-        scores, _, best = score_slots(*heads, labels, labels >= 0, candidates=3, block=16)
-        return (scores.cross_entropy - 3 * scores.label_log_prob).sum(), (scores.correct, best)
+    def apart(ours, theirs):
+        return jnp.abs(jnp.exp(ours) - jnp.exp(theirs))
 
-    def whole(hidden):
-        logits = jnp.tanh(hidden @ head.T)
-        soft = optax.softmax_cross_entropy(logits, jax.nn.softmax(2 * teacher @ head.T))
+    def blocked(hidden, own):
+        ours = Logits(hidden, Head(Linear(Dense(own)), cap=1.0), jnp.zeros(50), block_size=16)
+        theirs = ours.replace(hidden=teacher, head=Head(Linear(Dense(head)), temperature=0.5))
+        scores, _, best = score_slots(ours, theirs, labels, labels >= 0, candidates=3)
+        losses = (
+            scores.cross_entropy - 3 * scores.label_log_prob + scores.sum_over_vocabulary(apart)
+        )
+        return losses.sum(), (scores.correct, best)
+
+    def whole(hidden, own):
+        logits, taught = jnp.tanh(hidden @ own.T), 2 * teacher @ head.T
+        soft = optax.softmax_cross_entropy(logits, jax.nn.softmax(taught))
         hard = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-        return (soft + 3 * hard).sum(), (logits.argmax(-1) == labels, jax.lax.top_k(logits, 3)[1])
+        own = apart(jax.nn.log_softmax(logits), jax.nn.log_softmax(taught)).sum(-1)
+        best = (logits.argmax(-1) == labels, jax.lax.top_k(logits, 3)[1])
+        return (soft + 3 * hard + own).sum(), best
 
-    results = (jax.jit(jax.value_and_grad(f, has_aux=True))(hidden / 4) for f in (blocked, whole))
+    results = (
+        jax.jit(jax.value_and_grad(f, (0, 1), has_aux=True))(hidden / 4, head)
+        for f in (blocked, whole)
+    )
     jax.tree.map(lambda a, b: np.testing.assert_allclose(1.0 * a, b, 1e-5, 1e-5), *results)
 
 
@@ -58,8 +71,9 @@ def test_a_sampled_token_stands_for_as_many_as_it_is_told():
 
     @jax.jit
     def losses(rows, log_count):
-        heads = (Head(states, Linear(rows), jnp.positive) for states in (hidden, teacher))
-        return score_slots(*heads, labels, labels == 0, log_count)[0][:2]
+        both = (Logits(x, Head(Linear(Dense(rows))), log_count) for x in (hidden, teacher))
+        scores = score_slots(*both, labels, labels == 0)[0]
+        return *scores[:2], scores.sum_over_vocabulary(lambda a, b: jnp.exp(jnp.minimum(a, b)))
 
-    repeated = losses(rows[np.array([0, 1, 2, 2, 2])], None)
+    repeated = losses(rows[np.array([0, 1, 2, 2, 2])], np.zeros(5))
     np.testing.assert_allclose(losses(rows, np.log([1, 1, 3])), repeated, atol=1e-5)

@@ -15,15 +15,16 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import safetensors.numpy
 
 import ddtree_jax as dd
 from ddtree_jax.cli import main
-from ddtree_jax.training import loop, read_recipe, run_folder, train
+from ddtree_jax.training import TrainState, loop, read_recipe, run_folder, train
+from ddtree_jax.training.checkpoints import Checkpoints
 from ddtree_jax.training.sizing import step_memory
 from ddtree_jax.training.trackers import tracking
-from ddtree_jax.training.whole_batches import answer_in_whole_batches
 from tests import cases
 
 CASE = cases.FIXTURES / "sliding-drafter"
@@ -116,22 +117,15 @@ def test_a_dry_run_needs_no_weights_and_splits_the_state(recipe_file, tmp_path):
     assert 0.5 * whole.state <= split.state < 0.6 * whole.state
 
 
-def test_whole_batches_answer_as_the_engine_does():
-    target = cases.pair("sliding-drafter")[0]
-    prompts, rows = cases.prompts("sliding-drafter"), cases.expected("sliding-drafter")["rows"]
-    requests = [dd.Request(prompt, max_new_tokens=9) for prompt in prompts]
-    answers = [d.tokens[d.is_answer].tolist() for d in answer_in_whole_batches(target, requests, 4)]
-    assert answers == [row["token_ids"][:9] for row in rows]
-
-
 def test_a_save_that_fails_loses_no_earlier_checkpoint(unbroken, tmp_path):
     run = shutil.copytree(unbroken, tmp_path / "run")
+    state = TrainState.create(cases.pair("sliding-drafter")[1], optax.sgd(1.0))
     full = OSError(errno.ENOSPC, "No space left on device")
-    failing = contextlib.closing(run_folder.Checkpoints(run))
+    failing = contextlib.closing(Checkpoints(run))
     rename = mock.patch("os.rename", side_effect=full)
     with rename, pytest.raises(OSError, match="No space"), failing as checkpoints:
-        checkpoints.save(41, {"weight": jnp.zeros(3)})
-    with contextlib.closing(run_folder.Checkpoints(run)) as checkpoints:
+        checkpoints.save(41, state)
+    with contextlib.closing(Checkpoints(run)) as checkpoints:
         assert checkpoints.steps == [28, 35, 40]
     assert main(["export", str(run), "--output", str(tmp_path / "kept")]) == 0
     np.testing.assert_equal(weights(tmp_path / "kept"), weights(unbroken / "drafter"))

@@ -12,7 +12,7 @@ from ddtree_jax.training import Decayed, Document, Objective, TrainState, pack_r
 from ddtree_jax.training.acceptance import acceptance_lengths
 from ddtree_jax.training.step import (
     at_slots,
-    draft_blocks,
+    drafter_inputs,
     label_slots,
     score_batch,
     with_features,
@@ -25,8 +25,12 @@ SGD = optax.sgd(1.0)
 
 step = jax.jit(dd.train_step, static_argnums=(3, 4))
 featured = jax.jit(with_features)
-blocks = jax.jit(draft_blocks)
-score = jax.jit(score_batch, static_argnums=3)
+score = jax.jit(lambda *inputs: score_batch(*inputs)[:5], static_argnums=3)
+
+
+@jax.jit
+def blocks(target, drafter, batch):
+    return drafter.states(*drafter_inputs(target, drafter, batch, "float32"))
 
 
 def document(prompt, answer):
@@ -80,7 +84,7 @@ def test_a_block_sees_no_feature_from_its_anchor_on_and_no_other_block():
 def test_training_gives_the_logits_and_the_rounds_of_decoding(case):
     (target, drafter), batch = cases.pair(case), packed([generated(2, case=case)])
     batch = featured(target, drafter, batch)
-    logits = drafter.logits(target, blocks(target, drafter, batch)[:, 0])
+    logits = drafter.head(target)(blocks(target, drafter, batch)[:, 0])
     assert_close(logits[0], cases.arrays(case)["draft_logits"])
     shapes = {"chain": dd.Chain()} | ({"tree:12": dd.BestFirst(12)} if case == CASE else {})
     rounds = cases.expected(case)["rows"][2]["rounds"]
@@ -93,7 +97,7 @@ def test_a_packed_document_scores_as_it_does_alone(case):
     models, second = cases.pair(case), generated(1, 20, case)
     alone = score(*models, packed([second]), DISTIL)
     together = score(*models, packed([generated(0, 11, case), second]), DISTIL)
-    assert alone.valid[0, :19].any(-1).all()
+    assert alone[-1][0, :19].any(-1).all()
     assert_close(
         *(
             jax.tree.map(lambda x, at=at: 1.0 * x[0, at : at + 19], s)
@@ -156,4 +160,4 @@ def test_a_drafter_that_overfits_one_answer_has_whole_blocks_accepted(sizes, tmp
         target, trained, [cases.prompts(CASE)[1]], tree=dd.Chain(), max_new_tokens=17
     )
     assert reply.rounds == [4, 4, 4, 4]
-    assert trained.selector is None or np.abs(trained.selector.successors).max() > 0
+    assert trained.kind == "dflash" or np.abs(trained.selector.successors).max() > 0

@@ -1,0 +1,6 @@
+"""Drafters: the protocol, and a file for each kind. A kind of your own subclasses `Drafter`."""
+
+from ddtree_jax.drafters.config import DrafterConfig
+from ddtree_jax.drafters.protocol import Anchors, Committed, Drafter, Prediction
+
+__all__ = ["Anchors", "Committed", "Drafter", "DrafterConfig", "Prediction"]

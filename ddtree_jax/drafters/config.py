@@ -1,0 +1,125 @@
+"""What every kind of drafter says about itself: in a recipe, and in its config.json."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from ddtree_jax.errors import InputError
+from ddtree_jax.settings import annotations, conform, from_table, within
+from ddtree_jax.targets.target import Target
+
+MAX_BLOCK_SIZE = 64
+OUR_KEY = "ddtree"
+"""The key of a config.json that holds the format's version, the kind and the `Metadata`."""
+
+_OF_THE_TARGET = ("vocab_size", "hidden_size", "target_depth")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """A recipe's `[drafter]` section. Each kind adds its own keys.
+
+    Attributes:
+        start_from: A drafter to go on training, whose own sizes then hold.
+        kind: A built-in one's name, `FILE.py:NAME`, or a subclass of `Drafter`.
+    """
+
+    start_from: str | None = None
+    kind: str | type = "dflash"
+
+    def __post_init__(self) -> None:
+        conform(self, "drafter.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DrafterConfig:
+    """A drafter's sizes. Each field that a subclass adds is a key of recipes and of config.json.
+
+    Attributes:
+        vocab_size, hidden_size, target_depth: The target's, which no recipe sets.
+        block_size: The root and the drafts after it.
+        feature_layers: The target layers whose outputs it reads, counted from 0; perhaps none.
+            In a default or a recipe, -1 is the last, whose output has the final norm applied.
+    """
+
+    vocab_size: int
+    hidden_size: int
+    target_depth: int | None
+    block_size: int = within(8, 2, MAX_BLOCK_SIZE)
+    feature_layers: tuple[int, ...] = (-1,)
+
+    def __post_init__(self) -> None:
+        conform(self)
+        if not 2 <= self.block_size <= MAX_BLOCK_SIZE:
+            raise InputError(f"block_size cannot be {self.block_size}; use 2 to {MAX_BLOCK_SIZE}")
+
+    @classmethod
+    @functools.cache
+    def settings_type(cls) -> type[Settings]:
+        own = [f for f in dataclasses.fields(cls) if f.name not in _OF_THE_TARGET]
+        if bare := [field.name for field in own if field.default is dataclasses.MISSING]:
+            raise InputError(f"{cls.__qualname__}.{bare[0]} has no default; give it one")
+        fields = [(field.name, annotations(cls)[field.name], copy.copy(field)) for field in own]
+        return dataclasses.make_dataclass(
+            "Settings", fields, bases=(Settings,), frozen=True, kw_only=True
+        )
+
+    @classmethod
+    def for_target(cls, target: Target, settings: Any) -> Self:
+        """Of a new drafter."""
+        stack = target.config
+        own = {k: v for k, v in vars(settings).items() if k not in annotations(Settings)}
+        own["feature_layers"] = [n + stack.depth * (n < 0) for n in settings.feature_layers]
+        sizes = (stack.vocab_size, stack.hidden_size, stack.depth)
+        own.update(zip(_OF_THE_TARGET, sizes, strict=True))
+        return cls(**own)
+
+    @classmethod
+    def from_json(cls, raw: Mapping[str, Any]) -> Self:
+        own = {key: value for key, value in raw.items() if key not in (OUR_KEY, "dtype")}
+        return from_table(cls, own, "the drafter's config.json")
+
+    def as_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def identity(self) -> dict[str, Any]:
+        """What changes the drafts and no weight. Stored digests cover it as it is spelt."""
+        return self.as_json()
+
+    def check_target(self, target: Target) -> None:
+        stack = target.config
+        for what, made_for, actual in (
+            ("hidden size", self.hidden_size, stack.hidden_size),
+            ("layer count", self.target_depth or stack.depth, stack.depth),
+            ("vocabulary size", self.vocab_size, stack.vocab_size),
+        ):
+            if made_for != actual:
+                raise InputError(
+                    f"the drafter was made for a target with {what} {made_for}, and this target "
+                    f"has {actual}; use this target's own drafter, or make one with `ddtree train`"
+                )
+        if absent := [layer for layer in self.feature_layers if not 0 <= layer < stack.depth]:
+            raise InputError(
+                f"the drafter reads layer {max(absent)}, and the target's last is "
+                f"{stack.depth - 1}; use a drafter whose feature layers this target has"
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class Metadata:
+    """What training and fitting have learnt about a drafter. It is saved along with it.
+
+    Attributes:
+        thinking: Whether it was trained on answers with thinking on.
+        shortlist: The tokens that were most frequent in its training, if they were few.
+        shapes: The content of its shapes.npz, which is parsed only if a shape needs it.
+        folder: Where it was loaded from, for messages.
+    """
+
+    thinking: bool = False
+    shortlist: tuple[int, ...] = dataclasses.field(default=(), repr=False)
+    shapes: bytes | None = dataclasses.field(default=None, repr=False)
+    folder: Path = dataclasses.field(default=Path(), compare=False)

@@ -1,0 +1,224 @@
+"""A DFlash drafter's keys in a recipe, and its config.json."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+from ddtree_jax.drafters.config import MAX_BLOCK_SIZE, OUR_KEY, DrafterConfig, Settings
+from ddtree_jax.drafters.dflash import speculators
+from ddtree_jax.errors import InputError
+from ddtree_jax.layers.config import (
+    FULL,
+    SLIDING,
+    StackConfig,
+    check_layer_types,
+    parse_stack,
+    reading,
+    with_defaults,
+)
+from ddtree_jax.settings import within
+from ddtree_jax.targets.target import Target
+
+_FEATURE_LAYERS = 5
+_ROPE_BASE = 1e6
+# Each may stand in `dflash_config` or at the top level; the former wins.
+_SETTINGS = (
+    *("block_size", "mask_token_id", "target_layer_ids", "input_embedding_scale"),
+    *("output_multiplier", "final_logit_softcapping"),
+    *("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"),
+)
+_OTHER_KEYS = ("dflash_config", "num_target_layers", "is_causal", OUR_KEY)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DFlashSettings(Settings):
+    """Sizes that are left out are the target's.
+
+    Attributes:
+        feature_layers: Target layers, counted from 0; five, spread evenly, if None.
+        mask_token_id: Best a token that never occurs; the vocabulary's last if None.
+        vocabulary: Proposes only this many frequent tokens, which makes its head cheap.
+        selector_rank, selector_top_k, conv_group_size: Of a `dflash2` drafter.
+    """
+
+    layers: int = within(2, 1, 64)
+    block_size: int = within(8, 2, MAX_BLOCK_SIZE)
+    feature_layers: tuple[int, ...] | None = within(None, 0)
+    mlp_size: int | None = within(None, 1)
+    heads: int | None = within(None, 1)
+    kv_heads: int | None = within(None, 1)
+    head_size: int | None = within(None, 2)
+    mask_token_id: int | None = within(None, 0)
+    vocabulary: int | None = within(None, 2)
+    selector_rank: int = within(16, 1)
+    selector_top_k: int = within(16, 1)
+    conv_group_size: int = within(16, 1)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DFlashConfig(DrafterConfig):
+    """In z-lab's format, or in that of the speculators library.
+
+    Attributes:
+        causal: For each layer, whether a slot sees only the slots before it.
+        draft_vocab_size: How many tokens it can propose.
+        window_from_anchor: Whether all slots share the anchor's window, as in speculators.
+        text: The config.json that it was read from.
+    """
+
+    architecture: ClassVar[str] = "DFlashDraftModel"
+
+    stack: StackConfig
+    mask_id: int
+    causal: tuple[bool, ...]
+    bias: bool
+    embedding_scale: float
+    logit_scale: float
+    logit_cap: float | None
+    draft_vocab_size: int
+    window_from_anchor: bool
+    text: str = dataclasses.field(repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        vocab = self.vocab_size
+        if not 0 <= self.mask_id < vocab:
+            raise ValueError(f"mask_token_id {self.mask_id} is outside the vocabulary")
+        if not 0 < self.draft_vocab_size <= vocab:
+            raise ValueError(f"a draft vocabulary of {self.draft_vocab_size} is not within {vocab}")
+        if min(self.feature_layers) < 0:
+            raise ValueError(f"the feature layers {list(self.feature_layers)} are not all layers")
+
+    @property
+    def reduced(self) -> bool:
+        return self.draft_vocab_size != self.vocab_size
+
+    @classmethod
+    def settings_type(cls) -> type[Settings]:  # type: ignore[override]
+        return DFlashSettings
+
+    @classmethod
+    def for_target(cls, target: Target, settings: DFlashSettings) -> Self:
+        with reading("the recipe's drafter"):
+            return cls.from_json(cls.new_json(target, settings))
+
+    @classmethod
+    def new_json(cls, target: Target, settings: DFlashSettings) -> dict[str, Any]:
+        stack, mask_id = target.config, settings.mask_token_id
+        layers = settings.feature_layers or default_feature_layers(stack.depth, _FEATURE_LAYERS)
+        raw = {
+            "architectures": [cls.architecture],
+            "model_type": "qwen3",
+            "vocab_size": stack.vocab_size,
+            "hidden_size": stack.hidden_size,
+            "intermediate_size": settings.mlp_size or stack.mlp_size or 3 * stack.hidden_size,
+            "num_attention_heads": settings.heads or stack.heads,
+            "num_key_value_heads": settings.kv_heads or stack.kv_heads,
+            "head_dim": settings.head_size or stack.head_size,
+            "num_hidden_layers": settings.layers,
+            "num_target_layers": stack.depth,
+            "layer_types": [FULL] * settings.layers,
+            "hidden_act": "silu",
+            "attention_bias": False,
+            "rms_norm_eps": 1e-6,
+            "rope_theta": _ROPE_BASE,
+            "max_position_embeddings": stack.context_length,
+            "block_size": settings.block_size,
+            "dflash_config": {
+                "mask_token_id": stack.vocab_size - 1 if mask_id is None else mask_id,
+                "target_layer_ids": list(layers),
+            },
+        }
+        if settings.vocabulary and settings.vocabulary < stack.vocab_size:
+            return speculators.from_z_lab(raw, settings.vocabulary, target.name)
+        return raw
+
+    @classmethod
+    def from_json(cls, raw: Mapping[str, Any], **more: Any) -> Self:
+        stored, foreign = raw, speculators.is_speculators(raw)
+        raw = speculators.to_z_lab(stored) if foreign else stored
+        settings = dflash_settings(raw)
+        qwen3 = _layer_config(raw)
+        stack = parse_stack(qwen3, qwen3.layer_types)
+        check_layer_types(stack, FULL, SLIDING)
+        causal, cap = raw.get("is_causal"), float(settings.get("final_logit_softcapping") or 0)
+        layers = settings.get("target_layer_ids")
+        return cls(
+            vocab_size=stack.vocab_size,
+            hidden_size=stack.hidden_size,
+            target_depth=raw.get("num_target_layers"),
+            block_size=int(settings.get("block_size", 16)),
+            feature_layers=layers or default_feature_layers(raw["num_target_layers"], stack.depth),
+            stack=stack,
+            mask_id=int(settings["mask_token_id"]),
+            causal=tuple(
+                t == SLIDING if causal is None else bool(causal) for t in stack.layer_types
+            ),
+            bias=bool(qwen3.attention_bias),
+            embedding_scale=float(settings.get("input_embedding_scale", 1)),
+            logit_scale=float(settings.get("output_multiplier", 1)),
+            logit_cap=cap if cap > 0 else None,
+            draft_vocab_size=int(stored["draft_vocab_size"] if foreign else stack.vocab_size),
+            window_from_anchor=foreign,
+            text=json.dumps(stored),
+            **more,
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        """With both spellings of the block size and of RoPE, so that old and new readers agree."""
+        raw: dict[str, Any] = json.loads(self.text) | {"block_size": self.block_size}
+        if speculators.is_speculators(raw):
+            return raw
+        rope = dict(_layer_config(raw).rope_parameters)
+        scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
+        settings = {
+            "block_size": self.block_size,
+            "mask_token_id": self.mask_id,
+            "target_layer_ids": list(self.feature_layers),
+        }
+        return raw | {
+            "dflash_config": raw.get("dflash_config", {}) | settings,
+            "layer_types": list(self.stack.layer_types),
+            "rope_parameters": rope,
+            "rope_theta": rope["rope_theta"],
+            "rope_scaling": None if rope["rope_type"] == "default" else scaling,
+        }
+
+    def identity(self) -> dict[str, Any]:
+        return self.stack.identity() | {
+            "block": (self.block_size, self.mask_id, self.causal, self.window_from_anchor),
+            "features": self.feature_layers,
+            "scales": (self.embedding_scale, self.logit_scale, self.logit_cap),
+        }
+
+
+def default_feature_layers(target_depth: int, count: int) -> tuple[int, ...]:
+    """Spread evenly from layer 1 to the third from the end, or over all of a shallow target."""
+    count = min(count, target_depth)
+    if count == 1:
+        return (target_depth // 2,)
+    first, last = (1, target_depth - 3) if target_depth - 3 >= count else (0, target_depth - 1)
+    return tuple(round(first + i * (last - first) / (count - 1)) for i in range(count))
+
+
+def dflash_settings(raw: Mapping[str, Any]) -> dict[str, Any]:
+    own = raw.get("dflash_config", {})
+    if variant := own.get("projector_type"):
+        raise InputError(
+            f"{variant} is not supported as a drafter; use a DFlash or DFlash2 drafter"
+        )
+    if unknown := sorted(set(own) - set(_SETTINGS)):
+        raise InputError(
+            f"the drafter sets dflash_config.{unknown[0]}, which is not supported; use a plain "
+            "DFlash or DFlash2 drafter"
+        )
+    return {**{key: raw[key] for key in _SETTINGS if key in raw}, **own}
+
+
+def _layer_config(raw: Mapping[str, Any]) -> Any:
+    if raw.get("quantization_config"):
+        raise InputError("quantised drafters are not supported; use the unquantised one")
+    own = {k: v for k, v in raw.items() if k not in _SETTINGS + _OTHER_KEYS}
+    # A drafter uses neither, and transformers warns if Qwen's lie outside a smaller vocabulary.
+    return with_defaults(own | {"bos_token_id": None, "eos_token_id": None}, "qwen3")

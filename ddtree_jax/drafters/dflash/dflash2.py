@@ -1,0 +1,158 @@
+"""What DFlash2 adds to a drafter: convolutions along the block, and a selector of children."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Float, Int
+
+from ddtree_jax.drafters.dflash.config import DFlashConfig, DFlashSettings, dflash_settings
+from ddtree_jax.drafters.dflash.model import Caches, DFlash
+from ddtree_jax.drafters.protocol import Anchors, Prediction
+from ddtree_jax.errors import InputError
+from ddtree_jax.layers.layer import Hidden, Layer
+from ddtree_jax.layers.linear import Linear
+from ddtree_jax.layers.skeleton import Scope
+from ddtree_jax.targets.target import Target
+from ddtree_jax.tree.draft import Draft, Selector, top_k
+
+_SIZES = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DFlash2Config(DFlashConfig):
+    architecture = "DFlash2DraftModel"
+
+    conv_kernel_size: int
+    conv_group_size: int
+    selector_rank: int
+    selector_top_k: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        sizes = {key: getattr(self, key) for key in _SIZES}
+        if min(sizes.values()) < 1 or self.selector_top_k > self.vocab_size:
+            raise ValueError(f"the sizes {sizes} are out of range")
+        if self.hidden_size % self.conv_group_size:
+            raise ValueError("conv_group_size does not divide hidden_size")
+
+    @classmethod
+    def new_json(cls, target: Target, settings: DFlashSettings) -> dict[str, Any]:
+        if settings.vocabulary:
+            raise InputError("no format holds a DFlash2 drafter with drafter.vocabulary; drop one")
+        raw = super().new_json(target, settings)
+        raw["dflash_config"] |= {"conv_kernel_size": 2} | {k: vars(settings)[k] for k in _SIZES[1:]}
+        return raw
+
+    @classmethod
+    def from_json(cls, raw: Mapping[str, Any], **more: Any) -> Self:
+        sizes = {key: int(dflash_settings(raw)[key]) for key in _SIZES}
+        return super().from_json(raw, **sizes, **more)
+
+
+class Convolution(struct.PyTreeNode):
+    """One along the block before a sublayer and one after it, with taps that depend on the input.
+
+    Attributes:
+        deltas: What is added to `base`: a value for each side, tap and group of channels.
+    """
+
+    base: Float[Array, "2 taps hidden"]
+    deltas: Linear
+
+    @classmethod
+    def declare(cls, scope: Scope, hidden: int, taps: int, group_size: int) -> "Convolution":
+        identity = ((1.0,), *[(0.0,)] * (taps - 1))
+        outputs = 2 * taps * (hidden // group_size)
+        deltas = Linear.declare(scope / "kernel_projection", outputs, hidden)
+        zeros = jax.tree.map(lambda tensor: dataclasses.replace(tensor, fill=0.0), deltas)
+        base = scope.tensor("base_kernel", 2, taps, hidden, fill=identity)
+        return cls(base, zeros)
+
+    def __call__(self, x: Hidden) -> tuple[Hidden, Callable[[Hidden], Hidden]]:
+        """The sublayer's input, and what to apply to its output."""
+        _, taps, hidden = self.base.shape
+        deltas = self.deltas(x).reshape(*x.shape[:-1], 2, taps, -1)
+        kernels = self.base + jnp.repeat(deltas, hidden // deltas.shape[-1], axis=-1)
+
+        def convolve(x: Hidden, side: int) -> Hidden:
+            padded = jnp.pad(x, [(0, 0), (0, 0), (taps - 1, 0), (0, 0)])
+            earlier = [padded[:, :, taps - 1 - tap :][:, :, : x.shape[2]] for tap in range(taps)]
+            return (kernels[..., side, :, :] * jnp.stack(earlier, axis=-2)).sum(-2)
+
+        return convolve(x, 0), lambda output: convolve(output, 1)
+
+
+class CandidateSelector(struct.PyTreeNode):
+    """Scores each of a slot's best tokens by how well it follows the token before."""
+
+    predecessors: Float[Array, "vocab rank"]
+    successors: Float[Array, "vocab rank"]
+    projection: Linear
+
+    @classmethod
+    def declare(cls, scope: Scope, vocab: int, hidden: int, rank: int) -> "CandidateSelector":
+        return cls(
+            predecessors=scope.tensor("predecessor_codebook", vocab, rank),
+            successors=scope.tensor("successor_codebook", vocab, rank, fill=0.0),
+            projection=Linear.declare(scope / "hidden_projection", rank, hidden),
+        )
+
+    def __call__(
+        self,
+        hidden: Float[Array, "*slots hidden"],
+        before: Int[Array, "*slots before"],
+        candidates: Int[Array, "*slots top_k"],
+    ) -> Float[Array, "*slots before top_k"]:
+        """What is added to each candidate's logit, for each token that may come before it."""
+        left = self.predecessors[before] * self.projection.in_float32(hidden)[..., None, :]
+        right = self.successors[candidates].astype(jnp.float32)
+        return jnp.einsum("...pr,...cr->...pc", left, right, precision="highest")
+
+
+class DFlash2(DFlash):
+    Config = DFlash2Config
+    kind = "dflash2"
+
+    selector: CandidateSelector
+
+    @classmethod
+    def recognises(cls, raw: Mapping[str, Any]) -> bool:
+        return (raw.get("architectures") or [None])[0] == DFlash2Config.architecture
+
+    @classmethod
+    def declare(cls, config: Any, scope: Scope, **more: Any) -> Self:
+        def convolved(index: int, layer: Layer) -> Layer:
+            sizes = (config.hidden_size, config.conv_kernel_size, config.conv_group_size)
+            around_mixer, around_mlp = (
+                Convolution.declare(scope / "layers" / index / name, *sizes)
+                for name in ("attention_conv", "mlp_conv")
+            )
+            return layer.replace(around_mixer=around_mixer, around_mlp=around_mlp)
+
+        sizes = (config.vocab_size, config.hidden_size, config.selector_rank)
+        selector = CandidateSelector.declare(scope / "candidate_selector", *sizes)
+        plain = super().declare(config, scope, selector=selector, **more)
+        return plain.replace(layers=tuple(convolved(*each) for each in enumerate(plain.layers)))
+
+    def read_out(self, target: Target, states: Array, blank: Draft) -> Draft:
+        drafts = super().read_out(target, states, blank)
+        best, index = top_k(drafts.logits, self.config.selector_top_k)
+        tokens = (self.shortlist_head or self.head(target)).tokens(index)
+        before = jnp.roll(tokens, 1, axis=1).at[:, 0].set(drafts.root[:, None])
+        scores = best[:, :, None] + self.selector(states, before, tokens)
+        return drafts.replace(selector=Selector(tokens, scores))
+
+    def predict(self, target: Target, cache: Caches, anchors: Anchors, path: Array) -> Prediction:
+        prediction = super().predict(target, cache, anchors, path)
+
+        def cross_entropy(logits: Array, candidates: Array) -> Array:
+            """The selector cannot bend the logits, since they choose the candidates."""
+            added = self.selector(prediction.hidden, path[..., :-1, None], candidates)[..., 0, :]
+            is_true = candidates == path[..., 1:, None]
+            return -jnp.where(is_true, jax.nn.log_softmax(logits + added), 0).sum(-1)
+
+        return prediction._replace(candidates=self.config.selector_top_k, own_loss=cross_entropy)

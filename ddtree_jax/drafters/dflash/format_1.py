@@ -1,0 +1,72 @@
+"""How files of format 1 spoke of a pair of models: by the places of their arrays in memory."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from ddtree_jax.drafters.dflash.model import DFlash
+from ddtree_jax.drafters.protocol import Drafter
+from ddtree_jax.targets.target import Target
+
+ONE_OF_ITS_KEYS = "weights-fuse-weight"
+
+_OWN_TABLES = ("embed_tokens.weight", "lm_head.weight", "d2t")
+# From each part of a published name to the attribute that held it.
+_ATTRIBUTES = {
+    "fc": "fuse", "hidden_norm": "context_norm", "lm_head": "head", "d2t": "offsets",
+    "input_layernorm": "mixer_norm", "post_attention_layernorm": "mlp_norm", "self_attn": "mixer",
+    "q_proj": "query", "k_proj": "key", "v_proj": "value", "o_proj": "output",
+    "q_norm": "query_norm", "k_norm": "key_norm",
+    "gate_proj": "gate", "up_proj": "up", "down_proj": "down",
+    "attention_conv": "around_mixer", "mlp_conv": "around_mlp",
+    "base_kernel": "base", "kernel_projection": "deltas",
+    "candidate_selector": "selector", "hidden_projection": "projection",
+    "predecessor_codebook": "predecessors", "successor_codebook": "successors",
+}  # fmt: skip
+
+
+def checkpoint_key(role: str, name: str) -> str:
+    """Of a tensor of the weights, or of one of an optimiser's moments."""
+    parts = [_ATTRIBUTES.get(part, part) for part in name.split(".")]
+    return "-".join(["frozen" if name in _OWN_TABLES else role, *parts])
+
+
+def pair_digests(target: Target, drafter: Drafter) -> dict[str, str]:
+    digests = {"target": digest_of(_arrays(target), _frequencies(target.config))}
+    if isinstance(drafter, DFlash):
+        config = drafter.config
+        guessing = (config.block_size, config.mask_id, config.feature_layers, config.causal)
+        scales = (config.embedding_scale, config.logit_scale, config.logit_cap)
+        arrays = _arrays(drafter, last=_OWN_TABLES)
+        digests["drafter"] = digest_of(arrays, _frequencies(config.stack), guessing, scales)
+    return digests
+
+
+def digest_of(arrays: Iterable[Array], *settings: Any) -> str:
+    sums = [int(_checksum(array)) for array in arrays]
+    return hashlib.sha256(repr((sums, settings)).encode()).hexdigest()[:16]
+
+
+def _frequencies(stack: Any) -> list[str]:
+    return [f"{x:.6g}" for x in stack.rope.frequencies]
+
+
+def _arrays(model: Target | Drafter, last: tuple[str, ...] = ()) -> Iterator[Array]:
+    """None was joined, and FP8 scales were followed by a factor of 1."""
+    held = {part: (whole, x) for whole, x in model.names.arrays(model) for part in whole.joins}
+    for tensor in sorted(model.names.declared, key=lambda tensor: tensor.name in last):
+        whole, array = held[tensor]
+        yield dict(whole.unjoined(array))[tensor]
+        if tensor.name.endswith(".weight_scale") and array.dtype == jnp.float32:
+            yield jnp.ones(array.shape[:-2])
+
+
+@jax.jit
+def _checksum(weight: Array) -> Array:
+    bits = lax.bitcast_convert_type(weight.astype(jnp.bfloat16), jnp.uint16).astype(jnp.uint32)
+    return (bits.ravel() * (2 * jnp.arange(bits.size, dtype=jnp.uint32) + 1)).sum()

@@ -1,0 +1,84 @@
+"""A drafter from a hub id or a folder, and back to a folder."""
+
+import dataclasses
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+
+from ddtree_jax.drafters.config import DrafterConfig, Metadata
+from ddtree_jax.drafters.kinds import Kind, config_json, declare, parse_config
+from ddtree_jax.drafters.protocol import Drafter
+from ddtree_jax.errors import InputError
+from ddtree_jax.files.hub import CONFIG_FILE, Name, open_model
+from ddtree_jax.files.storage import read_json, write_atomically, write_json
+from ddtree_jax.layers import skeleton
+from ddtree_jax.layers.checkpoint import WEIGHTS_FILE, Checkpoint
+from ddtree_jax.layers.skeleton import Scope
+from ddtree_jax.progress import log
+from ddtree_jax.targets.loading import DEFAULT_TARGET
+from ddtree_jax.targets.target import Target
+
+BUNDLED_DRAFTER = Path(__file__).parent / "bundled"
+SHAPES_FILE = "shapes.npz"  # not safetensors, which SGLang and vLLM would take for weights
+
+
+def find_drafter(name: Name | None, target_name: str) -> Name:
+    if name is not None:
+        return name
+    if target_name.lower() != DEFAULT_TARGET.lower():
+        raise InputError(
+            f"the bundled drafter is for {DEFAULT_TARGET}, not {target_name}; name a drafter with "
+            "--drafter, make one with `ddtree train`, or use --method plain"
+        )
+    return BUNDLED_DRAFTER
+
+
+def read_config(name: Name, kind: Kind | None) -> tuple[type[Drafter], DrafterConfig, Metadata]:
+    return parse_config(read_json(open_model(name).folder / CONFIG_FILE), kind)
+
+
+def load_drafter(name: Name | None, target: Target, *, kind: Kind | None = None) -> Drafter:
+    """Loads a drafter onto its target's devices, in its target's arithmetic.
+
+    Args:
+        name: A hub id or a folder. None is the bundled drafter, which is for the default target.
+        target: The model that it drafts for.
+        kind: If it is not built in: its class, or `FILE.py:NAME`.
+    """
+    files = open_model(find_drafter(name, target.name))
+    found, config, metadata = parse_config(read_json(files.folder / CONFIG_FILE), kind)
+    config.check_target(target)
+    shapes = next((path.read_bytes() for path in files.fetch(SHAPES_FILE)), None)
+    metadata = dataclasses.replace(metadata, shapes=shapes, folder=files.folder)
+    checkpoint = Checkpoint(files)
+    declared = declare(found, config, metadata, Scope(target.mesh, checkpoint))
+    drafter = skeleton.load(declared, checkpoint, target.mesh, target.dtype)
+    if (ids := drafter.head(target).vocabulary) is not None and not (
+        0 <= np.min(ids) <= np.max(ids) < config.vocab_size
+    ):
+        raise InputError(
+            f"the draft vocabulary of {name} points outside the vocabulary; export it again"
+        )
+    return drafter
+
+
+def save_drafter(drafter: Drafter, folder: Name) -> None:
+    """Writes config.json, bfloat16 weights and any fitted shapes, in the format of its kind."""
+
+    def stored(values: np.ndarray) -> np.ndarray:
+        is_float = jnp.issubdtype(values.dtype, jnp.floating)
+        # safetensors writes the memory of a strided view as it lies.
+        return values.astype(jnp.bfloat16 if is_float else values.dtype, order="C")
+
+    tensors = {name: stored(np.asarray(values)) for name, values in drafter.tensors().items()}
+    content = safetensors.numpy.save(tensors, metadata={"format": "pt"})
+    weights, shapes = (Path(folder).expanduser() / name for name in (WEIGHTS_FILE, SHAPES_FILE))
+    if drafter.metadata.shapes is not None:
+        write_atomically(shapes, drafter.metadata.shapes)
+    elif shapes.exists() and weights.exists() and weights.read_bytes() != content:
+        log.warning("removing %s, which was fitted to the weights that these replace", shapes)
+        shapes.unlink()
+    write_atomically(weights, content)
+    write_json(weights.with_name(CONFIG_FILE), config_json(drafter) | {"dtype": "bfloat16"})

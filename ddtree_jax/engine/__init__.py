@@ -1,0 +1,1 @@
+"""The host: requests, scheduling, budgets and replies."""

@@ -1,0 +1,114 @@
+"""Answers to a list of prompts, whole or as they grow."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ddtree_jax.drafters import Drafter
+from ddtree_jax.engine.policies import Policy
+from ddtree_jax.engine.reply import Reply, Update
+from ddtree_jax.engine.request import Prompt, Request, check_settings
+from ddtree_jax.engine.scheduler import Engine
+from ddtree_jax.engine.shaping import TreeChoice
+from ddtree_jax.errors import InputError
+from ddtree_jax.progress import log
+from ddtree_jax.settings import from_table, is_integer
+from ddtree_jax.targets.target import Target
+
+MAX_SAMPLES = 65_536
+STREAMING_ROUNDS = 2
+
+
+def generate(
+    target: Target,
+    drafter: Drafter | None,
+    prompts: Iterable[Request | Prompt],
+    *,
+    tree: TreeChoice = "auto",
+    policy: Policy | None = None,
+    batch_size: int = 1,
+    attention: str = "auto",
+    samples: int = 1,
+    trace: bool = False,
+    grammar_aware: bool = True,
+    **settings: Any,
+) -> list[Reply]:
+    """Answers prompts with exactly the target's tokens, in the order given.
+
+    Args:
+        target, drafter, tree, policy, batch_size, attention, trace, grammar_aware: As for `Engine`.
+        prompts: Each is text, chat messages, token ids, or a `Request` with its own settings.
+        samples: Replies for each prompt, next to each other in the result.
+        **settings: Fields of `Request`, such as `max_new_tokens`, `temperature` and `seed`.
+
+    Raises:
+        InputError: If every request fails. If only some do, their replies say why.
+    """
+    options: dict[str, Any] = {"batch_size": batch_size, "attention": attention, "trace": trace}
+    engine = Engine(
+        target, drafter, tree=tree, policy=policy, grammar_aware=grammar_aware, **options
+    )
+    replies = list(in_order(updates(engine, requests_for(prompts, samples, **settings))))
+    failures = [(index, reply.error) for index, reply in enumerate(replies) if reply.error]
+    if failures and len(failures) == len(replies):
+        raise InputError(failures[0][1])
+    for index, error in failures:
+        log.warning("request %d failed: %s", index, error)
+    return replies
+
+
+def stream(
+    target: Target,
+    drafter: Drafter | None,
+    prompt: Request | Prompt,
+    *,
+    tree: TreeChoice = "auto",
+    policy: Policy | None = None,
+    attention: str = "auto",
+    grammar_aware: bool = True,
+    **settings: Any,
+) -> Iterator[Update]:
+    """As `generate` for one prompt, but yields the answer in pieces. The last has the `Reply`."""
+    engine = Engine(
+        target, drafter, tree=tree, policy=policy, attention=attention, grammar_aware=grammar_aware
+    )
+    for update in updates(engine, requests_for([prompt], **settings), STREAMING_ROUNDS):
+        if update.reply and update.reply.error:
+            raise InputError(update.reply.error)
+        yield update
+
+
+def requests_for(
+    prompts: Iterable[Request | Prompt], samples: int = 1, **settings: Any
+) -> list[Request]:
+    if isinstance(prompts, str | Request):
+        raise InputError("prompts must be a list; put a single prompt in brackets")
+    if not is_integer(samples) or not 1 <= samples <= MAX_SAMPLES:
+        raise InputError(f"samples cannot be {samples!r}; use 1 to {MAX_SAMPLES}")
+    check_settings(from_table(Request, {"prompt": "", **settings}, "the call"))
+    requests = [p if isinstance(p, Request) else Request(p, **settings) for p in prompts]
+    return [
+        dataclasses.replace(request, sample=request.sample + sample) if sample else request
+        for request in requests
+        for sample in range(samples)
+    ]
+
+
+def updates(engine: Engine, requests: Iterable[Request], max_rounds: int = 8) -> Iterator[Update]:
+    """Submits everything at once, so that the cache is sized once, and steps until it is done."""
+    for request in requests:
+        engine.submit(request)
+    while engine.unfinished:
+        yield from engine.step(max_rounds)
+
+
+def in_order(updates: Iterable[Update]) -> Iterator[Reply]:
+    """Each reply of a new engine, as soon as it and all earlier ones are complete."""
+    done: dict[int, Reply] = {}
+    following = 0
+    for update in updates:
+        if update.reply:
+            done[update.ticket] = update.reply
+        while following in done:
+            yield done.pop(following)
+            following += 1

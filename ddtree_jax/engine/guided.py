@@ -1,0 +1,162 @@
+"""The round, cut where a grammar's parser on the host must have its say.
+
+It is `decode_round` in three programs. The host works while the first two run: on the root's mask
+during the draft, and on the masks that the search did not need during the target's pass.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from ddtree_jax.decode.round import Allowed, build, commit, draft, judge, read
+from ddtree_jax.decode.state import Sequences, State, place
+from ddtree_jax.drafters import Drafter
+from ddtree_jax.engine.request import Job
+from ddtree_jax.grammar.guesses import Guesser
+from ddtree_jax.grammar.guide import Guide
+from ddtree_jax.grammar.search import depth_limit, search
+from ddtree_jax.grammar.vocabulary import vocabulary_of
+from ddtree_jax.ops.mesh import constrain, replicate
+from ddtree_jax.targets.target import Pass, Target
+from ddtree_jax.tree import BestFirst, Chain, Draft, Shape, Tree
+from ddtree_jax.tree.draft import each_row
+from ddtree_jax.tree.rules import broken_rule
+
+
+class Steering(NamedTuple):
+    """What the host keeps for a row that has masks."""
+
+    guide: Guide
+    guesser: Guesser
+
+    def commit(self, tokens: Sequence[int]) -> None:
+        self.guide.commit(tokens)
+        self.guesser.learn(tuple(tokens))
+
+
+def steering_for(target: Target, job: Job) -> Steering | None:
+    if not job.is_guided:
+        return None
+    vocabulary = vocabulary_of(target.tokenizer, target.config.vocab_size)
+    limit = job.request.max_reasoning_tokens
+    guide = Guide(vocabulary, job.constraint, job.stop_ids, job.reasoning_end, limit)
+    return Steering(guide, Guesser(vocabulary))
+
+
+def guided_round(
+    call: Callable[..., Any],
+    target: Target,
+    drafter: Drafter | None,
+    state: State,
+    shape: Shape | None,
+    steering: Mapping[int, Steering],
+    aware: bool,
+) -> tuple[State, tuple[Tree, Array]]:
+    """As `traced_round`, with masks for the rows in `steering`.
+
+    Args:
+        call: Runs a compiled program on arguments, without waiting for it.
+        aware: Whether the grammar also builds those rows' trees.
+    """
+    if drafter is None or shape is None:
+        tree = call(_roots, state.sequences)
+    else:
+        tree, drafts, broken = call(_propose, target, drafter, state, shape)
+        for row in steering.values():
+            row.guide.after()
+        # `commit` ends a row whose shape has made an impossible tree.
+        steering = {row: steering[row] for row in steering if np.asarray(broken)[row] < 0}
+        if aware:
+            tree = _rebuild(jax.device_get(tree), jax.device_get(drafts), shape, steering)
+    tree = jax.device_get(tree)
+    nodes = replicate(tree, target.mesh)
+    passed = call(_read, target, state, nodes)
+    allowed = _masks(target, tree, steering)
+    state, path = call(_settle, target, drafter, state, nodes, passed, allowed)
+    return state, (tree, path)
+
+
+def _rebuild(blind: Tree, drafts: Draft, shape: Shape, steering: Mapping[int, Steering]) -> Tree:
+    width = 1 if isinstance(shape, Chain) else shape.width if isinstance(shape, BestFirst) else None
+    depth = blind.max_depth if isinstance(shape, BestFirst) and shape.depth else depth_limit(blind)
+    trees = [_row(blind.replace(max_depth=depth), row) for row in range(len(blind.token))]
+    for row, (guide, guesser) in steering.items():
+        trees[row] = search(guide, guesser, _row(drafts, row), trees[row], width)
+    stacked: Tree = jax.tree.map(lambda like, *x: np.array(x, like.dtype), trees[0], *trees)
+    return stacked
+
+
+def _row(batch: Any, row: int) -> Any:
+    return jax.tree.map(lambda x: x[row], batch)
+
+
+def _free(rows: int, nodes: int, target: Target) -> np.ndarray:
+    return np.full((rows, nodes, -(-target.config.vocab_size // 32)), 2**32 - 1, np.uint32)
+
+
+def first_masks(target: Target, rows: int, steering: Mapping[int, Steering]) -> Any:
+    """Of each answer's first token."""
+    masks = _free(rows, 1, target)
+    for row, (guide, _) in steering.items():
+        masks[row] = guide.after().mask
+    return replicate(masks, target.mesh)
+
+
+def _masks(target: Target, tree: Tree, steering: Mapping[int, Steering]) -> Any:
+    masks = _free(len(tree.token), tree.token.shape[1], target)
+    for row, (guide, _) in steering.items():
+        masks[row] = guide.masks(tree.token[row].tolist(), tree.parent[row].tolist())
+    return replicate(masks, target.mesh)
+
+
+def _for_the_host(target: Target, arrays: Any) -> Any:
+    return jax.tree.map(lambda x: constrain(x, target.mesh), arrays)
+
+
+@jax.jit
+def _roots(sequences: Sequences) -> Tree:
+    return jax.vmap(Tree.root_only)(sequences.root)
+
+
+def _scores(draft: Draft, shape: Shape) -> Array:
+    logits = draft.logits / shape.scoring.temperature
+    ids = jnp.arange(logits.shape[-1]) if draft.vocabulary is None else draft.vocabulary
+    return logits + (
+        draft.noise_of(jnp.broadcast_to(ids, logits.shape)) if shape.scoring.noisy else 0
+    )
+
+
+@jax.jit
+def _propose(
+    target: Target, drafter: Drafter, state: State, shape: Shape
+) -> tuple[Tree, Draft, Int[Array, " rows"]]:
+    """The shape's own trees, the drafts as the search reads them, and each tree's broken rule."""
+    drafts = draft(target, drafter, state, slots=shape.budget)
+    tree = build(shape, drafts)
+    broken = jax.vmap(broken_rule, (0, 0, None))(tree, drafts.root, target.config.vocab_size)
+    log_probs = jax.nn.log_softmax(each_row(lambda row: _scores(row, shape), drafts))
+    searched = drafts.replace(logits=log_probs, noise=None, weights=None)
+    seen: tuple[Tree, Draft, Array] = _for_the_host(target, (tree, searched, broken))
+    return seen
+
+
+@functools.partial(jax.jit, donate_argnames="state")
+def _settle(
+    target: Target,
+    drafter: Drafter | None,
+    state: State,
+    tree: Tree,
+    passed: Pass,
+    allowed: Allowed,
+) -> tuple[State, Int[Array, "rows path"]]:
+    verdict = judge(target, state, tree, passed, allowed)
+    state = commit(target, drafter, state, tree, verdict)
+    return place(target, state), _for_the_host(target, verdict.path.nodes)
+
+
+_read = jax.jit(read)

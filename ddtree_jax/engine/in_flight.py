@@ -1,0 +1,148 @@
+"""The host's record of one request in flight."""
+
+import itertools
+
+import numpy as np
+
+from ddtree_jax.decode.round import impossible
+from ddtree_jax.decode.state import Sequences, Status
+from ddtree_jax.engine.guided import Steering
+from ddtree_jax.engine.reply import FinishReason, Reply, Transcript, Update
+from ddtree_jax.engine.request import Job
+from ddtree_jax.engine.trace import Round
+from ddtree_jax.grammar import Tools
+from ddtree_jax.grammar.call_formats import Call
+from ddtree_jax.targets.tokenizer import Tokenizer
+from ddtree_jax.tree import Tree
+from ddtree_jax.tree.rules import RULES
+
+_NOT_FINITE = "the target's logits are not finite; check its weights, or use --dtype float32"
+
+
+class InFlight:
+    """Follows one row from step to step, and applies what only the host can: stop strings."""
+
+    def __init__(
+        self,
+        ticket: int,
+        job: Job,
+        tokenizer: Tokenizer | None,
+        shape: str,
+        now: float,
+        steering: Steering | None = None,
+    ) -> None:
+        self.ticket = ticket
+        self.job = job
+        self.steering = steering
+        self.finish_reason: FinishReason | None = None
+        self.error: str | None = None
+        self.token_ids: list[int] = []
+        self.rounds: list[int] = []
+        self._predicted: list[float] = []
+        self._budgets: list[int] = []
+        self._trace: list[Round] = []
+        self._tokenizer, self._shape = tokenizer, shape
+        self._transcript = Transcript(tokenizer, job.stop_strings) if tokenizer else None
+        self._reported = self._given = 0
+        self._submitted = self._first_token = self._last_token = now
+
+    def follow(self, sequences: Sequences, row: int, budget: int, now: float) -> None:
+        """Catches up with a row, whose new rounds all had `budget`."""
+        if not self.token_ids:
+            self._first_token = now
+        self._last_token = now
+        status = int(sequences.status[row])
+        tokens = sequences.answer(row)
+        if self.steering:
+            self.steering.commit(tokens[len(self.token_ids) :])
+        for count in range(len(self.token_ids) + 1, len(tokens) + 1):
+            self.token_ids.append(tokens[count - 1])
+            is_stop_token = status == Status.STOP and count == len(tokens)
+            if self._transcript and not is_stop_token:
+                self._transcript.add(tokens[count - 1])
+                if self._transcript.stopped:
+                    status = Status.STOP
+                    break
+
+        # A stop string may have cut the row's last rounds short.
+        unexplained = len(self.token_ids) - 1 - sum(self.rounds)
+        while unexplained > 0:
+            index = len(self.rounds)
+            self.rounds.append(min(int(sequences.rounds[row, index]), unexplained))
+            self._predicted.append(float(sequences.predicted[row, index]))
+            self._budgets.append(budget)
+            unexplained -= self.rounds[-1]
+
+        if status == Status.NOT_FINITE:
+            self.fail((self.steering and self.steering.guide.after().error) or _NOT_FINITE)
+        elif status >= Status.IMPOSSIBLE:
+            self.fail(impossible(self._shape, RULES[status - Status.IMPOSSIBLE]))
+        elif status != Status.RUNNING:
+            self.finish_reason = "stop" if status == Status.STOP else "length"
+
+    def trace(self, tree: Tree, path: np.ndarray) -> None:
+        """Keeps the tree of the round that `follow` has just seen, if that committed anything."""
+        if len(self._trace) < len(self.rounds):
+            count, bonus = self.rounds[-1], self.token_ids[-1]
+            position = len(self.token_ids) - count
+            accepted = path[:count].tolist()
+            self._trace.append(Round.of(tree, accepted, position, bonus, self._tokenizer))
+
+    def fail(self, error: str) -> None:
+        self.finish_reason, self.error = "error", error
+
+    def update(self, attention: str, features: np.ndarray | None = None) -> Update:
+        """What is new since the last update."""
+        new, self._reported = self.token_ids[self._reported :], len(self.token_ids)
+        text = self._transcript.take(self.finish_reason is not None) if self._transcript else ""
+        reasoning, answer = self._parts()
+        self._given += len(text)
+        # The answer is the end of the text, some of which may be held back still.
+        start = (
+            len(self._transcript.text) - len(answer) if self._transcript and answer else self._given
+        )
+        piece = text[max(0, len(text) - self._given + start) :]
+        if self.finish_reason is None:
+            return Update(self.ticket, new, text, None, piece)
+        cached = len(self.job.prompt_ids) + len(self.token_ids) - 1
+        reply = Reply(
+            token_ids=self.token_ids,
+            text=self._transcript.text if self._transcript else None,
+            finish_reason=self.finish_reason,
+            error=self.error,
+            rounds=self.rounds,
+            predicted=self._predicted,
+            budgets=self._budgets,
+            shape=self._shape,
+            lossy=self.job.request.lossy,
+            attention=attention,
+            first_token_seconds=self._first_token - self._submitted,
+            decode_seconds=self._last_token - self._first_token,
+            prompt_ids=list(self.job.prompt_ids),
+            features=None if features is None else features[:cached].copy(),
+            pieces=self._pieces(),
+            trace=self._trace,
+            reasoning=reasoning,
+            answer=answer,
+            tool_calls=self._tool_calls(answer),
+        )
+        return Update(self.ticket, new, text, reply, piece)
+
+    def _parts(self) -> tuple[str | None, str | None]:
+        """The reasoning and the answer."""
+        text = self._transcript.text if self._transcript else None
+        if text is None or self.job.reasoning_end is None:
+            return None, text
+        reasoning, _, answer = text.partition(self.job.reasoning_end)
+        return reasoning, answer
+
+    def _tool_calls(self, answer: str | None) -> list[Call]:
+        if not (isinstance(self.job.constraint, Tools) and self.steering and answer):
+            return []
+        return self.job.constraint.calls(answer, self.steering.guide.vocabulary.template)
+
+    def _pieces(self) -> list[str]:
+        spans = itertools.pairwise([0, *itertools.accumulate([1, *self.rounds])])
+        if self._transcript:
+            return [self._transcript.between(*span) for span in spans]
+        return ["".join(f"{token} " for token in self.token_ids[slice(*span)]) for span in spans]

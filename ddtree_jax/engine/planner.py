@@ -1,0 +1,114 @@
+"""Asks a policy for each step's budget, and keeps the estimates that it decides by."""
+
+import contextlib
+import os
+import platform
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+import jax
+import numpy as np
+
+from ddtree_jax.drafters import Drafter
+from ddtree_jax.engine.estimates import Acceptance, Costs
+from ddtree_jax.engine.policies import Adaptive, FixedBudget, Policy, Situation
+from ddtree_jax.errors import InputError
+from ddtree_jax.files.storage import cache_folder, digest
+from ddtree_jax.grammar.search import MAX_DEPTH
+from ddtree_jax.settings import is_integer
+from ddtree_jax.targets.target import Target
+from ddtree_jax.tree import Shape
+
+MAX_BUDGET = 1024
+_ROWS_THAT_TELL_AT_ONCE = 4
+
+Load = Literal["free", "blind", "aware"]
+"""No row has masks; some do, under the shape's own trees; or a grammar builds some of the trees."""
+
+
+def check_budget(budget: int) -> int:
+    if not is_integer(budget) or not 0 <= budget <= MAX_BUDGET:
+        raise InputError(f"the budget cannot be {budget!r}; use 0 to {MAX_BUDGET} draft nodes")
+    return int(budget)
+
+
+def default_policy(drafter: Drafter | None, shape: Shape | None) -> Policy:
+    if drafter is None or shape is None:
+        return FixedBudget(0)
+    if shape.budget is not None:
+        return FixedBudget(check_budget(shape.budget))
+    whole = shape.full_size(drafter.depth)
+    return Adaptive() if whole is None else FixedBudget(check_budget(whole))
+
+
+class Planner:
+    """Round costs outlive it, in a file for this machine, these models and this shape.
+
+    Args:
+        load: What the rounds that it plans are like. Masks cost time on the host, and a grammar
+            changes acceptance altogether, so each load has a planner of its own.
+    """
+
+    def __init__(
+        self, target: Target, drafter: Drafter, shape: Shape, policy: Policy, load: Load = "free"
+    ) -> None:
+        self._policy = policy
+        self._steps = self._budget = 0
+        self._warm: set[tuple[int, int]] = set()
+        self._warming: tuple[int, int, int] | None = None
+        self._path = _costs_path(target, drafter, shape, load)
+        self.acceptance = Acceptance(MAX_DEPTH if load == "aware" else drafter.depth)
+        self.costs = Costs(free_tokens=target.platform.free_tokens)
+        with contextlib.suppress(InputError):
+            self.costs = Costs.load(self._path)
+
+    def plan(self, live_rows: int, rows: int, max_rounds: int) -> tuple[int, int]:
+        """The next step's budget and its most rounds.
+
+        A change of budget may be a probe or a mistake, so its first step is brief. A program's
+        very first round is several times slower than the rest: it is a step of its own and is not
+        timed, so the next step keeps its budget unless the cost is known already.
+        """
+        warming, self._warming = self._warming, None
+        brief = min(max_rounds, 1 if live_rows >= _ROWS_THAT_TELL_AT_ONCE else 2)
+        if warming and warming[:2] == (live_rows, rows) and warming[1:] not in self.costs.timings:
+            return warming[2], brief
+        last, self._budget = self._budget, self._choose(live_rows, rows)
+        if (rows, self._budget) in self._warm:
+            return self._budget, max_rounds if self._budget == last else brief
+        self._warm.add((rows, self._budget))
+        self._warming = (live_rows, rows, self._budget)
+        return self._budget, 1
+
+    def _choose(self, live_rows: int, rows: int) -> int:
+        situation = Situation(live_rows, rows, self._steps, self.costs, self.acceptance)
+        self._steps += 1
+        budget = check_budget(self._policy(situation))
+        if jax.process_count() > 1:
+            from jax.experimental.multihost_utils import broadcast_one_to_all
+
+            # Each process has its own timings, and all must run the same program.
+            budget = int(broadcast_one_to_all(np.int32(budget)))
+        return budget
+
+    def observe(
+        self, rows: int, budget: int, lengths: Sequence[int], rounds: int, seconds: float
+    ) -> None:
+        self.acceptance = self.acceptance.after(budget, lengths, rounds)
+        if rounds and not self._warming:
+            self.costs = self.costs.after(rows, budget, seconds / rounds)
+
+    def save(self) -> None:
+        # A read-only cache folder only means that the next run starts from guesses.
+        with contextlib.suppress(OSError):
+            self.costs.save(self._path)
+
+
+def _costs_path(target: Target, drafter: Drafter, shape: Shape, load: Load) -> Path:
+    machine = (platform.node(), os.cpu_count(), target.mesh.local_devices[0].device_kind)
+    # Totals, which no change of a model's layout in memory alters.
+    sizes = [sum(x.nbytes for x in jax.tree.leaves(model)) for model in (target, drafter)]
+    models = (target.dtype.name, target.config.depth, drafter.kind, drafter.depth, sizes)
+    program = (jax.__version__, target.attention, target.mesh.devices.shape, shape.name, load)
+    return cache_folder() / "costs" / f"{digest([machine, models, program])}.json"

@@ -1,0 +1,224 @@
+"""What a user asks for, and the checks that it must pass before anything is compiled."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+from ddtree_jax.errors import InputError
+from ddtree_jax.grammar import Constraint, Tools
+from ddtree_jax.grammar.reasoning import MAX_MARKER_LENGTH, is_closed, template_marker
+from ddtree_jax.grammar.refusals import check_text
+from ddtree_jax.grammar.shorthand import as_constraint
+from ddtree_jax.grammar.vocabulary import template_of
+from ddtree_jax.settings import checked, is_integer, within
+from ddtree_jax.targets.target import Target
+from ddtree_jax.targets.tokenizer import Message
+
+Prompt = str | Sequence[int] | Sequence[Message]
+
+DEFAULT_MAX_NEW_TOKENS = 256
+# Far above any real text's. A longer prompt is refused without the wait for its tokens.
+_CHARACTERS_IN_A_TOKEN = 64
+MAX_STOP_IDS = 16
+
+_MALFORMED = "a message is malformed; give each a `role` and a text `content`"
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """A prompt and how to answer it.
+
+    Attributes:
+        prompt: A user's message, a list of chat messages, or token ids, which are used as given.
+        max_new_tokens: 256 if None. An answer also ends where the model's context does.
+        temperature: 0 is greedy.
+        top_k: Samples among this many best tokens; 0 is all.
+        top_p: Samples among the best tokens that together have this much probability.
+        seed, sample: With the prompt's ids, they fix the sampling noise.
+        repetition_penalty: Shrinks the logits of tokens in the prompt or the answer.
+        frequency_penalty: Subtracted from a logit for each use of its token in the answer.
+        presence_penalty: Subtracted from a logit if its token is in the answer.
+        stop: The answer ends before the first of these strings.
+        stop_ids: The answer ends with the first of these tokens; the target's own if None.
+        system: A system message.
+        thinking: Passed to the chat template as `enable_thinking`.
+        raw: Skips the chat template.
+        accept_threshold_single, accept_threshold_acc: SGLang's. Below 1 they accept more drafts
+            when sampling, and the output is no longer the target's.
+        constraint: What the answer must look like: one from `ddtree_jax.grammar`, a JSON schema
+            or a Pydantic model.
+        reasoning_end: The text that ends free reasoning and starts the answer. If None, the chat
+            template's own when the model is thinking.
+        max_reasoning_tokens: After this many tokens of reasoning, that text is forced.
+    """
+
+    prompt: Prompt
+    _: dataclasses.KW_ONLY
+    max_new_tokens: int | None = within(None, 1)
+    temperature: float = within(0.0, 0, 1e6)
+    top_k: int = within(0, 0, 2**31 - 1)
+    top_p: float = within(1.0, 1e-30, 1)
+    seed: int = 0
+    sample: int = within(0, 0)
+    repetition_penalty: float = within(1.0, 1e-3, 1e3)
+    frequency_penalty: float = within(0.0, -2, 2)
+    presence_penalty: float = within(0.0, -2, 2)
+    stop: str | Sequence[str] | None = ()
+    stop_ids: Sequence[int] | None = None
+    system: str | None = None
+    thinking: bool = False
+    raw: bool = False
+    accept_threshold_single: float = within(1.0, 0, 1)
+    accept_threshold_acc: float = within(1.0, 0, 1)
+    constraint: Constraint | Mapping[str, Any] | type | None = None
+    reasoning_end: str | None = None
+    max_reasoning_tokens: int | None = within(None, 0)
+
+    @property
+    def lossy(self) -> bool:
+        return (self.accept_threshold_single, self.accept_threshold_acc) != (1, 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """A request that has passed its checks, with the defaults filled in.
+
+    Attributes:
+        reasoning_end: None if there is no reasoning, or the prompt has ended it.
+    """
+
+    request: Request
+    prompt_ids: tuple[int, ...]
+    limit: int
+    stop_ids: tuple[int, ...]
+    stop_strings: tuple[str, ...]
+    constraint: Constraint | None = None
+    reasoning_end: str | None = None
+
+    @property
+    def is_guided(self) -> bool:
+        """Whether its tokens are chosen under masks."""
+        limited = self.reasoning_end is not None and self.request.max_reasoning_tokens is not None
+        return limited or self.constraint is not None
+
+    @property
+    def size(self) -> int:
+        """The most tokens that its row will hold."""
+        return len(self.prompt_ids) + self.limit
+
+
+def check_settings(request: Request) -> None:
+    """The checks that need no model."""
+    checked(request, skip=("prompt", "constraint"))
+    stops, marker = _stop_strings(request), request.reasoning_end
+    if "" in stops:
+        raise InputError(f"stop cannot be {request.stop!r}; use strings that are not empty")
+    if marker is not None and not 0 < len(marker) <= MAX_MARKER_LENGTH:
+        raise InputError(
+            f"reasoning_end cannot be {marker!r}; use 1 to {MAX_MARKER_LENGTH} characters"
+        )
+    if request.raw and (request.system is not None or request.thinking):
+        raise InputError("a raw prompt has no chat template for system or thinking; drop one")
+    if stops and request.constraint is not None:
+        raise InputError("a stop string could cut a constrained answer short; drop one of the two")
+
+
+def prepare(target: Target, request: Request) -> Job:
+    check_settings(request)
+    context, constraint = target.config.context_length, as_constraint(request.constraint)
+    ids = _checked_ids(target, _encode(target, request, constraint), "the prompt")
+    if not ids:
+        raise InputError("the prompt is empty; give some text or at least one token id")
+    if len(ids) >= context:
+        raise InputError(
+            f"the prompt has {len(ids)} tokens, and the model's context holds {context} with the "
+            "answer; shorten it"
+        )
+    if (request.max_new_tokens or 0) > context:
+        raise InputError(
+            f"max_new_tokens is {request.max_new_tokens}, and the model's context holds {context}; "
+            f"use at most {context}"
+        )
+    stop_ids = target.stop_ids
+    if request.stop_ids is not None:
+        stop_ids = _checked_ids(target, request.stop_ids, "stop_ids")
+    if len(stop_ids) > MAX_STOP_IDS:
+        raise InputError(f"there are {len(stop_ids)} stop ids; use at most {MAX_STOP_IDS}")
+    if request.stop and target.tokenizer is None:
+        raise InputError("the target has no tokenizer to find stop strings with; use stop ids")
+    limit = min(request.max_new_tokens or DEFAULT_MAX_NEW_TOKENS, context - len(ids))
+    if constraint and target.tokenizer is None:
+        raise InputError("the target has no tokenizer, and a constraint is about text; drop it")
+    marker = _reasoning_end(target, request, ids)
+    return Job(request, ids, limit, stop_ids, _stop_strings(request), constraint, marker)
+
+
+def _reasoning_end(target: Target, request: Request, prompt_ids: Sequence[int]) -> str | None:
+    marker, tokenizer = request.reasoning_end, target.tokenizer
+    if marker is not None and tokenizer is None:
+        raise InputError("the target has no tokenizer to find reasoning_end with; drop it")
+    tail = tokenizer.decode(prompt_ids[-MAX_MARKER_LENGTH:]) if tokenizer else ""
+    if marker is None and tokenizer:
+        marker = template_marker(template_of(tokenizer), tail, request.thinking)
+    if marker is None:
+        if request.max_reasoning_tokens is not None:
+            raise InputError("a limit on reasoning needs its end; give reasoning_end, or thinking")
+        return None
+    check_text(marker, "reasoning_end")
+    return None if is_closed(tail, marker) else marker
+
+
+def _stop_strings(request: Request) -> tuple[str, ...]:
+    return (request.stop,) if isinstance(request.stop, str) else tuple(request.stop or ())
+
+
+def _checked_ids(target: Target, values: Any, what: str) -> tuple[int, ...]:
+    ids = values.tolist() if hasattr(values, "tolist") else values
+    vocab = target.config.vocab_size
+    for token in ids:
+        if not is_integer(token) or not 0 <= token < vocab:
+            raise InputError(f"{what} has the token id {token!r}; use ids from 0 to {vocab - 1}")
+    return tuple(map(int, ids))
+
+
+def _encode(target: Target, request: Request, constraint: Constraint | None) -> Sequence[int]:
+    prompt = request.prompt
+    if not hasattr(prompt, "__len__") or isinstance(prompt, Mapping | bytes):
+        raise InputError(
+            f"a prompt cannot be of type {type(prompt).__name__}; use text, a list of messages or "
+            "a list of token ids"
+        )
+    if len(prompt) == 0 or (isinstance(prompt, str) and not request.raw and prompt.isspace()):
+        return []
+    if not isinstance(prompt[0], str | Mapping):
+        return cast(Sequence[int], prompt)
+    if target.tokenizer is None:
+        raise InputError(
+            f"{target.name} has no tokenizer; give token ids, as `input_ids` in a prompt file"
+        )
+    texts = [prompt] if isinstance(prompt, str) else [str(message) for message in prompt]
+    if (length := sum(map(len, texts))) > _CHARACTERS_IN_A_TOKEN * target.config.context_length:
+        raise InputError(
+            f"the prompt has {length:,} characters, and the model's context holds "
+            f"{target.config.context_length:,} tokens; shorten it"
+        )
+    if request.raw:
+        if not isinstance(prompt, str):
+            raise InputError("messages need the chat template; give text, or do not ask for raw")
+        return target.tokenizer.encode(prompt)
+    messages: list[Any] = (
+        [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    )
+    if not all(isinstance(m, Mapping) and "role" in m for m in messages):
+        raise InputError(_MALFORMED)
+    if request.system is not None and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": request.system})
+    calling = isinstance(constraint, Tools)
+    for message in messages:
+        only_calls = calling and message.get("tool_calls") and message.get("content") is None
+        if not only_calls and not isinstance(message.get("content"), str):
+            raise InputError(_MALFORMED)
+    tools = None
+    if isinstance(constraint, Tools):
+        messages, tools = constraint.shown(messages, template_of(target.tokenizer))
+    return target.tokenizer.encode_chat(messages, request.thinking, tools=tools)

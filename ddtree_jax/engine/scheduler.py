@@ -1,0 +1,294 @@
+"""Continuous batching: a small host loop around the compiled `prefill` and `run`."""
+
+import collections
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from ddtree_jax.decode.state import Sequences, State, Status, capacity_for
+from ddtree_jax.drafters import Drafter
+from ddtree_jax.engine.guided import steering_for
+from ddtree_jax.engine.in_flight import InFlight
+from ddtree_jax.engine.planner import Load, Planner, default_policy
+from ddtree_jax.engine.policies import Policy
+from ddtree_jax.engine.reply import Update
+from ddtree_jax.engine.request import Job, Prompt, Request, prepare
+from ddtree_jax.engine.rows import stages_of
+from ddtree_jax.engine.runner import Runner
+from ddtree_jax.engine.shaping import TreeChoice, name_in_use, prepare_shape
+from ddtree_jax.errors import InputError
+from ddtree_jax.layers.attention import attention_heads
+from ddtree_jax.ops.attention.entry import resolve_implementation
+from ddtree_jax.ops.mesh import DATA
+from ddtree_jax.progress import log
+from ddtree_jax.settings import is_integer
+from ddtree_jax.targets.target import Target
+from ddtree_jax.tree import Oracle, Shape
+
+MAX_BATCH_SIZE = 4096
+
+# A longer prompt is read over several steps, so that it does not stall the running rows.
+_CHUNKS_PER_STEP = 8
+
+
+def check_batch_size(batch_size: int) -> None:
+    if not is_integer(batch_size) or not 1 <= batch_size <= MAX_BATCH_SIZE:
+        raise InputError(f"the batch size cannot be {batch_size!r}; use 1 to {MAX_BATCH_SIZE}")
+
+
+class Engine:
+    """Takes requests as they arrive, and keeps up to `batch_size` of them decoding.
+
+    A request's tokens depend on nothing but the request. Use an engine from one thread.
+
+    Args:
+        target: The model whose output is wanted.
+        drafter: None for plain decoding.
+        tree: A shape or its name; None for plain decoding. `auto` is `NoiseAware()` if the
+            drafter has fitted weights, else `Shortlist()` if it has one, else `BestFirst()`.
+        policy: Chooses the budget. By default it is the tree's own, or adaptive if it has none.
+        batch_size: The most rows decoded together.
+        attention: `auto`, `xla`, `cpu`, `sm100` or `sm120`.
+        keep_features: Target layers whose outputs each reply should carry.
+        trace: Whether each reply should carry its rounds' trees. A step is then one round.
+        grammar_aware: False drafts for a constrained request as if it were free, for comparison.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        drafter: Drafter | None = None,
+        *,
+        tree: TreeChoice = "auto",
+        policy: Policy | None = None,
+        batch_size: int = 1,
+        attention: str = "auto",
+        keep_features: Sequence[int] = (),
+        trace: bool = False,
+        grammar_aware: bool = True,
+    ) -> None:
+        check_batch_size(batch_size)
+        if drafter is None or tree is None:
+            drafter = tree = None
+        else:
+            drafter, tree = prepare_shape(target, drafter, tree)
+        if isinstance(tree, Oracle):
+            raise InputError("the oracle needs the answer in advance; use it in `ddtree ablate`")
+        policy = policy or default_policy(drafter, tree)
+        target = target.replace(attention=resolve_attention(attention, target, drafter, tree))
+        self._target, self._drafter, self._tree, self._batch_size = (
+            target,
+            drafter,
+            tree,
+            batch_size,
+        )
+        self._policy, self._aware, self._traces = policy, grammar_aware, trace
+        self._planners: dict[Load, Planner] = {}
+        self._runner = Runner(target, drafter, tuple(keep_features), trace, grammar_aware)
+        self._tickets = itertools.count()
+        self._capacity = 0
+        self._decode_seconds = 0.0
+        self._waiting: collections.OrderedDict[int, InFlight] = collections.OrderedDict()
+        self._prefilling: State | None = None  # of the first waiting requests
+        self._rows: list[InFlight | None] = []
+        self._updates: list[Update] = []
+        self._warned_of_thinking = False
+
+    @property
+    def unfinished(self) -> int:
+        """How many requests have yet to get their last update."""
+        unreported = sum(update.reply is not None for update in self._updates)
+        return len(self._waiting) + len(self._live()) + unreported
+
+    @property
+    def compile_seconds(self) -> float:
+        """The time that it has spent compiling, which no reply's timings include."""
+        return self._runner.compile_seconds
+
+    @property
+    def decode_seconds(self) -> float:
+        """The time that it has spent in rounds: no prefill, and no compilation."""
+        return self._decode_seconds
+
+    def submit(self, request: Request | Prompt) -> int:
+        """Queues a request, and returns its ticket. A bad one fails alone, in the next step."""
+        request = request if isinstance(request, Request) else Request(request)
+        ticket, error = next(self._tickets), None
+        try:
+            job = prepare(self._target, request)
+            steering = steering_for(self._target, job)
+        except InputError as refusal:
+            job, steering, error = Job(request, (), 0, (), ()), None, str(refusal)
+        shape = name_in_use(self._tree, not error and request.temperature > 0 and not request.lossy)
+        answer = InFlight(ticket, job, self._target.tokenizer, shape, self._runner.now(), steering)
+        if error:
+            answer.fail(error)
+            self._report(answer)
+        else:
+            self._warn_of_thinking(request)
+            self._waiting[ticket] = answer
+            self._capacity = max(self._capacity, capacity_for(job.size))
+        return ticket
+
+    def cancel(self, ticket: int) -> None:
+        """Ends a request with the tokens that it has. Does nothing if it has ended already."""
+        if self._prefilling and ticket in itertools.islice(self._waiting, self._prefilling.rows):
+            self._prefilling = None
+        answer = self._waiting.pop(ticket, None)
+        for row, running in self._live():
+            if running.ticket == ticket:
+                answer, self._rows[row] = running, None
+                self._runner.release(row)
+        if answer:
+            answer.finish_reason = "cancelled"
+            self._report(answer)
+
+    def step(self, max_rounds: int = 8) -> list[Update]:
+        """Fills the free rows, then decodes for `max_rounds`, or until a row can be refilled."""
+        was_idle = not self._live()
+        self._admit()
+        # First tokens go out before any round is compiled or run.
+        if self._live() and not (was_idle and self._updates):
+            self._decode(max_rounds)
+        if not self._live():
+            self._runner.clear()
+            self._rows = []
+            for planner in () if self._waiting else self._planners.values():
+                planner.save()
+        updates, self._updates = self._updates, []
+        return updates
+
+    def _live(self) -> list[tuple[int, InFlight]]:
+        return [(row, answer) for row, answer in enumerate(self._rows) if answer]
+
+    def _wanted_rows(self) -> int:
+        """The power of two that holds every request, so that a thin batch costs little."""
+        requests = min(len(self._live()) + len(self._waiting), self._batch_size)
+        rows = min(1 << (requests - 1).bit_length(), self._batch_size)
+        return rows + -rows % self._target.mesh.shape[DATA]
+
+    def _reshape(self) -> None:
+        live, size = self._live(), (self._wanted_rows(), self._capacity)
+        if size == self._runner.size:
+            return
+        self._runner.spare_rows(*size)
+        if live:
+            idle = size[0] - len(live)
+            self._runner.resize([row for row, _ in live] + [-1] * idle, self._capacity)
+            self._rows = [*(answer for _, answer in live), *[None] * idle]
+
+    def _admit(self) -> None:
+        while self._waiting and (free := self._batch_size - len(self._live())):
+            self._reshape()
+            group, self._prefilling = self._prefilling, None
+            if group is None or group.capacity != self._capacity:
+                spare = self._runner.spare_rows(self._wanted_rows(), self._capacity)
+                most = min(free, spare, len(self._waiting), self._target.platform.prompts_at_once)
+                # A power of two, so that few programs are compiled.
+                first = itertools.islice(self._waiting.values(), 1 << (most.bit_length() - 1))
+                group = self._runner.start([answer.job for answer in first], self._capacity)
+            answers = list(itertools.islice(self._waiting.values(), group.rows))
+            steering = {row: each.steering for row, each in enumerate(answers) if each.steering}
+            group, sequences = self._runner.prefill(group, _CHUNKS_PER_STEP, steering)
+            if (sequences.status == Status.PREFILLING).any():
+                self._prefilling = group
+                return
+            for row, answer in enumerate(answers):
+                answer.follow(sequences, row, 0, self._runner.now())
+                self._report(answer, row, group)
+            self._seat(answers, group)
+            for answer in answers:
+                del self._waiting[answer.ticket]
+
+    def _seat(self, answers: list[InFlight], group: State) -> None:
+        """Gives a row of the batch to each of a prefilled group's answers that goes on."""
+        going = [row for row, answer in enumerate(answers) if answer.finish_reason is None]
+        if going and not self._live():
+            idle = self._wanted_rows() - len(going)
+            self._runner.adopt(group, going + [-1] * idle)
+            self._rows = [*(answers[row] for row in going), *[None] * idle]
+        elif going:
+            places = [len(self._rows)] * len(answers)
+            for row in going:
+                places[row] = self._rows.index(None)
+                self._rows[places[row]] = answers[row]
+            self._runner.insert(places, group)
+
+    def _decode(self, max_rounds: int) -> None:
+        self._reshape()
+        live, rows, planner, budget = self._live(), len(self._rows), self._planner(), 0
+        if planner:
+            budget, max_rounds = planner.plan(len(live), rows, max_rounds)
+        earlier = {row: len(answer.rounds) for row, answer in live}
+        started = self._runner.now()
+        # A large batch goes on until there are free rows for a group of prompts.
+        tolerated = min(len(live) // 16, self._target.platform.prompts_at_once - 1)
+        sequences = self._run(budget, max_rounds, len(live) - tolerated if self._waiting else 1)
+        seconds = self._runner.now() - started
+        self._decode_seconds += seconds
+        if planner:
+            new = [
+                sequences.rounds[row, n : sequences.round_count[row]] for row, n in earlier.items()
+            ]
+            planner.observe(rows, budget, np.concatenate(new).tolist(), max(map(len, new)), seconds)
+        for row, answer in live:
+            self._report(answer, row)
+            if answer.finish_reason:
+                self._rows[row] = None
+                if sequences.status[row] == Status.RUNNING:
+                    self._runner.release(row)
+
+    def _run(self, budget: int, max_rounds: int, min_running: int) -> Sequences:
+        """One call of the batch; or one for each round, while some row needs masks."""
+        live = self._live()
+        shape = self._tree.replace(budget=budget) if self._tree and budget else None
+        stages = stages_of(answer.job.request for _, answer in live)
+        while True:
+            steering = {row: answer.steering for row, answer in live if answer.steering}
+            sequences = self._runner.run(shape, stages, max_rounds, min_running, steering)
+            now = self._runner.now()
+            for row, answer in live:
+                answer.follow(sequences, row, budget, now)
+                if traced := self._runner.traced(row):
+                    answer.trace(*traced)
+            live = [(row, answer) for row, answer in live if not answer.finish_reason]
+            max_rounds -= 1
+            guided = any(answer.steering for _, answer in live)
+            if not guided or self._traces or max_rounds < 1 or len(live) < min_running:
+                return sequences
+
+    def _planner(self) -> Planner | None:
+        if self._drafter is None or self._tree is None:
+            return None
+        guides = [answer.steering.guide for _, answer in self._live() if answer.steering]
+        # Reasoning is open text, which keeps the shape's own trees.
+        aware = self._aware and not all(guide.is_reasoning for guide in guides)
+        load: Load = "aware" if aware else "blind" if guides else "free"
+        if load not in self._planners:
+            models = (self._target, self._drafter)
+            self._planners[load] = Planner(*models, self._tree, self._policy, load)
+        return self._planners[load]
+
+    def _report(self, answer: InFlight, row: int | None = None, group: State | None = None) -> None:
+        done = row is not None and answer.finish_reason
+        features = self._runner.features(row or 0, group) if done else None
+        self._updates.append(answer.update(self._target.attention, features))
+
+    def _warn_of_thinking(self, request: Request) -> None:
+        drafter = self._drafter
+        mismatch = drafter and request.thinking and not drafter.metadata.thinking
+        if mismatch and not self._warned_of_thinking:
+            self._warned_of_thinking = True
+            log.warning(
+                "thinking is on, and the drafter is not known to be trained with it; the output "
+                "stays exact, but acceptance may fall by more than half"
+            )
+
+
+def resolve_attention(
+    name: str, target: Target, drafter: Drafter | None, tree: Shape | None
+) -> str:
+    heads = attention_heads(target, drafter)
+    nodes = 1 if tree is None else 1 + (tree.budget or 63)
+    return resolve_implementation(name, heads=heads, nodes=nodes, dtype=target.dtype)

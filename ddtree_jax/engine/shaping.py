@@ -1,0 +1,121 @@
+"""From a user's choice of a shape to one that is ready to run with a drafter."""
+
+import functools
+import inspect
+import io
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from ddtree_jax.drafters import Drafter
+from ddtree_jax.drafters.loading import SHAPES_FILE
+from ddtree_jax.errors import InputError
+from ddtree_jax.files import write_atomically
+from ddtree_jax.files.code import REFERENCE, load_named
+from ddtree_jax.ops.mesh import replicate
+from ddtree_jax.targets.target import Target
+from ddtree_jax.tree import BestFirst, NGram, NoiseAware, Shape, Shortlist, as_shape
+from ddtree_jax.tree.evidence import FEATURES, SITUATIONS
+from ddtree_jax.tree.fitted import MODELS, Fitted
+from ddtree_jax.tree.names import parse_shape
+from ddtree_jax.tree.ngrams import Counts
+
+_FITTED_VERSION = 1
+
+TreeChoice = Shape | Literal["auto"] | str | None
+
+
+def named_shape(choice: Shape | str) -> Shape:
+    if isinstance(choice, Shape):
+        return choice
+    if not isinstance(choice, str):
+        raise InputError(f"tree cannot be {choice!r}; use a shape such as BestFirst(budget=15)")
+    try:
+        if own := REFERENCE.match(choice):
+            named = choice[own.start("name") :]
+            return parse_shape(named, {own["name"]: _as_kind(load_named(own[0]))})
+        return parse_shape(choice)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+
+
+@functools.cache
+def _as_kind(own: Any) -> type[Shape]:
+    """Once for each function, since `jit` tells shapes apart by their classes."""
+    if isinstance(own, type) and issubclass(own, Shape):
+        return own
+    if not inspect.isfunction(own):
+        raise InputError(f"{own} is no shape; name a function of a draft and a budget, or a Shape")
+    return as_shape(own)
+
+
+def default_shape(drafter: Drafter | None) -> type[Shape]:
+    """The best one that the drafter comes prepared for."""
+    if drafter and drafter.metadata.shapes is not None:
+        return NoiseAware
+    return Shortlist if drafter and drafter.metadata.shortlist else BestFirst
+
+
+def prepare_shape(target: Target, drafter: Drafter, choice: Shape | str) -> tuple[Drafter, Shape]:
+    """The drafter with the head that the shape asks for, and the shape with its weights."""
+    drafter.config.check_target(target)
+    shape = default_shape(drafter)() if choice == "auto" else named_shape(choice)
+    if isinstance(shape, NGram):
+        fitted = shape.fitted or fitted_of(drafter)
+        shape = shape.replace(fitted=replicate(fitted, target.mesh))
+    if uses_shortlist(shape):
+        if not drafter.metadata.shortlist:
+            raise InputError("this drafter has no shortlist; use a shape without one")
+        drafter = drafter.restricted(target, drafter.metadata.shortlist)
+    return drafter, shape
+
+
+def uses_shortlist(shape: Shape) -> bool:
+    if isinstance(shape, NGram) and shape.shortlist is None:
+        return bool(shape.fitted and shape.fitted.shortlist)
+    return bool(shape.shortlist)
+
+
+def name_in_use(shape: Shape | None, sampled: bool) -> str:
+    """With no noise to be aware of, a noise-aware tree is the n-gram tree."""
+    if type(shape) is NoiseAware and shape.ngram and not sampled:
+        return NGram(shortlist=shape.shortlist).name
+    return shape.name if shape else "plain"
+
+
+def write_fitted(path: Path, fitted: Fitted) -> None:
+    arrays = {"version": _FITTED_VERSION, "shortlist": fitted.shortlist, **fitted.weights}
+    if fitted.counts:
+        arrays |= {"table": fitted.counts.table, "total": fitted.counts.total}
+    content = io.BytesIO()
+    np.savez_compressed(content, allow_pickle=False, **jax.tree.map(np.asarray, arrays))
+    write_atomically(path, content.getvalue())
+
+
+def fitted_of(drafter: Drafter) -> Fitted:
+    content, path = drafter.metadata.shapes, drafter.metadata.folder / SHAPES_FILE
+    if content is None:
+        return Fitted.guess()
+    cure = "make it again with `ddtree fit`, or delete it"
+    try:
+        with (
+            zipfile.ZipFile(io.BytesIO(content)),
+            np.load(io.BytesIO(content), allow_pickle=False) as file,
+        ):
+            arrays = dict(file)
+        if (version := int(arrays["version"])) != _FITTED_VERSION:
+            raise ValueError(f"it has format {version}, and this release reads {_FITTED_VERSION}")
+        weights = {name: arrays[name].astype(np.float32) for name in MODELS}
+        size = (len(SITUATIONS), len(FEATURES))
+        if not all(x.shape == size and np.isfinite(x).all() for x in weights.values()):
+            raise ValueError(f"its weights are not {size[0]} by {size[1]} finite numbers")
+        counts = Counts(arrays["table"], arrays["total"]) if "table" in arrays else None
+        if counts and not counts.is_sound():
+            raise ValueError("its counts are malformed")
+        return Fitted(weights, counts, bool(arrays["shortlist"]))
+    except (EOFError, KeyError, OSError, TypeError, ValueError, zipfile.error, zlib.error) as error:
+        raise InputError(f"{path} cannot be used ({error}); {cure}") from error

@@ -1,0 +1,78 @@
+"""Rounds as they happened: the tree, its scores and the accepted path."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from ddtree_jax.errors import InputError
+from ddtree_jax.plots.drawing import tree_svg
+from ddtree_jax.targets.tokenizer import Tokenizer
+from ddtree_jax.tree import Tree
+
+TRACE_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Round:
+    """One round of one answer, without padding. It draws itself in a notebook.
+
+    Attributes:
+        position: How many tokens the answer had before it, the root included.
+        token_ids, tokens: Each node's token and its text. Node 0 is the root.
+        parents: -1 for the root.
+        log_probs: The shape's score of each node's whole path.
+        accepted: The nodes that were kept, from the root down.
+        bonus_id, bonus: The round's last token, which the target chose after those nodes.
+    """
+
+    position: int
+    token_ids: list[int]
+    tokens: list[str]
+    parents: list[int]
+    log_probs: list[float]
+    accepted: list[int]
+    bonus_id: int
+    bonus: str
+
+    @classmethod
+    def of(
+        cls,
+        tree: Tree,
+        path: Sequence[int],
+        position: int,
+        bonus_id: int,
+        tokenizer: Tokenizer | None,
+    ) -> "Round":
+        kept, tree = tree.unpadded()
+        ids = tree.token.tolist()
+        *texts, bonus = (tokenizer.decode([t]) if tokenizer else str(t) for t in [*ids, bonus_id])
+        scores = [round(max(-1e30, score), 5) for score in tree.log_prob.tolist()]
+        accepted = [kept.index(node) for node in path]
+        return cls(position, ids, texts, tree.parent.tolist(), scores, accepted, bonus_id, bonus)
+
+    def _repr_svg_(self) -> str:
+        return tree_svg(self.tokens, self.parents, self.log_probs, self.accepted, self.bonus)
+
+
+def trace_lines(answer: int, rounds: Sequence[Round]) -> str:
+    """JSON Lines, a line for each round."""
+    lines = (
+        {"version": TRACE_VERSION, "answer": answer, "round": index} | dataclasses.asdict(each)
+        for index, each in enumerate(rounds)
+    )
+    return "".join(json.dumps(line) + "\n" for line in lines)
+
+
+def read_trace(path: str | Path) -> dict[int, list[Round]]:
+    """The rounds in a file of `ddtree generate --trace`, by the index of their answer."""
+    answers: dict[int, list[Round]] = {}
+    try:
+        for line in map(json.loads, Path(path).read_bytes().splitlines()):
+            if line["version"] != TRACE_VERSION:
+                raise ValueError(f"it has format {line['version']}, not {TRACE_VERSION}")
+            values = {field.name: line[field.name] for field in dataclasses.fields(Round)}
+            answers.setdefault(line["answer"], []).append(Round(**values))
+    except (KeyError, OSError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is not a trace ({error}); write one with --trace") from error
+    return answers

@@ -1,0 +1,63 @@
+"""What a stored result was made with: the models, the versions and the hardware."""
+
+import contextlib
+import importlib.metadata
+import os
+import platform
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from ddtree_jax.drafters import Drafter
+from ddtree_jax.drafters.dflash import format_1
+from ddtree_jax.files.code import source_digest
+from ddtree_jax.files.storage import digest
+from ddtree_jax.targets.target import Target
+from ddtree_jax.tree import Shape
+
+
+def models_identity(target: Target, drafter: Drafter) -> dict[str, str]:
+    """Tells pairs apart by their content, whatever their names."""
+    return {"target": target.identity(), "drafter": drafter.identity(), "dtype": target.dtype.name}
+
+
+def shapes_identity(shapes: Sequence[Shape]) -> str:
+    """Of their weights, in any order, and of a user's own code."""
+    weights = sorted(zlib.crc32(np.asarray(x).tobytes()) for x in jax.tree.leaves(shapes))
+    return digest([weights, [source_digest(type(shape)) for shape in shapes]])
+
+
+def upgraded_identity(
+    stored: Mapping[str, str],
+    now: Mapping[str, str],
+    target: Target,
+    drafter: Drafter,
+    shapes: Sequence[Shape] = (),
+) -> dict[str, str]:
+    """With `now`'s digest in the place of each that format 1 would have given these models."""
+    then = format_1.pair_digests(target, drafter)
+    then["shapes"] = format_1.digest_of(jax.tree.leaves(shapes))
+    return {part: now[part] if own == then.get(part) else own for part, own in stored.items()}
+
+
+def environment(target: Target) -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in ("ddtree-jax", "jax", "jaxlib", "transformers"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return versions | {"hardware": hardware(target)}
+
+
+def hardware(target: Target) -> str:
+    device = target.mesh.local_devices[0]
+    if device.platform != "cpu":
+        return f"{target.mesh.size} x {device.device_kind}"
+    name = platform.processor() or platform.machine()
+    with contextlib.suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        name = next(line for line in lines if line.startswith("model name")).partition(": ")[2]
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return f"{cores} cores of {name}"

@@ -1,0 +1,70 @@
+"""A user's own drafter, loss or shape, named as `FILE.py:NAME`.
+
+Only what the user typed or wrote in a recipe may come here: never a name from a stored file.
+"""
+
+import ast
+import importlib.util
+import inspect
+import re
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ddtree_jax.errors import InputError, did_you_mean
+from ddtree_jax.files.storage import digest
+
+REFERENCE = re.compile(r"(?P<file>.+\.py):(?P<name>\w+)")
+
+
+def load_named(reference: str) -> Any:
+    """Runs the file, once in a process, and returns what it calls NAME."""
+    if not (match := REFERENCE.fullmatch(reference)):
+        raise InputError(f"{reference!r} does not name code; write FILE.py:NAME")
+    file, name = match.groups()
+    if not (path := Path(file).expanduser().resolve()).is_file():
+        raise InputError(f"there is no file {file}; check the path")
+    module = _module(path)
+    if not hasattr(module, name):
+        own = [
+            n for n, x in vars(module).items() if getattr(x, "__module__", "") == module.__name__
+        ]
+        cure = did_you_mean(name, own) if own else "define it there"
+        raise InputError(f"{file} has no {name}; {cure}")
+    return getattr(module, name)
+
+
+def _module(path: Path) -> ModuleType:
+    name = f"_ddtree_{digest(str(path))}"
+    # A second copy of a running script would have classes of its own.
+    for module in map(sys.modules.get, (name, "__main__", path.stem)):
+        if module and Path(getattr(module, "__file__", None) or "").resolve() == path:
+            return module
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec
+    assert spec.loader
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))  # Like a script, it may import its neighbours.
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        del sys.modules[name]
+        frames = traceback.extract_tb(error.__traceback__)
+        line = "".join([f", line {f.lineno}," for f in frames if f.filename == str(path)][-1:])
+        raise InputError(
+            f"{path}{line} failed ({type(error).__name__}: {error}); mend it"
+        ) from error
+    return module
+
+
+def source_digest(thing: Any) -> str | None:
+    """Of the file that defines a user's class, but for its comments. None for our own classes."""
+    module = inspect.getmodule(thing)
+    if module is None or module.__name__.partition(".")[0] == "ddtree_jax":
+        return None
+    try:
+        return digest(ast.unparse(ast.parse(inspect.getsource(module))))
+    except (OSError, TypeError):  # A notebook has no file.
+        return None

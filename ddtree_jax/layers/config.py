@@ -1,0 +1,163 @@
+"""The sizes and settings of a stack of layers, from a config.json."""
+
+import contextlib
+import copy
+import dataclasses
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ddtree_jax.errors import InputError
+from ddtree_jax.layers.rope import Rope, parse_rope
+from ddtree_jax.progress import log
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+# Keys with which other families change the arithmetic, and the values that change nothing.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "rope_interleaved": (False,),
+    "is_causal": (True,),
+    "attn_logit_softcapping": (0,),
+    "final_logit_softcapping": (0,),
+    "attention_multiplier": (),
+    "embedding_multiplier": (1,),
+    "residual_multiplier": (1,),
+    "logits_scaling": (1,),
+    "logit_scale": (1,),
+    "query_pre_attn_scalar": (),
+    "clip_qkv": (),
+    "attention_chunk_size": (),
+    "dual_chunk_attention_config": (),
+    "no_rope_layers": (),
+    "per_layer_config": ({},),
+    "attn_output_gate": (True,),
+}
+# Keys that published configs carry beyond those that transformers defines for the family.
+_KNOWN = {
+    *("auto_map", "torch_dtype", "model_type", "head_dim", "rope_theta", "rope_scaling"),
+    *("partial_rotary_factor", "is_llama_config", "transformers.js_config", "use_mrope"),
+    *("unsloth_fixed", "unsloth_version", "layer_types", "num_local_experts", "num_experts"),
+    *("quantization_config", "full_attention_interval", "mamba_ssm_dtype", "mlp_only_layers"),
+    *("mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class StackConfig:
+    """What targets and drafters have in common."""
+
+    vocab_size: int
+    hidden_size: int
+    mlp_size: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    layer_types: tuple[str, ...]
+    sliding_window: int | None
+    norm_epsilon: float
+    rope: Rope
+    context_length: int
+
+    @property
+    def depth(self) -> int:
+        return len(self.layer_types)
+
+    def window(self, layer: int) -> int | None:
+        return self.sliding_window if self.layer_types[layer] == SLIDING else None
+
+    def identity(self) -> dict[str, Any]:
+        """What changes the arithmetic and no weight. Stored digests cover it as it is spelt."""
+        return {
+            "epsilon": float(self.norm_epsilon),
+            "rope": [f"{x:.6g}" for x in (*self.rope.frequencies, self.rope.amplitude)],
+            "windows": [self.window(layer) for layer in range(self.depth)],
+        }
+
+
+@contextlib.contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Drops the advice to install PyTorch, which transformers gives when imported."""
+    logger = logging.getLogger("transformers")
+
+    def is_relevant(record: logging.LogRecord) -> bool:
+        return "PyTorch" not in record.getMessage()
+
+    logger.addFilter(is_relevant)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_relevant)
+
+
+@contextlib.contextmanager
+def reading(what: str) -> Iterator[None]:
+    """Reports a failure to parse someone's file as bad input. Libraries raise all kinds."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
+        raise InputError(f"{what} is invalid ({' '.join(cause.split())}); correct it") from error
+
+
+def with_defaults(raw: Mapping[str, Any], model_type: str) -> Any:
+    """transformers' config object, which knows each family's defaults and old spellings."""
+    for key, neutral in _NEUTRAL.items():
+        if raw.get(key) is not None and raw[key] not in neutral:
+            raise InputError(
+                f"config.json sets {key} = {raw[key]!r}, which changes the arithmetic and is not "
+                "supported; use a model without it"
+            )
+    with quiet_transformers():
+        from transformers import CONFIG_MAPPING
+
+    config_class = CONFIG_MAPPING[model_type]
+    known = {*_KNOWN, *_NEUTRAL, *config_class().to_dict()}
+    if unknown := sorted(key for key in raw if key not in known and not key.startswith("_")):
+        log.warning("ignoring %s in config.json, as transformers does", ", ".join(unknown))
+    return config_class(**copy.deepcopy({k: v for k, v in raw.items() if k != "model_type"}))
+
+
+def parse_stack(config: Any, layer_types: list[str], partial_rope: bool = False) -> StackConfig:
+    head_size = (
+        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    )
+    share = config.rope_parameters.get("partial_rotary_factor", 1.0)
+    if share != 1 and not partial_rope:
+        raise InputError(
+            f"config.json sets partial_rotary_factor = {share}, which this family does not "
+            "support; use a model without it"
+        )
+    context = config.max_position_embeddings
+    stack = StackConfig(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        mlp_size=getattr(config, "intermediate_size", 0),
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads,
+        head_size=head_size,
+        layer_types=tuple(layer_types),
+        sliding_window=getattr(config, "sliding_window", None),
+        norm_epsilon=config.rms_norm_eps,
+        rope=parse_rope(config.rope_parameters, int(head_size * share), context),
+        context_length=context,
+    )
+    if min(stack.vocab_size, stack.hidden_size, stack.heads, stack.kv_heads, stack.depth) < 1:
+        raise ValueError("every size must be positive")
+    if head_size % 2:
+        raise ValueError(f"RoPE needs an even head size, not {head_size}")
+    if stack.heads % stack.kv_heads:
+        raise ValueError(f"{stack.kv_heads} KV heads do not divide {stack.heads} heads")
+    if SLIDING in layer_types and (stack.sliding_window or 0) < 1:
+        raise ValueError("sliding layers need use_sliding_window and a positive sliding_window")
+    return stack
+
+
+def check_layer_types(stack: StackConfig, *supported: str) -> None:
+    if others := sorted(set(stack.layer_types) - set(supported)):
+        raise InputError(
+            f"layers of type {others[0]} are not supported in this family; use a model with "
+            f"{' and '.join(supported)} layers"
+        )

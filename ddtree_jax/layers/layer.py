@@ -1,0 +1,126 @@
+"""The residual layer that targets and drafters share.
+
+Activations are `[rows, blocks, nodes, hidden]`; `pallas.mask` defines those axes. A pass only
+reads the caches. It returns what each node would add to them, and a cache's `commit` adds a path's.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol, Self
+
+import jax
+from flax import struct
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from ddtree_jax.layers.config import StackConfig
+from ddtree_jax.layers.linear import Linear, Projections
+from ddtree_jax.layers.norm import RmsNorm
+from ddtree_jax.layers.rope import Rope, Rotation
+from ddtree_jax.layers.skeleton import Scope, static
+from ddtree_jax.ops.mesh import DATA, constrain
+from ddtree_jax.pallas.mask import TreeMask
+
+Hidden = Float[Array, "rows blocks nodes hidden"]
+
+
+class Block(struct.PyTreeNode):
+    """What every layer of one pass is told about the nodes.
+
+    Attributes:
+        rotations: To the nodes' positions, made once for each kind that some layer uses.
+        attention: The implementation.
+    """
+
+    mask: TreeMask
+    rotations: Mapping[Rope, Rotation]
+    attention: str = static()
+
+    @classmethod
+    def of(cls, mask: TreeMask, layers: Iterable["Layer"], attention: str) -> Self:
+        ropes = {rope for layer in layers for rope in layer.mixer.ropes}
+        return cls(mask, {rope: rope.at(mask.positions) for rope in sorted(ropes)}, attention)
+
+
+class Mixer(Protocol):
+    """The sublayer through which a node sees earlier tokens.
+
+    A call gives its output, and what its cache's `commit` takes along with a path.
+    """
+
+    @property
+    def ropes(self) -> tuple[Rope, ...]: ...
+
+    def empty_cache(self, rows: int, capacity: int, dtype: DTypeLike) -> Any: ...
+
+    def __call__(self, x: Hidden, cache: Any, block: Block) -> tuple[Hidden, Any]: ...
+
+
+class FeedForward(Protocol):
+    def __call__(self, x: Hidden) -> Hidden: ...
+
+
+class Wrapper(Protocol):
+    """Changes a sublayer's input, and returns it with a change for the sublayer's output."""
+
+    def __call__(self, x: Hidden) -> tuple[Hidden, Callable[[Hidden], Hidden]]: ...
+
+
+def _wrap(wrapper: Wrapper | None, x: Hidden) -> tuple[Hidden, Callable[[Hidden], Hidden]]:
+    return (x, lambda output: output) if wrapper is None else wrapper(x)
+
+
+class Mlp(struct.PyTreeNode):
+    """SwiGLU, from `hidden` channels through `size` and back."""
+
+    gate_and_up: Projections
+    down: Linear
+
+    @classmethod
+    def declare(cls, scope: Scope, hidden: int, size: int, bias: bool = False) -> Self:
+        gate, up = (
+            Linear.declare(scope / name, size, hidden, split=0, bias=bias)
+            for name in ("gate_proj", "up_proj")
+        )
+        down = Linear.declare(scope / "down_proj", hidden, size, split=1, bias=bias)
+        return cls(Projections.of(gate, up), down)
+
+    def __call__(self, x: Float[Array, "*tokens hidden"]) -> Float[Array, "*tokens hidden"]:
+        gate, up = self.gate_and_up(x)
+        return self.down(jax.nn.silu(gate) * up)
+
+
+class Layer(struct.PyTreeNode):
+    """A pre-norm residual layer."""
+
+    mixer_norm: RmsNorm
+    mixer: Mixer
+    mlp_norm: RmsNorm
+    mlp: FeedForward
+    mesh: Mesh = static()
+    around_mixer: Wrapper | None = None
+    around_mlp: Wrapper | None = None
+
+    @classmethod
+    def declare(
+        cls,
+        scope: Scope,
+        config: StackConfig,
+        mixer: Mixer,
+        mlp: FeedForward,
+        norm_offset: float = 0.0,
+    ) -> "Layer":
+        before, after = (
+            RmsNorm.declare(scope / name, config.hidden_size, config.norm_epsilon, norm_offset)
+            for name in ("input_layernorm", "post_attention_layernorm")
+        )
+        return cls(before, mixer, after, mlp, scope.mesh)
+
+    # Under `jit`, layers of one kind are traced and lowered once, not once each.
+    @jax.jit
+    def __call__(self, x: Hidden, cache: Any, block: Block) -> tuple[Hidden, Any]:
+        inner, finish = _wrap(self.around_mixer, self.mixer_norm(x))
+        mixed, pending = self.mixer(inner, cache, block)
+        x = constrain(x + finish(mixed), self.mesh, DATA)
+        inner, finish = _wrap(self.around_mlp, self.mlp_norm(x))
+        return constrain(x + finish(self.mlp(inner)), self.mesh, DATA), pending

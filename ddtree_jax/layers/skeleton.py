@@ -1,0 +1,258 @@
+"""A weight's published name, shape, placement and first value, declared once.
+
+A model is first built with a `Tensor` in the place of every array. Loading, initialising,
+exporting and sizing are then maps over that skeleton.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax.sharding import Mesh, NamedSharding
+from jax.typing import DTypeLike
+
+from ddtree_jax.errors import InputError
+from ddtree_jax.layers.checkpoint import Checkpoint
+from ddtree_jax.ops.mesh import MODEL, sharding
+
+Model = TypeVar("Model")
+Index = tuple[slice, ...]
+
+
+def static(**details: Any) -> Any:
+    """A field that is part of a record's type, not one of its arrays."""
+    return struct.field(pytree_node=False, **details)
+
+
+class Source(Protocol):
+    """Tensors by their published names."""
+
+    def read(self, name: str, shape: tuple[int, ...], index: Index) -> np.ndarray: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    """Stands for an array in a skeleton.
+
+    Attributes:
+        name: In the checkpoint.
+        split: The dimension that is split over the model axis.
+        fill: The first values, broadcast to the shape; random if None.
+        dtype: If not the model's.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    split: int | None = None
+    fill: float | tuple[Any, ...] | None = None
+    dtype: DTypeLike | None = None
+
+    def read(self, source: Source, index: Index) -> np.ndarray:
+        return source.read(self.name, self.shape, index)
+
+    def published(self, array: Any) -> Iterator[tuple[str, Any]]:
+        """The inverse of `read`: stored tensors by name, with 0 where `array` holds no part."""
+        yield self.name, array
+
+    @property
+    def joins(self) -> tuple["Tensor", ...]:
+        """The declarations that it stands for."""
+        return (self,)
+
+    def unjoined(self, array: Any) -> Iterator[tuple["Tensor", Any]]:
+        yield self, array
+
+    def placement(self, mesh: Mesh) -> NamedSharding:
+        axes = [MODEL if axis == self.split else None for axis in range(len(self.shape))]
+        return sharding(mesh, self.shape, *axes)
+
+
+def _along(index: Index, axis: int, part: Any) -> Index:
+    return (*index[:axis], part, *index[axis + 1 :])
+
+
+def _resized(shape: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Selection(Tensor):
+    """Some of a stored tensor's entries along one dimension, in any order and with repeats."""
+
+    whole: Tensor
+    axis: int
+    entries: tuple[int, ...]
+
+    def read(self, source: Source, index: Index) -> np.ndarray:
+        wanted = np.array(self.entries[index[self.axis]])
+        span = slice(int(wanted.min()), int(wanted.max()) + 1)
+        part = self.whole.read(source, _along(index, self.axis, span))
+        return part.take(wanted - span.start, self.axis)
+
+    def published(self, array: Any) -> Iterator[tuple[str, Any]]:
+        places = np.full(self.whole.shape[self.axis], len(self.entries))  # past the end
+        places[list(self.entries)] = np.arange(len(self.entries))
+        return self.whole.published(jnp.take(array, places, self.axis, mode="fill", fill_value=0))
+
+
+def select(whole: Tensor, entries: np.ndarray, axis: int = 0) -> Tensor:
+    if not whole.shape or np.array_equal(entries, np.arange(whole.shape[axis])):
+        return whole
+    shape = _resized(whole.shape, axis, len(entries))
+    details = (whole.name, shape, whole.split, whole.fill, whole.dtype)
+    return Selection(*details, whole=whole, axis=axis, entries=tuple(entries.tolist()))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Stack(Tensor):
+    """Stored tensors of one shape, along a new first dimension."""
+
+    parts: tuple[Tensor, ...]
+
+    def read(self, source: Source, index: Index) -> np.ndarray:
+        return np.stack([part.read(source, index[1:]) for part in self.parts[index[0]]])
+
+    def published(self, array: Any) -> Iterator[tuple[str, Any]]:
+        for number, part in enumerate(self.parts):
+            yield from part.published(array[number])
+
+
+def stack(*parts: Tensor) -> Tensor:
+    first = parts[0]
+    split = None if first.split is None else first.split + 1
+    return Stack(
+        first.name, (len(parts), *first.shape), split, first.fill, first.dtype, parts=parts
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Concatenation(Tensor):
+    """Stored tensors, end to end along a dimension that no device splits."""
+
+    parts: tuple[Tensor, ...]
+    axis: int
+
+    def read(self, source: Source, index: Index) -> np.ndarray:
+        whole = _along(index, self.axis, slice(None))
+        return np.concatenate([part.read(source, whole) for part in self.parts], self.axis)
+
+    def published(self, array: Any) -> Iterator[tuple[str, Any]]:
+        for part, values in self.unjoined(array):
+            yield from part.published(values)
+
+    @property
+    def joins(self) -> tuple[Tensor, ...]:
+        return self.parts
+
+    def unjoined(self, array: Any) -> Iterator[tuple[Tensor, Any]]:
+        ends = np.cumsum([part.shape[self.axis] for part in self.parts])
+        return zip(self.parts, jnp.split(array, ends[:-1], self.axis), strict=True)
+
+
+def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
+    first = parts[0]
+    axis %= len(first.shape)
+    shape = _resized(first.shape, axis, sum(part.shape[axis] for part in parts))
+    split = None if first.split == axis else first.split
+    details = (first.name, shape, split, first.fill, first.dtype)
+    return Concatenation(*details, parts=tuple(parts), axis=axis)
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    """Where in a checkpoint, and for which mesh, a layer is being declared.
+
+    `scope / "name"` is the scope of a part, whose tensors' names then start with `name.`.
+
+    Attributes:
+        checkpoint: Decides between layouts that the config allows. None gives the plainest.
+        formats: The packed formats that the config allows. Given a scope, outputs, inputs and a
+            split, each declares a weight if the checkpoint holds it in that format.
+    """
+
+    mesh: Mesh
+    checkpoint: Checkpoint | None = None
+    formats: tuple[Callable[..., Any], ...] = ()
+    prefix: str = ""
+
+    def stored_shape(self, name: str) -> tuple[int, ...] | None:
+        return self.checkpoint.shape(self.prefix + name) if self.checkpoint else None
+
+    def is_bfloat16(self, name: str) -> bool:
+        return self.checkpoint is not None and self.checkpoint.is_bfloat16(self.prefix + name)
+
+    def skip(self, *prefixes: str) -> None:
+        if self.checkpoint:
+            self.checkpoint.skip(prefixes)
+
+    def __truediv__(self, name: str | int) -> "Scope":
+        return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
+
+    def tensor(self, name: str, *shape: int, **details: Any) -> Any:
+        """Declares an array. `details` are `split`, `fill` and `dtype`, as in `Tensor`."""
+        return Tensor(self.prefix + name, shape, **details)
+
+
+def _convertible(stored: np.dtype, wanted: np.dtype) -> bool:
+    """Single bytes are codes, which mean nothing in another type."""
+    if 1 in (stored.itemsize, wanted.itemsize):
+        return stored == wanted
+    return jnp.issubdtype(stored, jnp.floating) == jnp.issubdtype(wanted, jnp.floating)
+
+
+def load(skeleton: Model, checkpoint: Checkpoint, mesh: Mesh, dtype: DTypeLike) -> Model:
+    """Each device reads only its own part."""
+
+    def read(tensor: Tensor) -> jax.Array:
+        def part(index: Any) -> np.ndarray:
+            values = tensor.read(checkpoint, index)
+            wanted = np.dtype(tensor.dtype or dtype)
+            if not _convertible(values.dtype, wanted):
+                raise InputError(
+                    f"{tensor.name} in {checkpoint.folder} is {values.dtype}, which config.json "
+                    "does not explain; use the config that came with these weights"
+                )
+            return values.astype(wanted, order="C", copy=False)
+
+        return jax.make_array_from_callback(tensor.shape, tensor.placement(mesh), part)
+
+    model = jax.tree.map(read, skeleton)
+    if checkpoint.unread:
+        raise InputError(
+            f"{checkpoint.folder} has {len(checkpoint.unread)} tensor(s) that its config.json does "
+            f"not explain, such as {min(checkpoint.unread)}; use the config that came with them"
+        )
+    return model
+
+
+def initialise(skeleton: Model, seed: int, mesh: Mesh, dtype: DTypeLike) -> Model:
+    """Random weights, the same on any mesh. A matrix shrinks its input by about a half."""
+    tensors, structure = jax.tree.flatten(skeleton)
+
+    def first_value(number: int, tensor: Tensor) -> jax.Array:
+        if tensor.fill is None:
+            values = np.random.default_rng([seed, number]).standard_normal(tensor.shape, np.float32)
+            values *= 0.5 / math.sqrt(tensor.shape[-1])
+        else:
+            values = np.full(tensor.shape, tensor.fill, np.float32)
+        typed = values.astype(tensor.dtype or dtype)
+        return jax.make_array_from_callback(tensor.shape, tensor.placement(mesh), typed.__getitem__)
+
+    model: Model = jax.tree.unflatten(
+        structure, [first_value(*pair) for pair in enumerate(tensors)]
+    )
+    return model
+
+
+def abstract(skeleton: Model, mesh: Mesh, dtype: DTypeLike) -> Model:
+    """Shapes and placements alone: enough to compile, with no memory used."""
+    model: Model = jax.tree.map(
+        lambda t: jax.ShapeDtypeStruct(t.shape, t.dtype or dtype, sharding=t.placement(mesh)),
+        skeleton,
+    )
+    return model

@@ -1,0 +1,1 @@
+"""How a weight is held in memory: the protocol, and a file for each format."""

@@ -1,0 +1,73 @@
+"""NVFP4, as ModelOpt and compressed-tensors store it."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, UInt8
+
+from ddtree_jax.layers.skeleton import Index, Scope, Source, Tensor
+from ddtree_jax.layers.storage.weight import Weight
+from ddtree_jax.ops.platform import platform_of
+
+GROUP = 16
+
+# The codes, the second scale and its power: ModelOpt multiplies by it, compressed-tensors divides.
+_SPELLINGS = (("weight", "weight_scale_2", 1), ("weight_packed", "weight_global_scale", -1))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Factor(Tensor):
+    stored: tuple[int, ...]
+    power: int
+
+    def read(self, source: Source, index: Index) -> np.ndarray:
+        return source.read(self.name, self.stored, ()).astype(np.float32).reshape(()) ** self.power
+
+    def published(self, array: Any) -> Iterator[tuple[str, Any]]:
+        yield self.name, array**self.power
+
+
+class Nvfp4(Weight):
+    """An entry is its code's value, times the scale of its group of 16 inputs, times `factor`.
+
+    Attributes:
+        codes: A byte holds two 4-bit floats, the earlier in the low bits.
+    """
+
+    codes: UInt8[Array, "outputs pairs"]
+    scales: Float[Array, "outputs groups"]
+    factor: Float[Array, ""]
+
+    @classmethod
+    def declare(cls, scope: Scope, outputs: int, inputs: int, split: int | None) -> Self | None:
+        for codes, second, power in _SPELLINGS:
+            if (stored := scope.stored_shape(second)) is None:
+                continue
+            stored, groups = (1,) * len(stored), inputs // GROUP
+            name = scope.prefix + second
+            factor: Any = _Factor(name, (), dtype=jnp.float32, stored=stored, power=power)
+            return cls(
+                scope.tensor(codes, outputs, inputs // 2, split=split, dtype=jnp.uint8),
+                scope.tensor("weight_scale", outputs, groups, split=split, dtype=jnp.float8_e4m3fn),
+                factor,
+                product=platform_of(scope.mesh).product,
+            )
+        return None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.codes.shape[:-1], 2 * self.codes.shape[-1]
+
+    def matrix(self, dtype: DTypeLike) -> Float[Array, "outputs inputs"]:
+        nibbles = jnp.stack([self.codes & 15, self.codes >> 4], -1).reshape(self.shape)
+        # A sign, two bits of exponent and one of mantissa. Moved to those places in a float16,
+        # whose exponent has a bias of 15, not 1, they read 2 ** 14 times too small.
+        wide = nibbles.astype(jnp.uint16)
+        small = lax.bitcast_convert_type((wide & 8) << 12 | (wide & 7) << 9, jnp.float16)
+        scales = jnp.repeat(self.scales.astype(jnp.float32) * self.factor, GROUP, axis=1)
+        return (small.astype(jnp.float32) * 2.0**14 * scales).astype(dtype)

@@ -1,1 +1,0 @@
-"""Targets and drafters: their layers, caches and checkpoints."""

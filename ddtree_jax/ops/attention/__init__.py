@@ -1,0 +1,1 @@
+"""Attention of a block of queries over a context and over the block itself."""

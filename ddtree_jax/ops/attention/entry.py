@@ -1,0 +1,137 @@
+"""The one entry point for attention."""
+
+import functools
+import importlib
+import logging
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jaxtyping import Array, Float
+
+from ddtree_jax.errors import InputError, did_you_mean
+from ddtree_jax.ops.attention import cpu_kernel
+from ddtree_jax.ops.attention.choice import choose_for_card
+from ddtree_jax.ops.attention.prefill import prefill_attention
+from ddtree_jax.ops.attention.reference import xla_attention
+from ddtree_jax.pallas.cards import KERNELS, current_card, require_support
+from ddtree_jax.pallas.mask import KeyValues, TreeMask
+
+
+def resolve_implementation(
+    name: str, *, heads: Sequence[tuple[int, int, int]], nodes: int, dtype: jax.typing.DTypeLike
+) -> str:
+    """Turns a user's choice, `auto` included, into a name that `tree_attention` takes.
+
+    Runs on the host, before compilation. `heads` lists (query heads, KV heads, head size) on
+    one device, for the target and then for the drafter.
+    """
+    known = ["auto", "xla", "cpu", *KERNELS]
+    if name not in known:
+        raise InputError(f"unknown attention {name!r}; {did_you_mean(name, known)}")
+    card, head_sizes = current_card(), [size for *_, size in heads]
+    if not heads:
+        return "xla"
+    if name == "auto" and card:
+        name = choose_for_card(card, heads, nodes, jnp.dtype(dtype).name)
+    elif name == "auto":
+        name = "cpu" if cpu_kernel.suits(head_sizes, dtype) else "xla"
+    if name == "cpu":
+        cpu_kernel.require_support(head_sizes, dtype)
+    if name in KERNELS:
+        require_support(name, card, max(head_sizes), dtype)
+        if card is None:
+            _announce_interpreter(name)
+        # Importing Pallas adds settings to jit's cache key. Left until the first trace, it would
+        # make the second call compile everything again.
+        importlib.import_module("ddtree_jax.pallas.launch")
+    return name
+
+
+@functools.cache
+def _announce_interpreter(kernel: str) -> None:
+    logging.getLogger("ddtree_jax").warning(
+        "no NVIDIA GPU: the %s kernel runs in the Pallas interpreter, which is very slow", kernel
+    )
+
+
+def _kernel_attention(
+    kernel: str, query: Array, own: KeyValues, context: KeyValues, mask: TreeMask
+) -> Array:
+    *_, blocks, _, head_size = query.shape
+    require_support(kernel, current_card(), head_size, query.dtype)
+    if blocks != 1:
+        raise InputError(f"attention {kernel!r} takes one block a row, not {blocks}; use 'xla'")
+    if others := {x.dtype.name for x in jax.tree.leaves((own, context))} - {query.dtype.name}:
+        raise InputError(
+            f"attention {kernel!r} got {query.dtype} queries with {others.pop()} keys or values; "
+            "cast them to one type"
+        )
+    # Mosaic GPU is slow to import, and older versions of it lack what the kernels use.
+    from ddtree_jax.pallas.launch import run_kernel
+
+    return run_kernel(query, own, context, mask, kernel=kernel)
+
+
+_IMPLEMENTATIONS: dict[str, Callable[..., Array]] = {
+    "xla": xla_attention,
+    "cpu": cpu_kernel.cpu_attention,
+    "prefill": prefill_attention,
+    **{kernel: functools.partial(_kernel_attention, kernel) for kernel in KERNELS},
+}
+
+
+def tree_attention(
+    query: Float[Array, "rows heads blocks nodes head_size"],
+    own: KeyValues,
+    context: KeyValues,
+    mask: TreeMask,
+    *,
+    implementation: str = "xla",
+    mesh: Mesh | None = None,
+    scale: float | None = None,
+    sinks: Float[Array, " heads"] | None = None,
+) -> Float[Array, "rows heads blocks nodes value_size"]:
+    """Attends from each block of queries to a range of the context and to the block itself.
+
+    Args:
+        query: Head `h` uses KV head `h // (heads // kv_heads)`.
+        own: The nodes' keys and values, `[rows, kv_heads, blocks, nodes, head_size]`.
+        context: Committed keys and values, `[rows, kv_heads, capacity, head_size]`. In both,
+            values may have another width than keys.
+        mask: What each query sees, and the window.
+        implementation: `xla`, `cpu`, `sm100`, `sm120`, or `prefill` for a chunk of a prompt. Only
+            `xla` can be differentiated, and the GPU kernels take one block a row.
+        mesh: Of two axes. Each device attends for its own rows (first axis) and heads (second).
+        scale: Of the scores; one over the square root of the head size if None.
+        sinks: For each head, one more score in its softmax, which has no value.
+
+    A kernel refuses a scale, sinks or a value width of its own, and `prefill` leaves them to XLA.
+    """
+    if implementation not in _IMPLEMENTATIONS:
+        cure = did_you_mean(implementation, _IMPLEMENTATIONS)
+        raise InputError(f"unknown attention {implementation!r}; {cure}")
+    attend = _IMPLEMENTATIONS[implementation]
+    beyond_kernels = {
+        "a scale": scale is not None,
+        "sinks": sinks is not None,
+        "values of another width than the keys": own.values.shape[-1] != query.shape[-1],
+    }
+    if asked := [what for what, is_asked in beyond_kernels.items() if is_asked]:
+        if implementation not in ("xla", "prefill"):
+            raise InputError(f"attention {implementation!r} does not take {asked[0]}; use 'xla'")
+        attend = functools.partial(xla_attention, scale=scale)
+    by_head = () if sinks is None else (sinks,)
+    if mesh is None or mesh.size == 1:
+        return attend(query, own, context, mask, *by_head)
+    row_axis, head_axis = mesh.axis_names
+    rows = row_axis if len(query) % mesh.shape[row_axis] == 0 else None
+    split = jax.P(rows, head_axis)
+    return jax.shard_map(
+        attend,
+        mesh=mesh,
+        in_specs=(split, split, split, jax.P(rows), *[jax.P(head_axis)] * len(by_head)),
+        out_specs=split,
+        check_vma=False,
+    )(query, own, context, mask, *by_head)

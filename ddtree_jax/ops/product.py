@@ -1,0 +1,53 @@
+"""`x @ matrix.T`, summed in float32. A platform names the one of these that suits it."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from ddtree_jax.cpu import product as cpu_kernel
+
+Product = Callable[
+    [Float[Array, "tokens inputs"], Float[Array, "outputs inputs"]], Float[Array, "tokens outputs"]
+]
+
+_FEW_TOKENS = 64
+
+
+def einsum(spec: str, left: Array, right: Array) -> Array:
+    """Sums in float32. Float32 operands keep their precision, which on a GPU would be TF32's."""
+    # Asked of 16-bit operands too, it would keep a gradient's products off the tensor cores.
+    precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
+    return jnp.einsum(spec, left, right, precision=precision, preferred_element_type=jnp.float32)
+
+
+def _in_one_type(x: Array, matrix: Array) -> tuple[Array, Array]:
+    if matrix.dtype.itemsize < x.dtype.itemsize:
+        # Tied to the input, or the compiler would widen every weight before the loop.
+        x, matrix = lax.optimization_barrier((x, matrix))
+    return x, matrix.astype(x.dtype)
+
+
+def xla_product(x: Array, matrix: Array) -> Array:
+    return einsum("ti,oi->to", *_in_one_type(x, matrix))
+
+
+def cpu_xla_product(x: Array, matrix: Array) -> Array:
+    """XLA's CPU product repacks its right operand on every call, so the small one goes there."""
+    if len(x) > _FEW_TOKENS or x.dtype != jnp.float32:
+        return xla_product(x, matrix)
+    x, matrix = _in_one_type(x, matrix)
+    # Its kernels are quicker on 4 or 8 columns than on 3 or 6.
+    padding = -len(x) % min(8, 1 << (len(x) - 1).bit_length())
+    # The barriers keep the compiler from folding the transposes back in.
+    columns = lax.optimization_barrier(jnp.pad(x.T, [(0, 0), (0, padding)]))
+    return lax.optimization_barrier(einsum("oi,it->ot", matrix, columns)).T[: len(x)]
+
+
+def cpu_kernel_product(x: Array, matrix: Array) -> Array:
+    """Through the C++ kernel, for the operands that it takes."""
+    types_suit = (x.dtype, matrix.dtype) == (jnp.float32, jnp.bfloat16)
+    if types_suit and cpu_kernel.suits(matrix.shape, len(x)):
+        return cpu_kernel.multiply(x, matrix)
+    return cpu_xla_product(x, matrix)

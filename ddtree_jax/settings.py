@@ -1,0 +1,106 @@
+"""The one validator of settings: a dataclass's annotations and bounds say what it accepts."""
+
+import dataclasses
+import functools
+import math
+import numbers
+import types
+import typing
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, Literal, TypeVar
+
+from ddtree_jax.errors import InputError, did_you_mean
+
+Record = TypeVar("Record")
+
+_WORDS = {int: "a whole number", float: "a number", str: "text", bool: "true or false"}
+_UNFIT = object()
+
+
+def within(default: Any, low: float, high: float = math.inf) -> Any:
+    """A field whose number, or each of whose numbers, lies between these bounds."""
+    return dataclasses.field(default=default, metadata={"bounds": (low, high)})
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+annotations: Callable[[Any], dict[str, Any]] = functools.cache(typing.get_type_hints)
+
+
+def checked(record: Any, prefix: str = "", skip: Collection[str] = ()) -> dict[str, Any]:
+    """A record's fields, with tuples for lists and Python's numbers for NumPy's."""
+    values = {}
+    for field in dataclasses.fields(record):
+        if field.name in skip:
+            continue
+        given, kind = getattr(record, field.name), annotations(type(record))[field.name]
+        values[field.name] = value = _conformed(given, kind)
+        low, high = field.metadata.get("bounds", (None, None))
+        items = value if isinstance(value, tuple) else () if value is None else (value,)
+        if value is _UNFIT or (low is not None and not all(low <= x <= high for x in items)):
+            bounds = "" if low is None else f", at least {low:g}"
+            bounds = f" from {low:g} to {high:g}" if bounds and high < math.inf else bounds
+            raise InputError(
+                f"{prefix}{field.name} cannot be {given!r}; use {_words(kind)}{bounds}"
+            )
+    return values
+
+
+def defaults(kind: Any) -> dict[str, Any]:
+    return {field.name: field.default for field in dataclasses.fields(kind)}
+
+
+def conform(record: Any, prefix: str = "") -> None:
+    """For the `__post_init__` of a frozen record, which then holds what `checked` gives."""
+    for name, value in checked(record, prefix).items():
+        object.__setattr__(record, name, value)
+
+
+def from_table(
+    kind: type[Record],
+    table: Mapping[str, Any],
+    where: str,
+    prefix: str = "",
+    more: Iterable[str] = (),
+) -> Record:
+    """`more` are other tables' keys, for a hint about one that stands in the wrong place."""
+    own = [field.name for field in dataclasses.fields(typing.cast(Any, kind))]
+    if unknown := next((key for key in table if key not in own), None):
+        known = [*(prefix + key for key in own), *more]
+        elsewhere = [key for key in known if key.rpartition(".")[2] == unknown]
+        hint = did_you_mean(prefix + unknown, elsewhere or known)
+        raise InputError(f"{where} has an unknown key {prefix + unknown!r}; {hint}")
+    return kind(**table)
+
+
+def _conformed(value: Any, kind: Any) -> Any:
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Literal:
+        return value if value in parts else _UNFIT
+    if origin in (types.UnionType, typing.Union):
+        fitting = (_conformed(value, part) for part in parts)
+        return next((each for each in fitting if each is not _UNFIT), _UNFIT)
+    if origin in (tuple, Sequence):
+        if not isinstance(value, Collection) or isinstance(value, str | bytes | Mapping):
+            return _UNFIT
+        items = tuple(_conformed(item, parts[0]) for item in value)
+        return _UNFIT if any(item is _UNFIT for item in items) else items
+    if kind in _WORDS:
+        value = value.item() if getattr(value, "ndim", None) == 0 else value
+        # A whole number stays one: stored files are named by digests of settings as they are spelt.
+        fits = isinstance(value, kind) or (kind is float and isinstance(value, int))
+        return value if fits and isinstance(value, bool) == (kind is bool) else _UNFIT
+    return value if kind is Any or isinstance(value, origin or kind) else _UNFIT
+
+
+def _words(kind: Any) -> str:
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Literal:
+        return " or ".join(map(repr, parts))
+    if origin in (tuple, Sequence):
+        return f"a list, each item {_words(parts[0])}"
+    if origin in (types.UnionType, typing.Union):
+        return _words(parts[0])
+    return _WORDS.get(kind) or f"a {kind.__name__}"

@@ -1,0 +1,1 @@
+"""Targets: the record, a file for each family, and loading."""

@@ -1,0 +1,93 @@
+"""Llama, Qwen2 and Qwen3."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ddtree_jax.layers.attention import Attention, qwen3_layer
+from ddtree_jax.layers.config import (
+    FULL,
+    SLIDING,
+    StackConfig,
+    check_layer_types,
+    parse_stack,
+    with_defaults,
+)
+from ddtree_jax.layers.layer import Layer, Mlp
+from ddtree_jax.layers.linear import Linear
+from ddtree_jax.layers.norm import RmsNorm
+from ddtree_jax.layers.skeleton import Scope
+from ddtree_jax.ops.mesh import check_divides
+from ddtree_jax.targets.target import Target
+
+
+def llama(raw: Mapping[str, Any], scope: Scope) -> Target:
+    config = with_defaults(raw, "llama")
+    stack = parse_stack(config, [FULL] * config.num_hidden_layers)
+    bias = config.attention_bias
+
+    def layer(at: Scope, index: int) -> Layer:
+        attention = Attention.declare(
+            at / "self_attn", stack, index, head_norms=False, input_bias=bias, output_bias=bias
+        )
+        mlp = Mlp.declare(at / "mlp", stack.hidden_size, stack.mlp_size, config.mlp_bias)
+        return Layer.declare(at, stack, attention, mlp)
+
+    return assemble(scope, stack, layer, config.tie_word_embeddings)
+
+
+def qwen2(raw: Mapping[str, Any], scope: Scope) -> Target:
+    config = with_defaults(raw, "qwen2")
+    stack = parse_stack(config, config.layer_types)
+    check_layer_types(stack, FULL, SLIDING)
+
+    def layer(at: Scope, index: int) -> Layer:
+        attention = Attention.declare(
+            at / "self_attn", stack, index, head_norms=False, input_bias=True, output_bias=False
+        )
+        mlp = Mlp.declare(at / "mlp", stack.hidden_size, stack.mlp_size)
+        return Layer.declare(at, stack, attention, mlp)
+
+    return assemble(scope, stack, layer, config.tie_word_embeddings)
+
+
+def qwen3(raw: Mapping[str, Any], scope: Scope) -> Target:
+    config = with_defaults(raw, "qwen3")
+    stack = parse_stack(config, config.layer_types)
+    check_layer_types(stack, FULL, SLIDING)
+
+    def layer(at: Scope, index: int) -> Layer:
+        return qwen3_layer(at, stack, index, config.attention_bias)
+
+    return assemble(scope, stack, layer, config.tie_word_embeddings)
+
+
+def assemble(
+    scope: Scope,
+    stack: StackConfig,
+    layer: Callable[[Scope, int], Layer],
+    tied: bool,
+    split: Mapping[str, int] | None = None,
+    repeated: Mapping[str, int] | None = None,
+    body: str = "model",
+    norm_offset: float = 0.0,
+) -> Target:
+    """Puts the embedding, the final norm and the head around a family's layers.
+
+    `split` and `repeated` are the family's own sizes that the model axis must suit.
+    """
+    check_divides(
+        scope.mesh,
+        {"heads": stack.heads, "MLP columns": stack.mlp_size, **(split or {})},
+        {"KV heads": stack.kv_heads, **(repeated or {})},
+    )
+    at, size = scope / body, (stack.vocab_size, stack.hidden_size)
+    # As in transformers, a head that was saved wins over the tie.
+    tied = tied and scope.stored_shape("lm_head.weight") is None
+    return Target(
+        embedding=Linear.declare(at / "embed_tokens", *size, split=0),
+        layers=tuple(layer(at / "layers" / index, index) for index in range(stack.depth)),
+        norm=RmsNorm.declare(at / "norm", stack.hidden_size, stack.norm_epsilon, norm_offset),
+        head=None if tied else Linear.declare(scope / "lm_head", *size, split=0),
+        config=stack,
+        mesh=scope.mesh,
+    )

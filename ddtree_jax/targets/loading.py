@@ -1,0 +1,71 @@
+"""A target from a hub id or a folder."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from ddtree_jax.files.hub import CONFIG_FILE, ModelFiles, Name, open_model
+from ddtree_jax.files.storage import read_json
+from ddtree_jax.layers import skeleton
+from ddtree_jax.layers.checkpoint import Checkpoint
+from ddtree_jax.layers.config import reading
+from ddtree_jax.layers.skeleton import Scope
+from ddtree_jax.layers.storage.schemes import UNUSED_SCALES
+from ddtree_jax.ops.mesh import make_mesh
+from ddtree_jax.ops.platform import arithmetic_type
+from ddtree_jax.targets.families import declare_target
+from ddtree_jax.targets.target import Target
+from ddtree_jax.targets.tokenizer import load_tokenizer
+
+DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def load_target(
+    name: Name = DEFAULT_TARGET, *, dtype: DTypeLike | None = None, mesh: tuple[int, int] = (1, 1)
+) -> Target:
+    """Loads a language model and its tokenizer.
+
+    Args:
+        name: A hub id, or a folder in transformers' format.
+        dtype: Of the arithmetic: float32, the default on a CPU, or bfloat16, the default elsewhere.
+        mesh: How many devices split the rows, and how many split the weights.
+    """
+    devices = make_mesh(mesh)
+    dtype = arithmetic_type(dtype, devices)
+    # The config is judged before any weights are downloaded.
+    files = open_model(name)
+    raw = _config(files)
+    declare_target(raw, Scope(devices))
+    stop_ids, tokenizer = _stop_ids(files, raw), load_tokenizer(files)
+
+    checkpoint = Checkpoint(files)
+    checkpoint.skip(suffixes=("rotary_emb.inv_freq", *UNUSED_SCALES))
+    declared = declare_target(raw, Scope(devices, checkpoint))
+    target = skeleton.load(declared, checkpoint, devices, dtype)
+    return target.replace(name=os.fspath(name), tokenizer=tokenizer, stop_ids=stop_ids)
+
+
+def outline_target(name: Name, mesh: Mesh, dtype: DTypeLike) -> Target:
+    """Shapes and placements, from the config alone. Quantised weights count as `dtype`."""
+    declared = declare_target(_config(open_model(name)), Scope(mesh))
+    return skeleton.abstract(declared, mesh, dtype).replace(name=os.fspath(name))
+
+
+def _config(files: ModelFiles) -> dict[str, Any]:
+    raw = read_json(files.folder / CONFIG_FILE)
+    if "quantization_config" not in raw and (modelopt := files.fetch("hf_quant_config.json")):
+        raw["quantization_config"] = read_json(*modelopt)
+    return raw
+
+
+def _stop_ids(files: ModelFiles, raw: Mapping[str, Any]) -> tuple[int, ...]:
+    generation = files.fetch("generation_config.json", usual=True)
+    ids = read_json(*generation).get("eos_token_id") if generation else None
+    if ids is None:
+        ids = raw.get("text_config", raw).get("eos_token_id", raw.get("eos_token_id"))
+    with reading(f"eos_token_id in {files.folder}"):
+        return () if ids is None else tuple(int(token) for token in np.atleast_1d(ids))

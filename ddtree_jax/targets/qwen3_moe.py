@@ -1,0 +1,36 @@
+"""Qwen3 MoE."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ddtree_jax.layers.attention import qwen3_layer
+from ddtree_jax.layers.config import FULL, SLIDING, parse_stack, with_defaults
+from ddtree_jax.layers.experts import Experts
+from ddtree_jax.layers.layer import Layer
+from ddtree_jax.layers.skeleton import Scope
+from ddtree_jax.targets.dense import assemble
+from ddtree_jax.targets.target import Target
+
+
+def qwen3_moe(raw: Mapping[str, Any], scope: Scope) -> Target:
+    config = with_defaults(raw, "qwen3_moe")
+    kind = SLIDING if config.sliding_window else FULL
+    stack = parse_stack(config, [kind] * config.num_hidden_layers)
+
+    def layer(at: Scope, index: int) -> Layer:
+        dense = qwen3_layer(at, stack, index, config.attention_bias)
+        skipped = index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step
+        if skipped or not config.num_experts:
+            return dense
+        experts = Experts.declare(
+            at / "mlp",
+            stack.hidden_size,
+            config.moe_intermediate_size,
+            config.num_experts,
+            config.num_experts_per_tok,
+            config.norm_topk_prob,
+        )
+        return dense.replace(mlp=experts)
+
+    split = {"expert columns": config.moe_intermediate_size}
+    return assemble(scope, stack, layer, config.tie_word_embeddings, split)

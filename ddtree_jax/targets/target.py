@@ -1,0 +1,120 @@
+"""The target: the model whose output is wanted."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, Int
+
+from ddtree_jax.files.storage import digest
+from ddtree_jax.layers.cache import AcceptedPath
+from ddtree_jax.layers.config import StackConfig
+from ddtree_jax.layers.head import Head
+from ddtree_jax.layers.layer import Block, Hidden, Layer
+from ddtree_jax.layers.linear import Linear
+from ddtree_jax.layers.names import Names
+from ddtree_jax.layers.norm import RmsNorm
+from ddtree_jax.layers.skeleton import static
+from ddtree_jax.ops.mesh import DATA, constrain
+from ddtree_jax.ops.platform import Platform, platform_of
+from ddtree_jax.pallas.mask import TreeMask
+from ddtree_jax.targets.tokenizer import Tokenizer
+
+LayerCaches = tuple[Any, ...]
+"""A `Cache` for each layer."""
+
+
+class Pass(NamedTuple):
+    """The result of running the target on some nodes.
+
+    Attributes:
+        outputs: Of each layer; the last has the final norm applied. Under `jit`, those that
+            nobody uses cost nothing.
+        pending: What each node would add to each layer's cache.
+    """
+
+    outputs: tuple[Float[Array, "rows nodes hidden"], ...]
+    pending: tuple[Any, ...]
+
+    def features(self, layers: tuple[int, ...]) -> Float[Array, "rows nodes layers hidden"]:
+        """With no layers, an empty array."""
+        if not layers:
+            return self.outputs[-1][:, :, None][:, :, :0]
+        return jnp.stack([self.outputs[layer] for layer in layers], axis=2)
+
+
+class Target(struct.PyTreeNode):
+    """A language model's weights, with what is needed to use them. `load_target` makes one.
+
+    Attributes:
+        head: None if tied to the embedding.
+        tokenizer: None if the checkpoint has none; prompts are then token ids.
+        stop_ids: From the generation config.
+        attention: The implementation that its passes, and its drafter's, use.
+    """
+
+    embedding: Linear
+    layers: tuple[Layer, ...]
+    norm: RmsNorm
+    head: Linear | None
+    config: StackConfig = static()
+    mesh: Mesh = static()
+    names: Names = static(default=None)
+    name: str = static(default="")
+    tokenizer: Tokenizer | None = static(default=None)
+    stop_ids: tuple[int, ...] = static(default=())
+    attention: str = static(default="xla")
+
+    def __repr__(self) -> str:
+        return f"Target({self.name!r}, {self.config.depth} layers, {self.dtype})"
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.norm.weight.dtype
+
+    @property
+    def platform(self) -> Platform:
+        return platform_of(self.mesh)
+
+    @property
+    def output_head(self) -> Head:
+        return Head(self.head or self.embedding)
+
+    def identity(self) -> str:
+        """A digest of every weight and of the arithmetic's settings, but not of its precision."""
+        return digest([self.names.checksums(self), self.config.identity()])
+
+    def embed(self, tokens: Int[Array, "rows *tokens"]) -> Float[Array, "rows *tokens hidden"]:
+        return constrain(self.embedding.rows(tokens, self.dtype), self.mesh, DATA)
+
+    def logits(self, hidden: Float[Array, "rows *tokens hidden"]) -> Array:
+        """In float32, with each row's whole vocabulary on one device."""
+        return constrain(self.output_head(hidden), self.mesh, DATA)
+
+    def empty_cache(self, rows: int, capacity: int) -> LayerCaches:
+        return tuple(layer.mixer.empty_cache(rows, capacity, self.dtype) for layer in self.layers)
+
+    def __call__(
+        self, tokens: Int[Array, "rows nodes"], cache: LayerCaches, mask: TreeMask
+    ) -> Pass:
+        """One pass over one block for each row."""
+        block = Block.of(mask, self.layers, self.attention)
+        x: Hidden = self.embed(tokens[:, None])
+        outputs, pending = [], []
+        for layer, layer_cache in zip(self.layers, cache, strict=True):
+            x, added = layer(x, layer_cache, block)
+            outputs.append(x[:, 0])
+            pending.append(added)
+        return Pass((*outputs[:-1], self.norm(outputs[-1])), tuple(pending))
+
+    def commit(self, cache: LayerCaches, passed: Pass, path: AcceptedPath) -> LayerCaches:
+        """Keeps the nodes of `path`."""
+        return tuple(_commit(*pair, path) for pair in zip(cache, passed.pending, strict=True))
+
+
+# Under `jit`, caches of one kind are traced and lowered once, not once each.
+@jax.jit
+def _commit(cache: Any, pending: Any, path: AcceptedPath) -> Any:
+    return cache.commit(pending, path)

@@ -1,0 +1,101 @@
+"""A run's checkpoints, whose keys are the tensors' published names."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+from orbax.checkpoint import v1 as orbax
+
+from ddtree_jax.drafters import Drafter
+from ddtree_jax.drafters.dflash import format_1
+from ddtree_jax.errors import InputError
+from ddtree_jax.ops.mesh import spread
+from ddtree_jax.training.step import TrainState
+
+_KEPT = 3
+
+Key = Callable[[str, str], str]
+"""From a role, such as the weights or one of an optimiser's moments, and a tensor's name."""
+
+
+def _key(role: str, name: str) -> str:
+    return f"{role}-{name}"
+
+
+def _is_drafter(node: Any) -> bool:
+    return isinstance(node, Drafter)
+
+
+def _whole(state: TrainState) -> TrainState:
+    """With the frozen fields among the weights, so that they too go by their names."""
+    return state.replace(weights=state.weights.replace(**state.frozen), frozen={})
+
+
+def _roles(state: TrainState) -> Iterator[tuple[str, Any]]:
+    for path, node in jax.tree.leaves_with_path(state, is_leaf=_is_drafter):
+        yield jax.tree_util.keystr(path, simple=True, separator="-"), node
+
+
+def _by_name(state: TrainState, key: Key) -> dict[str, Any]:
+    arrays: dict[str, Any] = {}
+    for role, node in _roles(_whole(state)):
+        if _is_drafter(node):
+            arrays |= {key(role, name): x for name, x in node.names.published(node).items()}
+        else:
+            arrays[role] = node
+    return arrays
+
+
+def _assembled(like: TrainState, arrays: dict[str, Any], key: Key) -> TrainState:
+    def filled(role: str, node: Any) -> Any:
+        if not _is_drafter(node):
+            return arrays[role]
+        names = jax.eval_shape(node.names.published, node)
+        return node.names.assembled(node, {name: arrays[key(role, name)] for name in names})
+
+    whole = _whole(like)
+    structure = jax.tree.structure(whole, is_leaf=_is_drafter)
+    state: TrainState = jax.tree.unflatten(structure, [filled(*each) for each in _roles(whole)])
+    frozen = {name: getattr(state.weights, name) for name in like.frozen}
+    state = state.replace(weights=state.weights.replace(**dict.fromkeys(frozen)), frozen=frozen)
+    placed: TrainState = jax.device_put(state, jax.tree.map(lambda x: x.sharding, like))
+    return placed
+
+
+class Checkpoints:
+    """The latest few. One appears only when it is whole, and an old one goes only after that."""
+
+    def __init__(self, folder: Path) -> None:
+        self._checkpointer = orbax.training.Checkpointer(
+            (folder / "checkpoints").resolve(),
+            preservation_policy=orbax.training.preservation_policies.LatestN(_KEPT),
+        )
+
+    @property
+    def steps(self) -> list[int]:
+        return sorted(checkpoint.step for checkpoint in self._checkpointer.checkpoints)
+
+    def save(self, step: int, state: TrainState) -> None:
+        self._checkpointer.save(step, _by_name(state, _key), force=True)
+
+    def load(self, step: int, abstract: TrainState) -> TrainState:
+        mesh = abstract.feature_scale.sharding.mesh  # type: ignore[attr-defined]
+        try:
+            stored = self._checkpointer.metadata(step).metadata
+            key = format_1.checkpoint_key if format_1.ONE_OF_ITS_KEYS in stored else _key
+            wanted = jax.tree.map(
+                lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=spread(mesh, x.shape)),
+                jax.eval_shape(lambda state: _by_name(state, key), abstract),
+            )
+            arrays = self._checkpointer.load(step, wanted)
+        except Exception as error:
+            raise InputError(
+                f"checkpoint {step} in {self._checkpointer.directory} cannot be read "
+                f"({str(error)[:200]}); restore the drafter's sizes if they have changed, or "
+                "delete that folder to fall back on the one before"
+            ) from error
+        return _assembled(abstract, arrays, key)
+
+    def close(self) -> None:
+        self._checkpointer.close()
