@@ -1,3 +1,3 @@
-from ddtree_jax.cli import main
+from ddtree_jax.cli import command
 
-raise SystemExit(main())
+raise SystemExit(command())

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import tyro
-from torch_peer import TorchPeer
+from peers.torch_peer import TorchPeer
 
 import ddtree_jax as dd
 from ddtree_jax.cli import console

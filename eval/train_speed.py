@@ -7,12 +7,13 @@ and AdamW, on one packed row whose features are given. Steps are interleaved.
 import json
 import statistics
 import time
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import tyro
-from torch_peer import TorchPeer
+from peers.torch_peer import TorchPeer
 
 import ddtree_jax as dd
 from ddtree_jax.cli import console
@@ -39,7 +40,8 @@ def main(
         vocabularies: Sizes of the drafter's head.
     """
     console.start_jax()
-    target, peer = dd.load_target(), TorchPeer(torch_python, "torch_training.py")
+    target = dd.load_target()
+    peer = TorchPeer(torch_python, Path(__file__).with_name("torch_training.py"))
     bundled, random = read_config(BUNDLED_DRAFTER, None)[1], np.random.default_rng(0)
     sizes = {
         "layers": bundled.stack.depth,

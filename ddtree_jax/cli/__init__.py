@@ -1,6 +1,7 @@
 """The `ddtree` command. Each subcommand parses, calls and prints, and imports JAX late."""
 
 import contextlib
+import gc
 import importlib.metadata
 import io
 import os
@@ -11,6 +12,7 @@ from typing import Any
 
 import tyro
 
+from ddtree_jax.cli import console
 from ddtree_jax.cli.ablate import Ablate
 from ddtree_jax.cli.console import report, say
 from ddtree_jax.cli.diagnose import Diagnose
@@ -56,6 +58,16 @@ def parse(arguments: Sequence[str] | None) -> Any:
         raise InputError(f"{cause.rstrip('.')}; see --help") from None
 
 
+def command() -> int:
+    """`main`, as a process of its own."""
+    # Importing and tracing make millions of objects that live to the end, and little garbage.
+    gc.set_threshold(200_000)
+    console.alone = True
+    status = main()
+    gc.freeze()
+    return status
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status: 2 for a user's mistake, 130 if interrupted."""
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -64,9 +76,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"ddtree {importlib.metadata.version('ddtree-jax')}")
         return 0
     try:
-        command = parse(arguments)
+        parsed = parse(arguments)
         with report():
-            return int(command.run())
+            return int(parsed.run())
     except InputError as error:
         say(f"ddtree: error: {' '.join(str(error).split())}")
         return 2

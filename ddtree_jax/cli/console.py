@@ -21,6 +21,9 @@ File = Annotated[Path | None, arg(metavar="FILE")]
 Code = Annotated[str | None, arg(metavar="FILE.py:NAME")]
 Model = Annotated[str | None, arg(metavar="ID_OR_FOLDER")]
 
+alone = False
+"""Whether the process is the command, and so runs no other program's code."""
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -102,7 +105,11 @@ def start_jax() -> None:
 
     if jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.01)
+    if alone:
+        from ddtree_jax.engine import programs
+
+        programs.turn_on()
     if coordinator := os.environ.get("DDTREE_COORDINATOR"):
         _join(coordinator)
 

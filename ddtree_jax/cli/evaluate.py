@@ -42,6 +42,7 @@ class Evaluate:
         accept_threshold_single: SGLang's; lossy below 1.
         accept_threshold_acc: SGLang's; lossy below 1.
         dtype: The arithmetic; float32 on a CPU and bfloat16 elsewhere if left out.
+        weights: Quantise the target as it loads; the checkpoint's own, exactly, if left out.
         batch_size: Rows decoded together; 1 if left out.
         attention: auto, xla, cpu, sm100 or sm120.
         mesh: How many devices split the rows, and how many split the weights.
@@ -69,6 +70,7 @@ class Evaluate:
     accept_threshold_single: Number = None
     accept_threshold_acc: Number = None
     dtype: Literal["float32", "bfloat16"] | None = None
+    weights: Literal["int8"] | None = None
     batch_size: Count = None
     attention: Annotated[str | None, arg(metavar="NAME")] = None
     mesh: Annotated[str | None, arg(metavar="DATA,MODEL")] = None

@@ -75,6 +75,7 @@ class Generate:
         max_reasoning_tokens: After this many, the marker is forced.
         no_grammar_aware: Draft as if there were no constraint, for comparison.
         dtype: The arithmetic; float32 on a CPU and bfloat16 elsewhere if left out.
+        weights: Quantise the target as it loads; the checkpoint's own, exactly, if left out.
         batch_size: Rows decoded together.
         disable_batch_threshold: Do not speculate above this many live rows; 0 always does.
         attention: auto, xla, cpu, sm100 or sm120. With no GPU, the last two are interpreted.
@@ -118,6 +119,7 @@ class Generate:
     max_reasoning_tokens: Count = None
     no_grammar_aware: bool = False
     dtype: Literal["float32", "bfloat16"] | None = None
+    weights: Literal["int8"] | None = None
     batch_size: int = 1
     disable_batch_threshold: Count = None
     attention: Annotated[str, arg(metavar="NAME")] = "auto"

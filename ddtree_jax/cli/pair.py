@@ -23,6 +23,7 @@ class Pair:
         drafter_kind: The class of a drafter of your own.
         block_size: A shorter block than the drafter's own.
         dtype: The arithmetic; float32 on a CPU and bfloat16 elsewhere if left out.
+        weights: Quantise the target as it loads; the checkpoint's own, exactly, if left out.
         mesh: How many devices split the rows, and how many split the weights.
     """
 
@@ -31,6 +32,7 @@ class Pair:
     drafter_kind: Code = None
     block_size: Count = None
     dtype: Literal["float32", "bfloat16"] | None = None
+    weights: Literal["int8"] | None = None
     mesh: Annotated[str, arg(metavar="DATA,MODEL")] = "1,1"
 
     @classmethod
@@ -44,7 +46,9 @@ class Pair:
 
         name = self.target or loading.DEFAULT_TARGET
         log.debug("Loading %s", name)
-        return loading.load_target(name, dtype=self.dtype, mesh=parse_mesh(self.mesh))
+        return loading.load_target(
+            name, dtype=self.dtype, mesh=parse_mesh(self.mesh), weights=self.weights
+        )
 
     def load(self) -> tuple["Target", "Drafter"]:
         from ddtree_jax.drafters import loading

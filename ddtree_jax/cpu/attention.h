@@ -1,131 +1,180 @@
-// Tree attention in float32. A vector's lanes hold the queries that share a KV head.
+// Tree attention, with float32 arithmetic on operands of float32 or bfloat16.
 //
-// A query's sums run over its keys in the order of their positions, and a hidden key adds an exact
-// zero. So a node gets the same bits in a tree as in a plain step.
+// A query's sums run over its keys one by one in the order of their positions, and a hidden key
+// adds an exact zero. So a node gets the same bits in a tree as in a plain step.
 #pragma once
 
-#include <cmath>
-
-#include "machine.h"
+#include "matrices.h"
+#include "threads.h"
 
 namespace attention {
 
-constexpr int kTile = 8;              // keys or channels at a time; it divides the head size
-constexpr int64_t kKeysInCache = 64;  // whose values stay in the first cache for all channels
+using matrices::Rows;
 
-// e^x for x <= 0, to about one unit in the last place. It is 0 far below, and keeps a NaN.
-inline Floats Exp(Floats x) {
-  constexpr float kRound = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-  const Floats shifted = x * 1.44269504f + kRound, whole = shifted - kRound;
-  const Floats rest = x - whole * 0.693359375f + whole * 2.12194440e-4f;  // ln 2, in two parts
-  Floats series = Floats{} + 1.0f / 5040;
-  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
-    series = series * rest + term;
-  }
-  const Floats power = (Floats)(((Ints)shifted + 127) << 23);
-  return x < -87.0f ? Floats{} : series * power;
-}
+constexpr int64_t kMostQueries = 48, kKeysAtATime = 48;  // in a task; multiples of every tile
 
-// scores[key] = keys[key] . queries. It may write up to kTile - 1 scores past `count`.
-inline void Score(const Floats* queries, const float* keys, int64_t count, int64_t size,
-                  Floats* scores) {
-  for (int64_t first = 0; first < count; first += kTile) {
-    const float* tile[kTile];
-    for (int n = 0; n < kTile; ++n) tile[n] = keys + std::min(first + n, count - 1) * size;
-    Floats sums[kTile] = {};
-    for (int64_t channel = 0; channel < size; ++channel) {
-      __builtin_prefetch(keys + (first + 2 * kTile) * size + channel * kTile);
-      for (int n = 0; n < kTile; ++n) sums[n] += queries[channel] * tile[n][channel];
-    }
-    for (int n = 0; n < kTile; ++n) scores[first + n] = sums[n];
-  }
-}
+// Keys or values: `slots` of the context's, then the block's own, and `count` in all.
+struct Sequence {
+  Numbers far, near;
+  int64_t slots, count, size;
 
-// mixed[channel] += sum of weights[key] * values[key, channel]
-inline void Mix(const Floats* weights, const float* values, int64_t count, int64_t size,
-                Floats* mixed) {
-  for (int64_t first = 0; first < count; first += kKeysInCache) {
-    for (int64_t channel = 0; channel < size; channel += kTile) {
-      Floats sums[kTile];
-      for (int n = 0; n < kTile; ++n) sums[n] = mixed[channel + n];
-      for (int64_t key = first; key < std::min(first + kKeysInCache, count); ++key) {
-        __builtin_prefetch(values + (key + kKeysInCache) * size + channel, 0, 2);
-        for (int n = 0; n < kTile; ++n) sums[n] += weights[key] * values[key * size + channel + n];
+  // Calls `use(first, some, rows)` for one run of them after another. A row is whole vectors of
+  // float32; if they are not stored like that, they are copied to `spare`.
+  template <typename Use>
+  void ForEachRun(Rows spare, const Use& use) const {
+    for (int64_t first = 0, some; first < count; first += some) {
+      some = std::min(kKeysAtATime, (first < slots ? slots : count) - first);
+      const Numbers run = first < slots ? far + first * size : near + (first - slots) * size;
+      const bool in_place = !run.is_bfloat16 && size == spare.stride;
+      for (int64_t key = 0; !in_place && key < some; ++key) {
+        for (int64_t channel = 0; channel < size; channel += kLanes) {
+          spare.At(key, channel) = (run + key * size + channel).Load(size - channel);
+        }
       }
-      for (int n = 0; n < kTile; ++n) mixed[channel + n] = sums[n];
+      use(first, some, in_place ? Rows{reinterpret_cast<float*>(run.data), size} : spare);
     }
   }
+};
+
+struct Query {
+  Numbers input, output;
+  int64_t first_slot;   // of those in `Sequence`
+  const uint8_t* sees;  // [nodes]
+};
+
+// Which of a block's nodes are seen by any of some queries, and which by all.
+struct Seen {
+  uint8_t *by_any, *by_all;
+  int64_t nodes;  // up to the last that is seen
+
+  Seen(const Query* queries, int64_t height, int64_t block) {
+    uint8_t* __restrict any = by_any = Scratch<uint8_t>(2 * block);
+    uint8_t* __restrict all = by_all = by_any + block;
+    std::fill_n(any, block, 0), std::fill_n(all, block, 1);
+    for (int64_t n = 0; n < height; ++n) {
+      const uint8_t* sees = queries[n].sees;
+      if (n && sees == queries[n - 1].sees) continue;
+      for (int64_t node = 0; node < block; ++node) any[node] |= sees[node], all[node] &= sees[node];
+    }
+    for (nodes = block; nodes && !any[nodes - 1];) --nodes;
+  }
+};
+
+// `scores` is [keys, queries], here and below.
+inline void Hide(Rows scores, const Query* queries, int64_t height, int64_t slots, Seen seen) {
+  for (int64_t n = 0; n < height; ++n) {
+    for (int64_t slot = 0; slot < queries[n].first_slot; ++slot) scores[slot][n] = -INFINITY;
+  }
+  for (int64_t node = 0; node < seen.nodes; ++node) {
+    if (seen.by_all[node]) continue;
+    for (int64_t n = 0; n < height; ++n) {
+      const float choices[] = {-INFINITY, scores[slots + node][n]};  // spares a branch
+      scores[slots + node][n] = choices[queries[n].sees[node] != 0];
+    }
+  }
 }
 
-using Array = ffi::Buffer<ffi::F32>;
+// Turns the scores of a vector of queries into weights of at most 1, and returns their totals.
+inline Floats Weigh(Rows scores, int64_t keys) {
+  Floats peaks = Floats{} - 1e30f, totals = {};
+  for (int64_t key = 0; key < keys; ++key) peaks = Larger(Floats(scores.At(key, 0)), peaks);
+  for (int64_t key = 0; key < keys; ++key) {
+    totals += scores.At(key, 0) = Exp(scores.At(key, 0) - peaks);
+  }
+  return totals;
+}
 
-// The shapes are those of `tree_attention`; `first`, `end` and `visible` spell out its mask.
-ffi::Error Attend(ffi::ThreadPool pool, Array query, Array own_keys, Array own_values, Array keys,
-                  Array values, ffi::Buffer<ffi::S32> first, ffi::Buffer<ffi::S32> end,
-                  ffi::Buffer<ffi::PRED> visible, ffi::Result<Array> result) {
-  const auto shape = query.dimensions();
-  const int64_t rows = shape[0], blocks = shape[2], nodes = shape[3], size = shape[4];
-  const int64_t kv_heads = keys.dimensions()[1], capacity = keys.dimensions()[2];
-  const int64_t group = shape[1] / kv_heads, vectors = (group * nodes + kLanes - 1) / kLanes;
-  const float scale = 1 / std::sqrt(static_cast<float>(size));
-  const Floats hidden = Floats{} - INFINITY;
+// For queries that share a KV head. With them in the lanes, the keys are read as they lie.
+inline void Attend(const Query* queries, int64_t height, Sequence keys, Sequence values, Seen seen,
+                   float scale) {
+  const int64_t size = keys.size, count = keys.count;
+  const int64_t width = CeilDiv(size, kLanes) * kLanes, lanes = CeilDiv(height, kLanes) * kLanes;
+  const Rows spare{Scratch<float>(kKeysAtATime * width + lanes * (2 * width + count)), width};
+  const Rows mixed{spare[kKeysAtATime], width}, scaled{mixed[lanes], lanes};
+  const Rows scores{scaled[width], lanes};
 
-  auto attend = [&](int64_t task) {
-    const int64_t vector = task % vectors, block = task / vectors % blocks;
-    const int64_t head = task / vectors / blocks;  // counted over all rows
-    const int64_t mask = head / kv_heads * blocks + block;
-
-    // Spare lanes repeat the last query.
-    int64_t place[kLanes], node[kLanes];
-    Ints starts;
-    const int64_t last = std::clamp<int64_t>(end.typed_data()[mask], 0, capacity);
-    int64_t start = last;
-    for (int lane = 0; lane < kLanes; ++lane) {
-      const int64_t index = std::min(vector * kLanes + lane, group * nodes - 1);
-      node[lane] = index / group;
-      place[lane] = (((head * group + index % group) * blocks + block) * nodes + node[lane]) * size;
-      starts[lane] = first.typed_data()[mask * nodes + node[lane]];
-      start = std::clamp<int64_t>(starts[lane], 0, start);
+  std::fill(mixed[0], scores[0], 0.0f);
+  for (int64_t n = 0; n < height; ++n) {
+    for (int64_t channel = 0; channel < size; channel += kLanes) {
+      const Floats some = (queries[n].input + channel).Load(size - channel) * scale;
+      for (int lane = 0; lane < kLanes; ++lane) scaled[channel + lane][n] = some[lane];
     }
-    const int64_t slots = last - start, count = slots + nodes;
-    const int64_t far = (head * capacity + start) * size;
-    const int64_t near = (head * blocks + block) * nodes * size;
-
-    const std::unique_ptr<Floats[]> scratch(new Floats[2 * size + count + kTile]);
-    Floats *queries = scratch.get(), *mixed = queries + size, *scores = mixed + size;
-    for (int64_t channel = 0; channel < size; ++channel) {
-      mixed[channel] = Floats{};
-      for (int lane = 0; lane < kLanes; ++lane) {
-        queries[channel][lane] = query.typed_data()[place[lane] + channel] * scale;
-      }
-    }
-
-    Score(queries, keys.typed_data() + far, slots, size, scores);
-    Score(queries, own_keys.typed_data() + near, nodes, size, scores + slots);
-    for (int64_t slot = 0; slot < slots; ++slot) {
-      scores[slot] = starts > static_cast<int32_t>(start + slot) ? hidden : scores[slot];
-    }
-    for (int lane = 0; lane < kLanes; ++lane) {
-      const bool* sees = visible.typed_data() + (mask * nodes + node[lane]) * nodes;
-      for (int64_t other = 0; other < nodes; ++other) {
-        if (!sees[other]) scores[slots + other][lane] = -INFINITY;
-      }
-    }
-
-    Floats peak = Floats{} - 1e30f, total = {};
-    for (int64_t key = 0; key < count; ++key) peak = scores[key] > peak ? scores[key] : peak;
-    for (int64_t key = 0; key < count; ++key) total += scores[key] = Exp(scores[key] - peak);
-    Mix(scores, values.typed_data() + far, slots, size, mixed);
-    Mix(scores + slots, own_values.typed_data() + near, nodes, size, mixed);
-    for (int64_t channel = 0; channel < size; ++channel) {
-      const Floats output = total == 0 ? Floats{} : mixed[channel] / total;
-      for (int lane = 0; lane < kLanes; ++lane) {
-        result->typed_data()[place[lane] + channel] = output[lane];
-      }
-    }
+  }
+  matrices::Ahead ahead;
+  const auto prefetch = [&](const Sequence& of, int64_t first) {
+    const int64_t end = std::min(first + kKeysAtATime, of.slots);
+    ahead = {(of.far + first * size).data, (of.far + end * size).data};
   };
-  Share(pool, rows * kv_heads * blocks * vectors, 1, [&](int64_t from, int64_t to) {
-    for (int64_t task = from; task < to; ++task) attend(task);
+  keys.ForEachRun(spare, [&](int64_t first, int64_t some, Rows run) {
+    first + some < keys.slots ? prefetch(keys, first + some) : prefetch(values, 0);
+    matrices::Multiply(run, scaled, scores.From(first, 0), {some, size, lanes}, ahead);
+  });
+  Hide(scores, queries, height, keys.slots, seen);
+  Floats totals[kMostQueries / kLanes];
+  for (int64_t n = 0; n < lanes; n += kLanes) totals[n / kLanes] = Weigh(scores.From(0, n), count);
+  values.ForEachRun(spare, [&](int64_t first, int64_t some, Rows run) {
+    prefetch(values, first + some);
+    matrices::AddTransposed(scores.From(first, 0), run, mixed, {height, some, width}, ahead);
+  });
+
+  for (int64_t n = 0; n < height; ++n) {
+    const float total = totals[n / kLanes][n % kLanes];
+    for (int64_t channel = 0; channel < size; channel += kLanes) {
+      const Floats output = total == 0 ? Floats{} : mixed.At(n, channel) / total;
+      (queries[n].output + channel).Store(output, size - channel);
+    }
+  }
+}
+
+// Into how many tasks to cut the queries of each of `readers` KV heads. Each task reads the whole
+// head, so a further cut pays only while some thread has no task.
+inline int64_t Parts(int64_t queries, int64_t readers, int64_t threads) {
+  const int64_t for_threads = std::min(CeilDiv(threads, readers), CeilDiv(queries, kLanes));
+  return std::max(CeilDiv(queries, kMostQueries), for_threads);
+}
+
+// The shapes are those of `attention.attend`. With `by_node`, the result has heads after nodes.
+ffi::Error AttendAll(ffi::ThreadPool pool, ffi::AnyBuffer query, ffi::AnyBuffer own_keys,
+                     ffi::AnyBuffer own_values, ffi::AnyBuffer keys, ffi::AnyBuffer values,
+                     ffi::Buffer<ffi::S32> first, ffi::Buffer<ffi::S32> end,
+                     ffi::Buffer<ffi::PRED> visible, ffi::Dictionary options,
+                     ffi::Result<ffi::AnyBuffer> result) {
+  if (!result->element_count()) return ffi::Error::Success();
+  const int64_t heads = Size(query, -4), blocks = Size(query, -3), nodes = Size(query, -2);
+  const int64_t kv_heads = Size(keys, -3), capacity = Size(keys, -2), size = Size(keys, -1);
+  const int64_t group = heads / kv_heads, readers = Size(query, -5) * kv_heads * blocks;
+  const bool by_node = options.contains("by_node");
+  const float scale =
+      options.contains("scale") ? *options.get<float>("scale") : 1 / std::sqrt(size);
+  const auto* masks = static_cast<const uint8_t*>(visible.untyped_data());
+  Team& team = Team::Of(pool);
+  const int64_t parts = Parts(group * nodes, readers, team.size());
+
+  team.Share(readers * parts, [&](int64_t task) {
+    const int64_t part = task % parts, reader = task / parts, block = reader % blocks;
+    const int64_t kv_head = reader / blocks;  // counted over all rows
+    const int64_t mask = kv_head / kv_heads * blocks + block;
+    const int64_t from = group * nodes * part / parts, to = group * nodes * (part + 1) / parts;
+    const int32_t* starts = first.typed_data() + mask * nodes;
+    const int64_t last = std::clamp<int64_t>(end.typed_data()[mask], 0, capacity);
+    const int64_t start = std::clamp<int64_t>(
+        *std::min_element(starts + from / group, starts + (to - 1) / group + 1), 0, last);
+
+    Query queries[kMostQueries];
+    for (int64_t n = from; n < to; ++n) {
+      const int64_t node = n / group, head = kv_head * group + n % group;
+      const int64_t input = (head * blocks + block) * nodes + node;
+      const int64_t output = by_node ? (mask * nodes + node) * heads + head % heads : input;
+      queries[n - from] = {Numbers(query) + input * size, Numbers(*result) + output * size,
+                           std::clamp<int64_t>(starts[node], start, last) - start,
+                           masks + (mask * nodes + node) * nodes};
+    }
+    const Seen seen(queries, to - from, nodes);
+    const auto sequence = [&](Numbers context, Numbers own) {
+      return Sequence{context + (kv_head * capacity + start) * size, own + reader * nodes * size,
+                      last - start, last - start + seen.nodes, size};
+    };
+    Attend(queries, to - from, sequence(keys, own_keys), sequence(values, own_values), seen, scale);
   });
   return ffi::Error::Success();
 }

@@ -1,24 +1,52 @@
-// One translation unit, since XLA's header takes most of the time to compile.
+// One translation unit, since XLA's header takes much of the time to compile.
 
 #include "attention.h"
-#include "product.h"
+#include "heads.h"
+#include "norm.h"
+#include "packed.h"
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(ddtree_product, product::Multiply,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(ddtree_packed, packed::Multiply,
                               ffi::Ffi::Bind()
                                   .Ctx<ffi::ThreadPool>()
-                                  .Arg<ffi::BufferR2<ffi::F32>>()   // x
-                                  .Arg<ffi::BufferR2<ffi::BF16>>()  // weight
-                                  .Ret<ffi::BufferR2<ffi::F32>>());
+                                  .Arg<ffi::AnyBuffer>()  // x
+                                  .Arg<ffi::AnyBuffer>()  // weight
+                                  .Arg<ffi::AnyBuffer>()  // scales
+                                  .Arg<ffi::AnyBuffer>()  // norm_weight
+                                  .Arg<ffi::AnyBuffer>()  // residual
+                                  .Attr<float>("epsilon")
+                                  .Attr<float>("offset")
+                                  .Attr<bool>("gated")
+                                  .Ret<ffi::AnyBuffer>());
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(ddtree_attention, attention::Attend,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(ddtree_norm, norm::Normalise,
                               ffi::Ffi::Bind()
                                   .Ctx<ffi::ThreadPool>()
-                                  .Arg<attention::Array>()        // query
-                                  .Arg<attention::Array>()        // own_keys
-                                  .Arg<attention::Array>()        // own_values
-                                  .Arg<attention::Array>()        // keys
-                                  .Arg<attention::Array>()        // values
+                                  .Arg<ffi::AnyBuffer>()  // x
+                                  .Arg<ffi::AnyBuffer>()  // weight
+                                  .Attr<float>("epsilon")
+                                  .Attr<float>("offset")
+                                  .Ret<ffi::AnyBuffer>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(ddtree_heads, heads::Split,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Arg<ffi::AnyBuffer>()    // joined
+                                  .Arg<ffi::AnyBuffer>()    // cos
+                                  .Arg<ffi::AnyBuffer>()    // sin
+                                  .Ret<ffi::AnyBuffer>()    // query
+                                  .Ret<ffi::AnyBuffer>()    // keys
+                                  .Ret<ffi::AnyBuffer>());  // values
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(ddtree_attention, attention::AttendAll,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Arg<ffi::AnyBuffer>()          // query
+                                  .Arg<ffi::AnyBuffer>()          // own_keys
+                                  .Arg<ffi::AnyBuffer>()          // own_values
+                                  .Arg<ffi::AnyBuffer>()          // keys
+                                  .Arg<ffi::AnyBuffer>()          // values
                                   .Arg<ffi::Buffer<ffi::S32>>()   // first
                                   .Arg<ffi::Buffer<ffi::S32>>()   // end
                                   .Arg<ffi::Buffer<ffi::PRED>>()  // visible
-                                  .Ret<attention::Array>());
+                                  .Attrs()
+                                  .Ret<ffi::AnyBuffer>());

@@ -6,29 +6,53 @@ import os
 import shlex
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import jaxlib.version
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from ddtree_jax.files.storage import cache_folder, digest, write_atomically
+from ddtree_jax.files.storage import cache_folder, digest, read_sealed, write_sealed
 from ddtree_jax.progress import log
 
 _FOLDER = Path(__file__).parent
 # Left to itself, GCC fuses a multiplication with its sum in some tiles and not in others.
 _ALWAYS_FUSE = ("-ffp-contract=fast", "--param=avoid-fma-max-bits=0")
-_FLAGS = ("-std=c++17", "-O3", "-fPIC", "-w", *_ALWAYS_FUSE)
+_FLAGS = ("-std=c++17", "-O3", "-fPIC", "-pthread", "-w", "-Wno-psabi", *_ALWAYS_FUSE)
+_KERNELS = ("attention", "heads", "norm", "packed")
+
+FLOATS = (jnp.dtype(jnp.float32), jnp.dtype(jnp.bfloat16))
+"""The types of activations that the kernels take."""
 
 
-def call(kernel: str, shape: tuple[int, ...], *operands: Array) -> Array:
-    """Only once `is_ready` has said so. The result is float32."""
-    result = jax.ShapeDtypeStruct(shape, jnp.float32)
-    output: Array = jax.ffi.ffi_call(f"ddtree_{kernel}", result, vmap_method="sequential")(
-        *operands
-    )
-    return output
+def call(
+    kernel: str,
+    shape: tuple[int, ...],
+    *operands: Array,
+    dtype: DTypeLike = jnp.float32,
+    **attributes: Any,
+) -> Array:
+    """Only once `is_ready` has said so. A kernel trusts the shapes and types that it is given."""
+    (result,) = call_for_several(kernel, [shape], *operands, dtype=dtype, **attributes)
+    return result
+
+
+def call_for_several(
+    kernel: str,
+    shapes: Sequence[tuple[int, ...]],
+    *operands: Array,
+    dtype: DTypeLike,
+    vmap_method: str = "sequential",
+    **attributes: Any,
+) -> list[Array]:
+    """As `call`, for a kernel that has several results."""
+    results = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+    run = jax.ffi.ffi_call(f"ddtree_{kernel}", results, vmap_method=vmap_method)
+    return list(run(*operands, **attributes))
 
 
 @functools.cache
@@ -47,7 +71,7 @@ def is_ready() -> bool:
             reason,
         )
         return False
-    for name in ("ddtree_product", "ddtree_attention"):
+    for name in (f"ddtree_{kernel}" for kernel in _KERNELS):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(kernels[name]), platform="cpu")
     return True
 
@@ -65,8 +89,13 @@ def _built(command: list[str]) -> Path:
     path = cache_folder() / "kernels" / f"{identity}.so"
     if not path.exists():
         log.debug("Building the CPU kernels")
-        with tempfile.TemporaryDirectory() as folder:
-            built = Path(folder) / path.name
-            run("-shared", "-I", jax.ffi.include_dir(), _FOLDER / "kernels.cc", "-o", built)
-            write_atomically(path, built.read_bytes())
+    elif read_sealed(path):  # Loading a damaged one would kill the process.
+        return path
+    else:
+        log.warning("building the CPU kernels again, since %s is damaged", path)
+    with tempfile.TemporaryDirectory() as folder:
+        built = Path(folder) / path.name
+        run("-shared", "-I", jax.ffi.include_dir(), _FOLDER / "kernels.cc", "-o", built)
+        code = built.read_bytes()
+    write_sealed(path, code)
     return path

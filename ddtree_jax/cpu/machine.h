@@ -1,16 +1,11 @@
-// This processor's vectors, and XLA's threads.
+// This processor's vectors.
 #pragma once
 
 #include <algorithm>
-#include <atomic>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
-#include <memory>
-#include <thread>
-
-#include "xla/ffi/api/ffi.h"
-
-namespace ffi = xla::ffi;
+#include <type_traits>
 
 #if defined(__AVX512F__)
 constexpr int kLanes = 16;
@@ -20,33 +15,55 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 
-using Floats = float __attribute__((vector_size(4 * kLanes)));
-using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
+#endif
 
-// Calls `work(first, end)` on ranges that cover `[0, count)`, each but the last a multiple of
-// `grain`. They start long, which suits prefetching, and end short, so that threads end together.
-template <typename Work>
-void Share(ffi::ThreadPool& pool, int64_t count, int64_t grain, const Work& work) {
-  struct Progress {
-    std::atomic<int64_t> claimed{0}, finished{0};
-  };
-  const int64_t threads = std::max<int64_t>(1, std::min(pool.num_threads(), count / grain));
-  // A helper may start after this call has returned. It then touches nothing but `progress`.
-  auto progress = std::make_shared<Progress>();
-  auto claim_and_work = [progress, count, grain, threads, work = &work] {
-    while (true) {
-      const int64_t share = (count - progress->claimed) / (2 * threads * grain);
-      const int64_t size = grain * std::clamp<int64_t>(share, 1, 16);
-      const int64_t first = progress->claimed.fetch_add(size), end = std::min(first + size, count);
-      if (first >= end) return;
-      (*work)(first, end);
-      progress->finished += end - first;
-    }
-  };
-  for (int64_t helper = 1; helper < threads; ++helper) {
-    pool.Schedule([claim_and_work] { claim_and_work(); });
+constexpr int64_t kLineBytes = 64;
+
+template <typename Lane>
+struct VectorOf {
+  typedef Lane Type __attribute__((vector_size(sizeof(Lane) * kLanes), may_alias));
+};
+using Floats = VectorOf<float>::Type;
+using Ints = VectorOf<int32_t>::Type;
+using Words = VectorOf<uint32_t>::Type;
+using HalfWords = VectorOf<uint16_t>::Type;
+using Bytes = VectorOf<int8_t>::Type;
+
+// Adding it to a small float leaves the nearest integer in the low bits.
+constexpr float kRound = 0x1.8p23f;
+
+constexpr int64_t CeilDiv(int64_t count, int64_t size) { return (count + size - 1) / size; }
+
+// Combines the lanes in a fixed order.
+template <typename Vector, typename Combine>
+auto Reduce(Vector lanes, Combine combine) {
+  typedef std::decay_t<decltype(lanes[0])> Four __attribute__((vector_size(4 * sizeof lanes[0])));
+  Four parts[kLanes / 4];
+  std::memcpy(parts, &lanes, sizeof lanes);
+  for (int part = 1; part < kLanes / 4; ++part) parts[0] = combine(parts[0], parts[part]);
+  const Four four = parts[0];
+  return combine(combine(four[0], four[2]), combine(four[1], four[3]));
+}
+
+constexpr auto Larger = [](auto one, auto other) { return one > other ? one : other; };
+
+template <typename Vector>
+auto Total(Vector lanes) {
+  return Reduce(lanes, [](auto one, auto other) { return one + other; });
+}
+
+// e^x for x <= 0, to about one unit in the last place. It is 0 far below, and keeps a NaN.
+inline Floats Exp(Floats x) {
+  const Floats shifted = x * 1.44269504f + kRound, whole = shifted - kRound;
+  const Floats rest = x - whole * 0.693359375f + whole * 2.12194440e-4f;  // ln 2, in two parts
+  Floats series = Floats{} + 1.0f / 5040;
+  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+    series = series * rest + term;
   }
-  claim_and_work();
-  // What is left belongs to helpers that are running, so a busy pool cannot cause a deadlock.
-  while (progress->finished < count) std::this_thread::yield();
+  const Floats power = (Floats)(((Words)shifted + 127) << 23);
+  return x < -87.0f ? Floats{} : series * power;
 }

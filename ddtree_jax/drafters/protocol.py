@@ -101,6 +101,9 @@ class Drafter(struct.PyTreeNode, repr=False):
         Config: The class of `config`.
         kind: Its name in a checkpoint; the class's by default.
         frozen: The fields that training leaves alone, which any that hold integers must be.
+        exact: Whether the engine and replay must use its weights as they are. On a CPU they
+            otherwise round them to int8, which cannot change the output.
+        draft_head: Stands in for `head` in `read_out`.
         rematerialise: Whether it should compute its layers again for a gradient, to save memory.
     """
 
@@ -112,8 +115,9 @@ class Drafter(struct.PyTreeNode, repr=False):
     config: Any = static(default=None)
     metadata: Metadata = static(default=Metadata())
     names: Names = static(default=None)
+    exact: bool = static(default=False)
     rematerialise: bool = static(default=False)
-    shortlist_head: Head | None = None
+    draft_head: Head | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(repr=False, **options)
@@ -146,7 +150,7 @@ class Drafter(struct.PyTreeNode, repr=False):
 
     def read_out(self, target: Target, states: States, blank: Draft) -> Draft:
         """Fills in each row's draft from one anchor's states, which start with `[rows, slots]`."""
-        head = self.shortlist_head or self.head(target)
+        head = self.draft_head or self.head(target)
         vocabulary = head.vocabulary
         if vocabulary is not None:
             vocabulary = jnp.broadcast_to(vocabulary, (len(states), head.size))
@@ -183,7 +187,7 @@ class Drafter(struct.PyTreeNode, repr=False):
 
     def tensors(self) -> dict[str, Any]:
         """What its checkpoint holds."""
-        return self.names.published(self.replace(shortlist_head=None))
+        return self.names.published(self.replace(draft_head=None))
 
     def model_card(self, target: str) -> tuple[str, str]:
         """A phrase that says what it is, and the commands that use it."""
@@ -252,9 +256,9 @@ class Drafter(struct.PyTreeNode, repr=False):
         if head.vocabulary is not None:
             return self
         ids: Any = replicate(np.array(tokens, np.int32), target.mesh)
-        return self.replace(shortlist_head=head.take(ids))
+        return self.replace(draft_head=head.take(ids))
 
     def identity(self) -> str:
         """A digest of its kind, its settings and every weight, and of a user's own code."""
-        weights = self.names.checksums(self.replace(shortlist_head=None))
+        weights = self.names.checksums(self.replace(draft_head=None))
         return digest([self.kind, source_digest(type(self)), self.config.identity(), weights])

@@ -109,6 +109,13 @@ def _costs_path(target: Target, drafter: Drafter, shape: Shape, load: Load) -> P
     machine = (platform.node(), os.cpu_count(), target.mesh.local_devices[0].device_kind)
     # Totals, which no change of a model's layout in memory alters.
     sizes = [sum(x.nbytes for x in jax.tree.leaves(model)) for model in (target, drafter)]
-    models = (target.dtype.name, target.config.depth, drafter.kind, drafter.depth, sizes)
+    models = (
+        target.dtype.name,
+        target.weights,
+        target.config.depth,
+        drafter.kind,
+        drafter.depth,
+        sizes,
+    )
     program = (jax.__version__, target.attention, target.mesh.devices.shape, shape.name, load)
     return cache_folder() / "costs" / f"{digest([machine, models, program])}.json"

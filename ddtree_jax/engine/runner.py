@@ -12,6 +12,7 @@ from ddtree_jax.decode import loop, state
 from ddtree_jax.decode.sampling import Stages
 from ddtree_jax.decode.state import Sequences, State
 from ddtree_jax.drafters import Drafter
+from ddtree_jax.engine import programs
 from ddtree_jax.engine.guided import Steering, first_masks, guided_round
 from ddtree_jax.engine.request import Job
 from ddtree_jax.engine.rows import state_of
@@ -49,7 +50,7 @@ class Runner:
         self._target = target
         self._kept_layers = kept_layers
         self._state: State | None = None
-        self._compiled: set[Hashable] = set()
+        self._compiled: dict[Hashable, Any] = {}
         self._room = _memory(target) - _bytes(self._models)
         self._row_bytes: dict[int, int] = {}
         self.compile_seconds = 0.0
@@ -67,7 +68,7 @@ class Runner:
         started, key = time.perf_counter(), ("start", len(jobs), capacity)
         group = state_of(*self._models, jobs, capacity, self._kept_layers)
         if key not in self._compiled:
-            self._compiled.add(key)
+            self._compiled[key] = None
             self.compile_seconds += time.perf_counter() - started
         return group
 
@@ -76,7 +77,9 @@ class Runner:
     ) -> tuple[State, Sequences]:
         key = ("the prefill", group.rows, group.capacity, group.sampling.stages, not steering)
         allowed = first_masks(self._target, group.rows, steering) if steering else None
-        group = self._call(_prefill, key, *self._models, group, max_chunks, None, allowed)
+        group = self._call(
+            _prefill, key, *self._models, group, max_chunks, None, allowed, like=group
+        )
         return group, jax.device_get(group.sequences)
 
     def adopt(self, group: State, kept_rows: Sequence[int]) -> None:
@@ -126,7 +129,7 @@ class Runner:
         elif self._trace:
             self._state, seen = self._call(_traced_round, key, *arguments)
         else:
-            self._state = self._call(_run, key, *arguments, max_rounds, min_running)
+            self._state = self._call(_run, key, *arguments, max_rounds, min_running, like=staged)
         self._seen = jax.device_get(seen) if self._trace else None
         sequences: Sequences = jax.device_get(self._held.sequences)
         return sequences
@@ -167,16 +170,17 @@ class Runner:
         assert self._state is not None
         return self._state
 
-    def _call(self, program: Any, key: tuple[Any, ...], *arguments: Any) -> Any:
+    def _call(
+        self, program: Any, key: tuple[Any, ...], *arguments: Any, like: State | None = None
+    ) -> Any:
         """`key` tells apart what `program` compiles; it starts with words for the user, or None."""
         if key not in self._compiled:
             started = time.perf_counter()
             if key[0]:
                 log.debug("Compiling %s", key[0])
-            program.lower(*arguments).compile()
-            self._compiled.add(key)
+            self._compiled[key] = programs.compiled(program, arguments, like)
             self.compile_seconds += time.perf_counter() - started
-        return program(*arguments)
+        return self._compiled[key](*arguments)
 
 
 def _bytes(arrays: Any) -> int:

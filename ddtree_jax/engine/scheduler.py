@@ -289,6 +289,8 @@ class Engine:
 def resolve_attention(
     name: str, target: Target, drafter: Drafter | None, tree: Shape | None
 ) -> str:
+    if name == "auto" and target.on_kernels:
+        return "cpu"  # Only with it does a token have the same bits in any tree.
     heads = attention_heads(target, drafter)
     nodes = 1 if tree is None else 1 + (tree.budget or 63)
     return resolve_implementation(name, heads=heads, nodes=nodes, dtype=target.dtype)

@@ -16,6 +16,7 @@ from ddtree_jax.drafters.loading import SHAPES_FILE
 from ddtree_jax.errors import InputError
 from ddtree_jax.files import write_atomically
 from ddtree_jax.files.code import REFERENCE, load_named
+from ddtree_jax.layers import packing
 from ddtree_jax.ops.mesh import replicate
 from ddtree_jax.targets.target import Target
 from ddtree_jax.tree import BestFirst, NGram, NoiseAware, Shape, Shortlist, as_shape
@@ -71,7 +72,16 @@ def prepare_shape(target: Target, drafter: Drafter, choice: Shape | str) -> tupl
         if not drafter.metadata.shortlist:
             raise InputError("this drafter has no shortlist; use a shape without one")
         drafter = drafter.restricted(target, drafter.metadata.shortlist)
-    return drafter, shape
+    return quickened(target, drafter), shape
+
+
+def quickened(target: Target, drafter: Drafter) -> Drafter:
+    """With int8 weights and an int8 head, where the kernels make those quicker."""
+    if drafter.exact or not target.on_kernels:
+        return drafter
+    return packing.quantise_loaded(
+        drafter.replace(draft_head=drafter.draft_head or drafter.head(target))
+    )
 
 
 def uses_shortlist(shape: Shape) -> bool:

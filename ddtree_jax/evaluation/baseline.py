@@ -26,6 +26,7 @@ class Saved(NamedTuple):
     token_ids: list[int]
     rounds: list[int]
     shape: Shape
+    weights: str | None
 
 
 def read_baseline(path: str | Path) -> list[Saved]:
@@ -58,7 +59,9 @@ def _parse(line: bytes) -> Saved:
     shape = parse_shape(row.get("shape", "chain")).replace(budget=row.get("budget"))
     if shape.budget is None and shape.full_size(1) is None:
         raise ValueError(f"the shape {shape.name} needs a budget")
-    return Saved(row["input_ids"], row["token_ids"], _trimmed(rounds, drafted), shape)
+    return Saved(
+        row["input_ids"], row["token_ids"], _trimmed(rounds, drafted), shape, row.get("weights")
+    )
 
 
 def _trimmed(rounds: Sequence[int], tokens: int) -> list[int]:
@@ -73,7 +76,12 @@ def _trimmed(rounds: Sequence[int], tokens: int) -> list[int]:
 
 def compare(target: Target, drafter: Drafter, saved: Sequence[Saved]) -> tuple[list[str], bool]:
     """A line about each saved answer, and whether all are the same as ours."""
-    differences = {}
+    if other := next((each for each in saved if each.weights != target.weights), None):
+        raise InputError(
+            f"the baseline was made with {other.weights or 'exact'} weights, and the target has "
+            f"{target.weights or 'exact'} ones; load it as it was"
+        )
+    differences, drafter = {}, drafter.replace(exact=True)
     for shape in dict.fromkeys(each.shape for each in saved):
         own = {n: each for n, each in enumerate(saved) if each.shape == shape}
         # They say where an answer ends, so that other stop ids do not count as a difference.

@@ -37,7 +37,7 @@ from ddtree_jax.targets.target import Target
 EXPERIMENT_VERSION = 2
 
 # A default folder is named without these while they have their defaults, as it was before them.
-_LATER_KEYS = ("drafter_kind",)
+_LATER_KEYS = ("drafter_kind", "weights")
 _WARM_UP_TOKENS = 4
 # With more requests than rows, most rounds run with a full batch.
 _REQUESTS_PER_ROW = 4

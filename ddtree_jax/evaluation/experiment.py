@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ddtree_jax.drafters import Drafter
 from ddtree_jax.engine.planner import check_budget
@@ -57,6 +57,7 @@ class Experiment:
     attention: str = "auto"
     mesh: str = "1,1"
     drafter_kind: str | None = None
+    weights: Literal["int8"] | None = None
 
     def __post_init__(self) -> None:
         # One spelling of each value, so that equal experiments find the same results.

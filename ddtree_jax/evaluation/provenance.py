@@ -18,10 +18,13 @@ from ddtree_jax.files.storage import digest
 from ddtree_jax.targets.target import Target
 from ddtree_jax.tree import Shape
 
+_OWN = "exact"
+
 
 def models_identity(target: Target, drafter: Drafter) -> dict[str, str]:
     """Tells pairs apart by their content, whatever their names."""
-    return {"target": target.identity(), "drafter": drafter.identity(), "dtype": target.dtype.name}
+    arithmetic = {"weights": target.weights or _OWN, "dtype": target.dtype.name}
+    return arithmetic | {"target": target.identity(), "drafter": drafter.identity()}
 
 
 def shapes_identity(shapes: Sequence[Shape]) -> str:
@@ -40,7 +43,8 @@ def upgraded_identity(
     """With `now`'s digest in the place of each that format 1 would have given these models."""
     then = format_1.pair_digests(target, drafter)
     then["shapes"] = format_1.digest_of(jax.tree.leaves(shapes))
-    return {part: now[part] if own == then.get(part) else own for part, own in stored.items()}
+    parts = {"weights": _OWN, **stored}
+    return {part: now[part] if own == then.get(part) else own for part, own in parts.items()}
 
 
 def environment(target: Target) -> dict[str, str]:

@@ -23,6 +23,7 @@ from ddtree_jax.engine.reply import Reply
 from ddtree_jax.engine.request import Job, Prompt, Request, prepare
 from ddtree_jax.engine.rows import request_key
 from ddtree_jax.engine.scheduler import Engine
+from ddtree_jax.engine.shaping import quickened
 from ddtree_jax.errors import InputError
 from ddtree_jax.evaluation.provenance import models_identity, upgraded_identity
 from ddtree_jax.files import write_atomically
@@ -89,8 +90,9 @@ class Recording:
             stored = upgraded_identity(stored, now, target, drafter)
         for part, digest in now.items():
             if stored.get(part) != digest:
+                other = "other" if part == "weights" else "another"
                 raise InputError(
-                    f"the recording was made with another {part} ({stored.get(part)}, not "
+                    f"the recording was made with {other} {part} ({stored.get(part)}, not "
                     f"{digest}); load the models as they were, or make a new recording"
                 )
 
@@ -201,10 +203,11 @@ def record(
     if (size := most * target.config.hidden_size * target.dtype.itemsize / 1e9) > 1:
         log.info("The recording may take up to %.1f GB of memory", size)
     layers = drafter.config.feature_layers
+    quick = quickened(target, drafter)
     replies = answer(target, [job.request for job in missing], layers, batch_size)
     with progress("Recording", len(jobs), len(takes)) as show:
         for job, reply in zip(missing, replies, strict=True):
-            hidden = states_along(target, drafter, reply, layers)
+            hidden = states_along(target, quick, reply, layers)
             key = request_key(job).tolist()
             takes.append(Take(reply.prompt_ids, reply.token_ids, hidden, _settings(job), key))
             is_due = time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES

@@ -19,7 +19,7 @@ from jaxtyping import Array, Float, Int
 from ddtree_jax.decode.round import build, impossible
 from ddtree_jax.drafters import Drafter
 from ddtree_jax.engine.planner import check_budget
-from ddtree_jax.engine.shaping import prepare_shape, uses_shortlist
+from ddtree_jax.engine.shaping import prepare_shape, quickened, uses_shortlist
 from ddtree_jax.errors import InputError
 from ddtree_jax.evaluation.chunks import Chunk, Chunks
 from ddtree_jax.evaluation.recording import Recording
@@ -136,6 +136,7 @@ class Replay:
         if not any(take.anchors for take in recording.takes):
             raise InputError("the recording has no rounds; record answers of more than one token")
         self.target, self.drafter, self.recording = target, drafter, recording
+        self._quick = quickened(target, drafter)
         self._chunks = Chunks(recording.takes)
         self._ranked: dict[tuple[bool, Scoring], tuple[int, list[_Ranked]]] = {}
 
@@ -151,7 +152,7 @@ class Replay:
         if isinstance(shapes, str | Shape):
             raise InputError("shapes must be a list; put a single shape in brackets")
         budgets = checked_budgets(budgets)
-        prepared = [prepare_shape(self.target, self.drafter, shape) for shape in shapes]
+        prepared = [prepare_shape(self.target, self._quick, shape) for shape in shapes]
         runs = [
             (drafter, shape.replace(budget=group[-1]), group)
             for drafter, shape in prepared
@@ -168,7 +169,7 @@ class Replay:
 
     def candidates(self, width: int) -> tuple[Candidates, Int[np.ndarray, "anchors slots"]]:
         """The drafter's best guesses at every anchor, and the true tokens; -1 past the end."""
-        self._rank(self.drafter, [Shape(width)])
+        self._rank(self._quick, [Shape(width)])
         known = self._chunks.join([x.known[OWN] for x in self._ranked[False, OWN][1]])
         future = self._chunks.join([chunk.future[:, :-1] for chunk in self._chunks])
         return Candidates(*(x[..., :width] for x in known)), future

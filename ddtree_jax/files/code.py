@@ -18,6 +18,8 @@ from ddtree_jax.files.storage import digest
 
 REFERENCE = re.compile(r"(?P<file>.+\.py):(?P<name>\w+)")
 
+_modules: dict[Path, ModuleType] = {}
+
 
 def load_named(reference: str) -> Any:
     """Runs the file, once in a process, and returns what it calls NAME."""
@@ -26,7 +28,7 @@ def load_named(reference: str) -> Any:
     file, name = match.groups()
     if not (path := Path(file).expanduser().resolve()).is_file():
         raise InputError(f"there is no file {file}; check the path")
-    module = _module(path)
+    module = _modules[path] = _modules.get(path) or _module(path)
     if not hasattr(module, name):
         own = [
             n for n, x in vars(module).items() if getattr(x, "__module__", "") == module.__name__
@@ -36,10 +38,14 @@ def load_named(reference: str) -> Any:
     return getattr(module, name)
 
 
+def has_run() -> bool:
+    return bool(_modules)
+
+
 def _module(path: Path) -> ModuleType:
     name = f"_ddtree_{digest(str(path))}"
     # A second copy of a running script would have classes of its own.
-    for module in map(sys.modules.get, (name, "__main__", path.stem)):
+    for module in map(sys.modules.get, ("__main__", path.stem)):
         if module and Path(getattr(module, "__file__", None) or "").resolve() == path:
             return module
     spec = importlib.util.spec_from_file_location(name, path)

@@ -98,6 +98,30 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def write_sealed(path: Path, content: bytes) -> None:
+    """For a cache's file, with a checksum at its end."""
+    write_atomically(path, content + hashlib.sha256(content).digest())
+
+
+def read_sealed(path: Path) -> bytes | None:
+    """None if the file is missing or damaged."""
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        content, seal = stored[:-32], stored[-32:]
+        return content if hashlib.sha256(content).digest() == seal else None
+    return None
+
+
+def remembered(kind: str, inputs: Any, compute: Callable[[], Any]) -> Any:
+    """A JSON value that `inputs` decide, from the cache folder if an earlier run left it there."""
+    path = cache_folder() / kind / digest(inputs)
+    if (content := read_sealed(path)) is None:
+        content = json.dumps(compute()).encode()
+        with contextlib.suppress(OSError):  # A read-only cache folder only costs time.
+            write_sealed(path, content)
+    return json.loads(content)
+
+
 def read_manifest(folder: Path, kind: str, newest: int) -> tuple[int, dict[str, Any]]:
     """The format of a folder of this kind, and the settings that it was made with."""
     path = folder / f"{kind}.json"

@@ -102,7 +102,7 @@ def vocabulary_of(tokenizer: Tokenizer, size: int) -> Vocabulary:
 
 
 def template_of(tokenizer: Tokenizer) -> str:
-    template = tokenizer.backend.chat_template or ""
+    template = tokenizer.chat_template or ""
     return "".join(template.values()) if isinstance(template, dict) else str(template)
 
 

@@ -18,6 +18,7 @@ from ddtree_jax.layers.norm import RmsNorm
 from ddtree_jax.layers.rope import Rope, Rotation
 from ddtree_jax.layers.skeleton import Scope, select, static
 from ddtree_jax.ops.attention.entry import tree_attention
+from ddtree_jax.ops.heads import split_heads
 from ddtree_jax.ops.mesh import DATA, MODEL, constrain
 from ddtree_jax.pallas.mask import KeyValues
 
@@ -51,6 +52,7 @@ class Attention(struct.PyTreeNode):
         projections: Of the query, the key and the value. The first may give each head a second
             half, which gates the head's output.
         scale: Of the scores; one over the root of the head size if None.
+        in_one_call: Whether a kernel may split and rotate the heads.
     """
 
     projections: Projections
@@ -65,6 +67,7 @@ class Attention(struct.PyTreeNode):
     mesh: Mesh = static()
     scale: float | None = static(default=None)
     sinks: Float[Array, " heads"] | None = None
+    in_one_call: bool = static(default=False)
 
     @classmethod
     def declare(
@@ -116,22 +119,39 @@ class Attention(struct.PyTreeNode):
         shape = (rows, self.kv_heads, capacity, self.head_size)
         return KeyValueCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
-    def project(self, x: Hidden, rotation: Rotation) -> tuple[Array, Array, KeyValues]:
+    def project(
+        self, x: Hidden, rotation: Rotation, norm: RmsNorm | None = None
+    ) -> tuple[Array, Array | None, KeyValues]:
         """The queries, their gates, and the keys and values; all but the gates by head first."""
+        whole, is_gated = (
+            self.projections.whole,
+            self.projections.sizes[0] > self.heads * self.head_size,
+        )
+        if self.in_one_call and whole and not (is_gated or self.query_norm):
+            joined = whole(x, norm=norm).reshape(*x.shape[:-1], -1, self.head_size)
+            query, keys, values = split_heads(joined, *rotation, self.kv_heads)
+            return query, None, KeyValues(keys, values)
         query, keys, values = (
             projected.reshape(*x.shape[:-1], heads, -1)
             for projected, heads in zip(
-                self.projections(x), (self.heads, self.kv_heads, self.kv_heads), strict=True
+                self.projections(x, norm), (self.heads, self.kv_heads, self.kv_heads), strict=True
             )
         )
         query, gate = jnp.split(query, [self.head_size], axis=-1)
         query = rotation(self.query_norm(query) if self.query_norm else query)
         keys = rotation(self.key_norm(keys) if self.key_norm else keys)
         query, keys, values = (jnp.moveaxis(each, -2, 1) for each in (query, keys, values))
-        return query, gate, KeyValues(keys, values)
+        return query, gate if is_gated else None, KeyValues(keys, values)
 
-    def __call__(self, x: Hidden, cache: KeyValueCache, block: Block) -> tuple[Hidden, KeyValues]:
-        query, gate, own = self.project(x, block.rotations[self.rope])
+    def __call__(
+        self,
+        x: Hidden,
+        cache: KeyValueCache,
+        block: Block,
+        norm: RmsNorm | None,
+        residual: Hidden | None,
+    ) -> tuple[Hidden, KeyValues]:
+        query, gate, own = self.project(x, block.rotations[self.rope], norm)
         attended = tree_attention(
             query,
             own,
@@ -143,9 +163,9 @@ class Attention(struct.PyTreeNode):
             sinks=self.sinks,
         )
         attended = jnp.moveaxis(attended, 1, -2)
-        if gate.size:
+        if gate is not None:
             attended *= jax.nn.sigmoid(gate)
-        return self.output(attended.reshape(*x.shape[:-1], -1)), own
+        return self.output(attended.reshape(*x.shape[:-1], -1), residual=residual), own
 
 
 def qwen3_layer(scope: Scope, stack: StackConfig, index: int, bias: bool) -> Layer:

@@ -3,11 +3,15 @@
 import contextlib
 import copy
 import dataclasses
+import functools
+import importlib.metadata
 import logging
 from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 from ddtree_jax.errors import InputError
+from ddtree_jax.files.storage import remembered
 from ddtree_jax.layers.rope import Rope, parse_rope
 from ddtree_jax.progress import log
 
@@ -102,22 +106,34 @@ def reading(what: str) -> Iterator[None]:
         raise InputError(f"{what} is invalid ({' '.join(cause.split())}); correct it") from error
 
 
+@functools.cache
+def transformers_version() -> str:
+    return importlib.metadata.version("transformers")
+
+
 def with_defaults(raw: Mapping[str, Any], model_type: str) -> Any:
-    """transformers' config object, which knows each family's defaults and old spellings."""
+    """The attributes of transformers' config, which knows a family's defaults and old spellings."""
     for key, neutral in _NEUTRAL.items():
         if raw.get(key) is not None and raw[key] not in neutral:
             raise InputError(
                 f"config.json sets {key} = {raw[key]!r}, which changes the arithmetic and is not "
                 "supported; use a model without it"
             )
-    with quiet_transformers():
-        from transformers import CONFIG_MAPPING
 
-    config_class = CONFIG_MAPPING[model_type]
-    known = {*_KNOWN, *_NEUTRAL, *config_class().to_dict()}
+    def ask() -> tuple[list[str], dict[str, Any]]:
+        with quiet_transformers():
+            from transformers import CONFIG_MAPPING
+
+        kind = CONFIG_MAPPING[model_type]
+        config = kind(**copy.deepcopy({k: v for k, v in raw.items() if k != "model_type"}))
+        aliases = {alias: getattr(config, alias, None) for alias in config.attribute_map}
+        return list(kind().to_dict()), config.to_dict() | aliases
+
+    keys, values = remembered("configs", [transformers_version(), model_type, raw], ask)
+    known = {*_KNOWN, *_NEUTRAL, *keys}
     if unknown := sorted(key for key in raw if key not in known and not key.startswith("_")):
         log.warning("ignoring %s in config.json, as transformers does", ", ".join(unknown))
-    return config_class(**copy.deepcopy({k: v for k, v in raw.items() if k != "model_type"}))
+    return SimpleNamespace(**values)
 
 
 def parse_stack(config: Any, layer_types: list[str], partial_rope: bool = False) -> StackConfig:

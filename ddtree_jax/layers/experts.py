@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from ddtree_jax.layers.layer import Hidden, Mlp
 from ddtree_jax.layers.linear import Linear, Projections
+from ddtree_jax.layers.norm import RmsNorm
 from ddtree_jax.layers.skeleton import Scope, select, stack, static
 from ddtree_jax.layers.storage.weight import Dense
 from ddtree_jax.ops.mesh import DATA, constrain, row_groups
@@ -55,10 +56,15 @@ class Experts(struct.PyTreeNode):
             shared = Mlp.declare(scope / "shared_expert", hidden, shared_size)
             shared_gate = Linear.declare(scope / "shared_expert_gate", 1, hidden)
         router = Linear.declare(scope / "gate", count, hidden)
+        if isinstance(router.weight, Dense):
+            router = router.replace(weight=router.weight.replace(delicate=True))
         experts = _declare_experts(scope / "experts", hidden, size, count)
         return cls(router, experts, shared, shared_gate, chosen, normalise, scope.mesh)
 
-    def __call__(self, x: Hidden) -> Hidden:
+    def __call__(
+        self, x: Hidden, norm: RmsNorm | None = None, residual: Hidden | None = None
+    ) -> Hidden:
+        x = norm(x) if norm else x
         # Tokens are sorted by expert within each device's rows, so none changes device.
         tokens = constrain(
             x.reshape(row_groups(self.mesh, len(x)), -1, x.shape[-1]), self.mesh, DATA
@@ -68,9 +74,9 @@ class Experts(struct.PyTreeNode):
             weights /= weights.sum(-1, keepdims=True)
         outputs = jax.vmap(self._grouped)(tokens, chosen)
         mixed = (outputs * weights[..., None]).sum(-2).reshape(x.shape).astype(x.dtype)
-        if self.shared is None or self.shared_gate is None:
-            return mixed
-        return mixed + jax.nn.sigmoid(self.shared_gate(x)) * self.shared(x)
+        if self.shared is not None and self.shared_gate is not None:
+            mixed += jax.nn.sigmoid(self.shared_gate(x)) * self.shared(x)
+        return mixed if residual is None else residual + mixed
 
     def _grouped(
         self, x: Float[Array, "tokens hidden"], chosen: Int[Array, "tokens chosen"]

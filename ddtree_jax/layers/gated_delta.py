@@ -157,8 +157,15 @@ class GatedDelta(struct.PyTreeNode):
         state = jnp.zeros((rows, self.beta.outputs, key.size, value.size), jnp.float32)
         return Recurrent(state, tuple(tails))
 
-    def __call__(self, x: Hidden, cache: Recurrent, block: Block) -> tuple[Hidden, _Pending]:
-        nodes = x[:, 0]
+    def __call__(
+        self,
+        x: Hidden,
+        cache: Recurrent,
+        block: Block,
+        norm: RmsNorm | None,
+        residual: Hidden | None,
+    ) -> tuple[Hidden, _Pending]:
+        nodes = (norm(x) if norm else x)[:, 0]
         ancestors = unpack_bits(block.mask.bits[:, 0], nodes.shape[1])
         past = _past(ancestors, self.streams[0].taps.shape[-1])
         inputs = tuple(stream.project(nodes) for stream in self.streams)
@@ -182,7 +189,9 @@ class GatedDelta(struct.PyTreeNode):
         read, update = rule(ancestors, (query, key, value, beta, log_decay, cache.state))
         read = self.norm(read.swapaxes(1, 2)).reshape(*nodes.shape[:2], -1)
         gated = (read * jax.nn.silu(self.gate.in_float32(nodes))).astype(x.dtype)
-        return self.output(gated)[:, None], _Pending(inputs, key, update, log_decay)
+        return self.output(gated[:, None], residual=residual), _Pending(
+            inputs, key, update, log_decay
+        )
 
 
 def _past(ancestors: Bool[Array, "rows nodes nodes"], taps: int) -> Int[Array, "rows nodes taps"]:

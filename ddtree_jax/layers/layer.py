@@ -45,7 +45,8 @@ class Block(struct.PyTreeNode):
 class Mixer(Protocol):
     """The sublayer through which a node sees earlier tokens.
 
-    A call gives its output, and what its cache's `commit` takes along with a path.
+    A call gives `residual + output(norm(x))`, so that its first and last products can take in
+    those two steps; and what its cache's `commit` takes along with a path.
     """
 
     @property
@@ -53,21 +54,19 @@ class Mixer(Protocol):
 
     def empty_cache(self, rows: int, capacity: int, dtype: DTypeLike) -> Any: ...
 
-    def __call__(self, x: Hidden, cache: Any, block: Block) -> tuple[Hidden, Any]: ...
+    def __call__(
+        self, x: Hidden, cache: Any, block: Block, norm: RmsNorm | None, residual: Hidden | None
+    ) -> tuple[Hidden, Any]: ...
 
 
 class FeedForward(Protocol):
-    def __call__(self, x: Hidden) -> Hidden: ...
+    def __call__(self, x: Hidden, norm: RmsNorm | None, residual: Hidden | None) -> Hidden: ...
 
 
 class Wrapper(Protocol):
     """Changes a sublayer's input, and returns it with a change for the sublayer's output."""
 
     def __call__(self, x: Hidden) -> tuple[Hidden, Callable[[Hidden], Hidden]]: ...
-
-
-def _wrap(wrapper: Wrapper | None, x: Hidden) -> tuple[Hidden, Callable[[Hidden], Hidden]]:
-    return (x, lambda output: output) if wrapper is None else wrapper(x)
 
 
 class Mlp(struct.PyTreeNode):
@@ -85,9 +84,13 @@ class Mlp(struct.PyTreeNode):
         down = Linear.declare(scope / "down_proj", hidden, size, split=1, bias=bias)
         return cls(Projections.of(gate, up), down)
 
-    def __call__(self, x: Float[Array, "*tokens hidden"]) -> Float[Array, "*tokens hidden"]:
-        gate, up = self.gate_and_up(x)
-        return self.down(jax.nn.silu(gate) * up)
+    def __call__(
+        self, x: Array, norm: RmsNorm | None = None, residual: Array | None = None
+    ) -> Float[Array, "*tokens hidden"]:
+        if whole := self.gate_and_up.whole:
+            return self.down(whole(x, norm=norm, gated=True), residual=residual)
+        gate, up = self.gate_and_up(x, norm)
+        return self.down(jax.nn.silu(gate) * up, residual=residual)
 
 
 class Layer(struct.PyTreeNode):
@@ -119,8 +122,16 @@ class Layer(struct.PyTreeNode):
     # Under `jit`, layers of one kind are traced and lowered once, not once each.
     @jax.jit
     def __call__(self, x: Hidden, cache: Any, block: Block) -> tuple[Hidden, Any]:
-        inner, finish = _wrap(self.around_mixer, self.mixer_norm(x))
-        mixed, pending = self.mixer(inner, cache, block)
-        x = constrain(x + finish(mixed), self.mesh, DATA)
-        inner, finish = _wrap(self.around_mlp, self.mlp_norm(x))
-        return constrain(x + finish(self.mlp(inner)), self.mesh, DATA), pending
+        if self.around_mixer is None:
+            x, pending = self.mixer(x, cache, block, self.mixer_norm, x)
+        else:
+            inner, finish = self.around_mixer(self.mixer_norm(x))
+            mixed, pending = self.mixer(inner, cache, block, None, None)
+            x += finish(mixed)
+        x = constrain(x, self.mesh, DATA)
+        if self.around_mlp is None:
+            x = self.mlp(x, self.mlp_norm, x)
+        else:
+            inner, finish = self.around_mlp(self.mlp_norm(x))
+            x += finish(self.mlp(inner, None, None))
+        return constrain(x, self.mesh, DATA), pending

@@ -3,14 +3,14 @@
 import itertools
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from ddtree_jax.layers.skeleton import Model, Scope, concatenate, static
-from ddtree_jax.layers.storage.weight import Dense, Weight
+from ddtree_jax.layers.norm import RmsNorm
+from ddtree_jax.layers.skeleton import Model, Scope, concatenate, each_part, static
+from ddtree_jax.layers.storage.weight import Around, Dense, Weight
 
 
 class Linear(struct.PyTreeNode):
@@ -48,12 +48,19 @@ class Linear(struct.PyTreeNode):
         """Of the weight, as an embedding looks them up."""
         return self.weight.take(outputs.ravel()).matrix(dtype).reshape(*outputs.shape, -1)
 
-    def __call__(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens outputs"]:
-        return self.in_float32(x).astype(x.dtype)
+    def __call__(
+        self,
+        x: Float[Array, "*tokens inputs"],
+        *,
+        norm: RmsNorm | None = None,
+        gated: bool = False,
+        residual: Array | None = None,
+    ) -> Float[Array, "*tokens outputs"]:
+        """`residual + self(norm(x))`. With `gated`, SwiGLU joins the two halves of the outputs."""
+        return self.weight.apply(x, Around(norm, self.bias, gated, residual), x.dtype)
 
     def in_float32(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens outputs"]:
-        product = self.weight.multiply(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
-        return product if self.bias is None else product + self.bias
+        return self.weight.apply(x, Around(bias=self.bias), jnp.float32)
 
 
 class Projections(struct.PyTreeNode):
@@ -66,10 +73,15 @@ class Projections(struct.PyTreeNode):
     def of(cls, *parts: Linear) -> Self:
         return cls(parts, tuple(part.outputs for part in parts))
 
-    def __call__(self, x: Float[Array, "*tokens inputs"]) -> list[Array]:
-        if len(self.parts) == len(self.sizes):
-            return [part(x) for part in self.parts]
-        return jnp.split(self.parts[0](x), list(itertools.accumulate(self.sizes[:-1])), axis=-1)
+    @property
+    def whole(self) -> Linear | None:
+        """The one product, once they are joined."""
+        return self.parts[0] if len(self.parts) < len(self.sizes) else None
+
+    def __call__(self, x: Float[Array, "*tokens inputs"], norm: RmsNorm | None) -> list[Array]:
+        if self.whole is None:
+            return [part(x, norm=norm) for part in self.parts]
+        return jnp.split(self.whole(x, norm=norm), list(itertools.accumulate(self.sizes[:-1])), -1)
 
     def joined(self) -> Self:
         first, *others = self.parts
@@ -83,13 +95,4 @@ class Projections(struct.PyTreeNode):
 
 def join(skeleton: Model) -> Model:
     """Joins q, k and v, and gate and up. On a skeleton, so that no weight is ever held twice."""
-
-    def is_projections(node: Any) -> bool:
-        return isinstance(node, Projections)
-
-    joined: Model = jax.tree.map(
-        lambda node: node.joined() if is_projections(node) else node,
-        skeleton,
-        is_leaf=is_projections,
-    )
-    return joined
+    return each_part(skeleton, Projections, Projections.joined)

@@ -1,21 +1,18 @@
 """The norm."""
 
+from collections.abc import Callable
 from typing import Self
 
-import jax.numpy as jnp
-from flax import struct
-from jax import lax
 from jaxtyping import Array, Float
 
 from ddtree_jax.layers.skeleton import Scope, static
+from ddtree_jax.ops.norm import Norm, normalise_in_xla
 
 
-class RmsNorm(struct.PyTreeNode):
+class RmsNorm(Norm):
     """Scales by `offset + weight`."""
 
-    weight: Float[Array, " channels"]
-    epsilon: float = static()
-    offset: float = static(default=0.0)
+    normalise: Callable[[Array, Norm], Array] = static(default=normalise_in_xla)
 
     @classmethod
     def declare(
@@ -24,6 +21,4 @@ class RmsNorm(struct.PyTreeNode):
         return cls(scope.tensor("weight", channels, fill=1 - offset), epsilon, offset)
 
     def __call__(self, x: Float[Array, "*tokens channels"]) -> Float[Array, "*tokens channels"]:
-        wide = x.astype(jnp.float32)
-        unit = wide * lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.epsilon)
-        return (unit * (self.offset + self.weight.astype(jnp.float32))).astype(x.dtype)
+        return self.normalise(x, self)

@@ -60,6 +60,10 @@ class Tensor:
         yield self.name, array
 
     @property
+    def stored_names(self) -> list[str]:
+        return [self.name]
+
+    @property
     def joins(self) -> tuple["Tensor", ...]:
         """The declarations that it stands for."""
         return (self,)
@@ -114,6 +118,10 @@ class Stack(Tensor):
 
     parts: tuple[Tensor, ...]
 
+    @property
+    def stored_names(self) -> list[str]:
+        return [part.name for part in self.parts]
+
     def read(self, source: Source, index: Index) -> np.ndarray:
         return np.stack([part.read(source, index[1:]) for part in self.parts[index[0]]])
 
@@ -136,6 +144,10 @@ class Concatenation(Tensor):
 
     parts: tuple[Tensor, ...]
     axis: int
+
+    @property
+    def stored_names(self) -> list[str]:
+        return [name for part in self.parts for name in part.stored_names]
 
     def read(self, source: Source, index: Index) -> np.ndarray:
         whole = _along(index, self.axis, slice(None))
@@ -183,9 +195,6 @@ class Scope:
     def stored_shape(self, name: str) -> tuple[int, ...] | None:
         return self.checkpoint.shape(self.prefix + name) if self.checkpoint else None
 
-    def is_bfloat16(self, name: str) -> bool:
-        return self.checkpoint is not None and self.checkpoint.is_bfloat16(self.prefix + name)
-
     def skip(self, *prefixes: str) -> None:
         if self.checkpoint:
             self.checkpoint.skip(prefixes)
@@ -196,6 +205,16 @@ class Scope:
     def tensor(self, name: str, *shape: int, **details: Any) -> Any:
         """Declares an array. `details` are `split`, `fill` and `dtype`, as in `Tensor`."""
         return Tensor(self.prefix + name, shape, **details)
+
+
+def each_part(model: Model, kind: type, change: Callable[[Any], Any]) -> Model:
+    """The model with every part of one kind changed."""
+    changed: Model = jax.tree.map(
+        lambda node: change(node) if isinstance(node, kind) else node,
+        model,
+        is_leaf=lambda node: isinstance(node, kind),
+    )
+    return changed
 
 
 def _convertible(stored: np.dtype, wanted: np.dtype) -> bool:

@@ -8,13 +8,9 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from ddtree_jax.cpu import product as cpu_kernel
+from ddtree_jax.cpu import library
 from ddtree_jax.errors import InputError
-from ddtree_jax.ops.product import Product, cpu_kernel_product, cpu_xla_product, xla_product
-
-
-def _never(shape: tuple[int, ...]) -> bool:
-    return False
+from ddtree_jax.ops.product import Product, cpu_xla_product, xla_product
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,8 +19,9 @@ class Platform:
     Attributes:
         dtype: The default arithmetic.
         product: With a dense matrix.
-        reads_bfloat16: Whether `product` reads a bfloat16 matrix of this shape into float32
-            arithmetic as it lies, so that loading need not widen it.
+        has_kernels: Whether the C++ kernels can serve it. It builds them to find out.
+        multiplies_integers: Whether XLA rounds the inputs of an int8 weight. On an accelerator a
+            sum for each group of them would cost more than the whole product in floats.
         free_tokens: About how many tokens a pass takes before arithmetic, not memory, bounds it.
         chunk_size: The tokens of each prompt that one pass reads.
         prompts_at_once: The most prompts that one pass reads. A CPU pays for every padded token.
@@ -33,17 +30,18 @@ class Platform:
 
     dtype: str
     product: Product
-    reads_bfloat16: Callable[[tuple[int, ...]], bool]
+    has_kernels: Callable[[], bool]
+    multiplies_integers: bool
     free_tokens: int
     chunk_size: int
     prompts_at_once: int
     shares_memory: bool
 
 
-ACCELERATOR = Platform("bfloat16", xla_product, _never, 200, 512, 64, shares_memory=False)
-CPU_MESH = Platform("float32", cpu_xla_product, _never, 4, 32, 1, shares_memory=True)
+ACCELERATOR = Platform("bfloat16", xla_product, lambda: False, False, 200, 512, 64, False)
 # XLA cannot split a call of a C++ kernel over devices.
-CPU = dataclasses.replace(CPU_MESH, product=cpu_kernel_product, reads_bfloat16=cpu_kernel.suits)
+CPU_MESH = Platform("float32", cpu_xla_product, lambda: False, True, 4, 32, 1, True)
+CPU = dataclasses.replace(CPU_MESH, has_kernels=lambda: library.is_ready())
 
 
 def platform_of(mesh: Mesh) -> Platform:

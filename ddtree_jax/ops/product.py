@@ -6,8 +6,6 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ddtree_jax.cpu import product as cpu_kernel
-
 Product = Callable[
     [Float[Array, "tokens inputs"], Float[Array, "outputs inputs"]], Float[Array, "tokens outputs"]
 ]
@@ -43,11 +41,3 @@ def cpu_xla_product(x: Array, matrix: Array) -> Array:
     # The barriers keep the compiler from folding the transposes back in.
     columns = lax.optimization_barrier(jnp.pad(x.T, [(0, 0), (0, padding)]))
     return lax.optimization_barrier(einsum("oi,it->ot", matrix, columns)).T[: len(x)]
-
-
-def cpu_kernel_product(x: Array, matrix: Array) -> Array:
-    """Through the C++ kernel, for the operands that it takes."""
-    types_suit = (x.dtype, matrix.dtype) == (jnp.float32, jnp.bfloat16)
-    if types_suit and cpu_kernel.suits(matrix.shape, len(x)):
-        return cpu_kernel.multiply(x, matrix)
-    return cpu_xla_product(x, matrix)

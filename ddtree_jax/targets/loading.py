@@ -8,12 +8,15 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from ddtree_jax.errors import InputError
 from ddtree_jax.files.hub import CONFIG_FILE, ModelFiles, Name, open_model
 from ddtree_jax.files.storage import read_json
-from ddtree_jax.layers import skeleton
+from ddtree_jax.layers import packing, skeleton
 from ddtree_jax.layers.checkpoint import Checkpoint
 from ddtree_jax.layers.config import reading
+from ddtree_jax.layers.names import Names
 from ddtree_jax.layers.skeleton import Scope
+from ddtree_jax.layers.storage.packed import last_conversion
 from ddtree_jax.layers.storage.schemes import UNUSED_SCALES
 from ddtree_jax.ops.mesh import make_mesh
 from ddtree_jax.ops.platform import arithmetic_type
@@ -25,7 +28,11 @@ DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def load_target(
-    name: Name = DEFAULT_TARGET, *, dtype: DTypeLike | None = None, mesh: tuple[int, int] = (1, 1)
+    name: Name = DEFAULT_TARGET,
+    *,
+    dtype: DTypeLike | None = None,
+    mesh: tuple[int, int] = (1, 1),
+    weights: str | None = None,
 ) -> Target:
     """Loads a language model and its tokenizer.
 
@@ -33,20 +40,38 @@ def load_target(
         name: A hub id, or a folder in transformers' format.
         dtype: Of the arithmetic: float32, the default on a CPU, or bfloat16, the default elsewhere.
         mesh: How many devices split the rows, and how many split the weights.
+        weights: `int8` quantises them as they load. Left out, they are the checkpoint's own.
     """
+    if weights not in (None, "int8"):
+        raise InputError(f"weights cannot be {weights!r}; use 'int8', or leave it out")
     devices = make_mesh(mesh)
     dtype = arithmetic_type(dtype, devices)
     # The config is judged before any weights are downloaded.
     files = open_model(name)
     raw = _config(files)
     declare_target(raw, Scope(devices))
+    if weights and "quantization_config" in {**raw, **raw.get("text_config", {})}:
+        raise InputError(f"{name} is quantised already; leave out weights, or use the original")
     stop_ids, tokenizer = _stop_ids(files, raw), load_tokenizer(files)
 
     checkpoint = Checkpoint(files)
     checkpoint.skip(suffixes=("rotary_emb.inv_freq", *UNUSED_SCALES))
     declared = declare_target(raw, Scope(devices, checkpoint))
+    declared = _packed(declared, checkpoint, dtype, weights)
     target = skeleton.load(declared, checkpoint, devices, dtype)
+    last_conversion.cache_clear()
     return target.replace(name=os.fspath(name), tokenizer=tokenizer, stop_ids=stop_ids)
+
+
+def _packed(
+    declared: Target, checkpoint: Checkpoint, dtype: DTypeLike, weights: str | None
+) -> Target:
+    on_kernels = (bool(weights) or packing.is_large(declared)) and declared.platform.has_kernels()
+    converted = packing.convert(
+        declared, checkpoint, dtype, declared.platform, on_kernels, bool(weights)
+    )
+    names = Names.of(converted, declared.names.declared)
+    return converted.replace(names=names, weights=weights, on_kernels=on_kernels)
 
 
 def outline_target(name: Name, mesh: Mesh, dtype: DTypeLike) -> Target:

@@ -51,6 +51,8 @@ class Target(struct.PyTreeNode):
     Attributes:
         head: None if tied to the embedding.
         tokenizer: None if the checkpoint has none; prompts are then token ids.
+        weights: `int8`, or None if they are the checkpoint's own.
+        on_kernels: Whether its products are the C++ kernels'.
         stop_ids: From the generation config.
         attention: The implementation that its passes, and its drafter's, use.
     """
@@ -64,11 +66,13 @@ class Target(struct.PyTreeNode):
     names: Names = static(default=None)
     name: str = static(default="")
     tokenizer: Tokenizer | None = static(default=None)
+    weights: str | None = static(default=None)
+    on_kernels: bool = static(default=False)
     stop_ids: tuple[int, ...] = static(default=())
     attention: str = static(default="xla")
 
     def __repr__(self) -> str:
-        return f"Target({self.name!r}, {self.config.depth} layers, {self.dtype})"
+        return f"Target({self.name!r}, {self.config.depth} layers, {self.weights or self.dtype})"
 
     @property
     def dtype(self) -> jnp.dtype:

@@ -1,13 +1,16 @@
 """Text to token ids and back, through transformers' tokenizers and chat templates."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ddtree_jax.errors import InputError
-from ddtree_jax.files.hub import ModelFiles
-from ddtree_jax.files.storage import digest
-from ddtree_jax.layers.config import quiet_transformers, reading
+from ddtree_jax.files.hub import CONFIG_FILE, ModelFiles
+from ddtree_jax.files.storage import digest, remembered
+from ddtree_jax.layers.config import quiet_transformers, reading, transformers_version
+from ddtree_jax.targets.shortcut import Shortcut
 
 Message = Mapping[str, Any]
 
@@ -19,9 +22,19 @@ _OTHER_FILES = (
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Tokenizer:
-    """`backend` is transformers' own object."""
+    """`shortcut` spares most calls the `backend`, which `load` gives."""
 
-    backend: Any = dataclasses.field(repr=False)
+    load: Callable[[], Any] = dataclasses.field(repr=False)
+    shortcut: Shortcut | None = dataclasses.field(default=None, repr=False)
+
+    @functools.cached_property
+    def backend(self) -> Any:
+        """transformers' own object."""
+        return self.load()
+
+    @property
+    def chat_template(self) -> Any:
+        return (self.shortcut.template or None) if self.shortcut else self.backend.chat_template
 
     def encode(self, text: str) -> list[int]:
         """With the special tokens that the tokenizer adds, such as a BOS."""
@@ -37,15 +50,13 @@ class Tokenizer:
         """Ends with the assistant's header, unless the conversation is already `answered`."""
         from jinja2 import TemplateError
 
-        if not self.backend.chat_template:
+        if not self.chat_template:
             raise InputError("the target has no chat template; use --raw (raw=True in Python)")
+        options = {"add_generation_prompt": not answered, "enable_thinking": thinking}
+        text = self.shortcut.render(messages, options) if self.shortcut and not tools else None
         try:
-            text = self.backend.apply_chat_template(
-                list(messages),
-                tools=list(tools) if tools else None,
-                tokenize=False,
-                add_generation_prompt=not answered,
-                enable_thinking=thinking,
+            text = text or self.backend.apply_chat_template(
+                list(messages), tools=list(tools) if tools else None, tokenize=False, **options
             )
         except TemplateError as error:
             raise InputError(f"the chat template refused the messages: {error}") from error
@@ -53,6 +64,8 @@ class Tokenizer:
         return self._encode(text, add_special_tokens=False)
 
     def decode(self, token_ids: Sequence[int]) -> str:
+        if self.shortcut:
+            return str(self.shortcut.native.decode(list(token_ids), skip_special_tokens=False))
         return str(self.backend.decode(list(token_ids), clean_up_tokenization_spaces=False))
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
@@ -60,6 +73,10 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError("the prompt is not valid Unicode; give it in UTF-8") from error
+        if self.shortcut:
+            return list(
+                self.shortcut.native.encode(text, add_special_tokens=add_special_tokens).ids
+            )
         return list(self.backend.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
 
@@ -68,11 +85,26 @@ def tokenizer_identity(tokenizer: Tokenizer | None) -> str:
 
 
 def load_tokenizer(files: ModelFiles) -> Tokenizer | None:
-    if not (files.fetch("tokenizer.json") or files.fetch("tokenizer.model", "vocab.json")):
+    if not (main := files.fetch("tokenizer.json") or files.fetch("tokenizer.model", "vocab.json")):
         return None
-    files.fetch("tokenizer_config.json", usual=True)
-    files.fetch(*_OTHER_FILES)
-    with quiet_transformers(), reading(f"the tokenizer in {files.folder}"):
-        from transformers import AutoTokenizer
+    others = files.fetch("tokenizer_config.json", usual=True) + files.fetch(
+        CONFIG_FILE, *_OTHER_FILES
+    )
 
-        return Tokenizer(AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False))
+    @functools.cache
+    def load() -> Any:
+        with quiet_transformers(), reading(f"the tokenizer in {files.folder}"):
+            from transformers import AutoTokenizer
+
+            return AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
+
+    def describe() -> dict[str, Any]:
+        shortcut = Shortcut.of(load())
+        return dataclasses.asdict(shortcut) if shortcut else {}
+
+    paths = [*main, *others, *sorted(files.folder.glob("additional_chat_templates/*"))]
+    contents = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in paths}
+    if described := remembered("tokenizers", [transformers_version(), contents], describe):
+        return Tokenizer(load, Shortcut(**described))
+    load()
+    return Tokenizer(load)

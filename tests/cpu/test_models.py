@@ -9,11 +9,14 @@ import pytest
 import safetensors.numpy
 
 import ddtree_jax as dd
+from ddtree_jax.cli import main
 from ddtree_jax.cpu import library
 from ddtree_jax.layers.skeleton import Scope, initialise
 from ddtree_jax.ops.mesh import make_mesh
 from ddtree_jax.targets.families import declare_target
 from ddtree_jax.training import new_drafter
+from tests import cases, toys
+from tests.decode.test_engine import drain
 from tests.pallas.conditions import needs_cpu_kernels
 
 pytestmark = needs_cpu_kernels
@@ -52,7 +55,7 @@ def answers(target, drafter=None):
 @pytest.mark.parametrize("config", [DENSE, pytest.param(EXPERTS, marks=pytest.mark.slow)])
 def test_the_kernels_leave_the_tokens_as_they_are(config, tmp_path, monkeypatch):
     target = dd.load_target(write_target(tmp_path, config))
-    assert (target.dtype, target.head.weight.values.dtype) == (jnp.float32, jnp.bfloat16)
+    assert (target.dtype, target.head.weight.stored.values.dtype) == (jnp.float32, jnp.bfloat16)
     name, tokens = answers(target, new_drafter(target, layers=1, block_size=4, mask_token_id=0))
     monkeypatch.setattr(library, "is_ready", lambda: False)
     monkeypatch.setattr(library, "call", None)
@@ -67,7 +70,75 @@ def test_a_mesh_leaves_the_tokens_as_they_are(tmp_path):
 
 @pytest.mark.parametrize("stored", [jnp.float32, jnp.float16])
 def test_a_weight_is_never_rounded_for_their_sake(stored, tmp_path):
-    assert (
-        dd.load_target(write_target(tmp_path, DENSE, stored)).head.weight.values.dtype
-        == jnp.float32
+    target = dd.load_target(write_target(tmp_path, DENSE, stored))
+    assert {x.dtype for x in jax.tree.leaves(target)} == {jnp.dtype("float32")}
+
+
+@pytest.mark.parametrize("config", [DENSE, EXPERTS], ids=["dense", "experts"])
+def test_the_identity_knows_the_weights_and_not_their_layout(config, tmp_path):
+    folder = write_target(tmp_path, config)
+    exact, int8 = (
+        {dd.load_target(folder, mesh=mesh, weights=weights).identity() for mesh in ((1, 1), (1, 2))}
+        for weights in (None, "int8")
     )
+    assert (len(exact), len(int8), exact == int8) == (1, 1, False)
+
+
+@pytest.mark.parametrize(
+    ("case", "mesh"),
+    [
+        ("qwen2-sliding-target", (1, 1)),
+        ("qwen3-moe", (1, 1)),
+        pytest.param("qwen3.5-hybrid", (1, 1), marks=pytest.mark.slow),
+        pytest.param("qwen3-moe", (2, 2), marks=pytest.mark.slow),
+    ],
+)
+def test_int8_is_small_and_close_to_the_logits_of_transformers(case, mesh):
+    target = dd.load_target(cases.FIXTURES / case / "target", weights="int8", mesh=mesh)
+    wanted = cases.arrays(case)
+    logits = cases.forward(target, wanted["input_ids"][None].astype(np.int32))[0][0]
+    error = np.abs(logits - wanted["target_logits"]).mean() / wanted["target_logits"].std()
+    assert 1e-4 < error < 0.03
+    assert {x.dtype.name for x in jax.tree.leaves(target) if x.size > 2000} == {"int8"}
+
+
+@pytest.mark.parametrize(
+    "options", [{"weights": "int8"}, {"dtype": "bfloat16"}], ids=["int8", "bfloat16"]
+)
+@pytest.mark.parametrize("config", [DENSE, pytest.param(EXPERTS, marks=pytest.mark.slow)])
+def test_a_token_has_the_same_bits_in_a_batch_of_trees_as_alone(config, options, tmp_path):
+    target = dd.load_target(write_target(tmp_path, config | {"num_hidden_layers": 2}), **options)
+    drafter = new_drafter(target, layers=1, block_size=4, mask_token_id=0)
+
+    def features(tree, batch_size):
+        engine = dd.Engine(target, drafter, tree=tree, batch_size=batch_size, keep_features=[1])
+        for prompt in PROMPTS:
+            engine.submit(dd.Request(prompt, max_new_tokens=40))
+        replies = drain(engine)
+        return [replies[ticket].features.tobytes() for ticket in range(2)], replies[0]
+
+    alone, plain = features(None, 1)
+    together, reply = features(toys.Scripted.of(plain.token_ids, right=4), 2)
+    assert alone == together
+    assert max(reply.rounds) > 3
+
+
+def test_what_int8_made_is_not_taken_for_the_exact_models(tmp_path, capsys):
+    folder = cases.FIXTURES / "qwen2-sliding-target"
+    pair = ["--target", str(folder / "target"), "--drafter", str(folder / "drafter")]
+    ablate = ["ablate", *pair, "--recording", str(cases.FIXTURES / "stored/answer.recording")]
+    assert main([*ablate, "--weights", "int8"]) == 2
+    (tmp_path / "b").write_text('{"input_ids": [1], "token_ids": [1], "rounds": []}')
+    assert main(["diagnose", *pair, "--baseline", str(tmp_path / "b"), "--weights", "int8"]) == 2
+    errors = capsys.readouterr().err
+    assert "other weights (exact, not int8)" in errors
+    assert "made with exact weights, and the target has int8" in errors
+
+
+@pytest.mark.parametrize(
+    ("folder", "weights", "message"),
+    [("qwen3/target", "int4", "use 'int8'"), ("references/fp8-block", "int8", "quantised already")],
+)
+def test_other_weights_are_refused(folder, weights, message):
+    with pytest.raises(dd.InputError, match=message):
+        dd.load_target(cases.FIXTURES / folder, weights=weights)

@@ -12,7 +12,7 @@ def byte_level():
     model = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, []))
     model.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     model.decoder = tokenizers.decoders.ByteLevel()
-    return Tokenizer(PreTrainedTokenizerFast(tokenizer_object=model))
+    return Tokenizer(lambda: PreTrainedTokenizerFast(tokenizer_object=model))
 
 
 def streamed(tokenizer, tokens, stops=()):
@@ -48,5 +48,5 @@ def test_stop_strings(stops, text):
 def test_a_token_whose_text_depends_on_the_one_before():
     model = tokenizers.Tokenizer(tokenizers.models.BPE({"▁one": 0, "▁two": 1}, []))
     model.decoder = tokenizers.decoders.Metaspace()
-    tokenizer = Tokenizer(PreTrainedTokenizerFast(tokenizer_object=model))
+    tokenizer = Tokenizer(lambda: PreTrainedTokenizerFast(tokenizer_object=model))
     assert streamed(tokenizer, [0, 1, 1]) == ["one", " two", " two", ""]

@@ -33,7 +33,9 @@ def tokenizer(template=CHAT, special=(), small=False):
     with quiet_transformers():
         from transformers import PreTrainedTokenizerFast
 
-        return Tokenizer(PreTrainedTokenizerFast(tokenizer_object=model, chat_template=template))
+        return Tokenizer(
+            lambda: PreTrainedTokenizerFast(tokenizer_object=model, chat_template=template)
+        )
 
 
 def vocabulary(*arguments):

@@ -141,7 +141,7 @@ class DFlash2(DFlash):
     def read_out(self, target: Target, states: Array, blank: Draft) -> Draft:
         drafts = super().read_out(target, states, blank)
         best, index = top_k(drafts.logits, self.config.selector_top_k)
-        tokens = (self.shortlist_head or self.head(target)).tokens(index)
+        tokens = (self.draft_head or self.head(target)).tokens(index)
         before = jnp.roll(tokens, 1, axis=1).at[:, 0].set(drafts.root[:, None])
         scores = best[:, :, None] + self.selector(states, before, tokens)
         return drafts.replace(selector=Selector(tokens, scores))

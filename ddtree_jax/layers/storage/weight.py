@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,30 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from ddtree_jax.layers.norm import RmsNorm
 from ddtree_jax.layers.skeleton import Scope, concatenate, static
 from ddtree_jax.ops.platform import platform_of
 from ddtree_jax.ops.product import Product, xla_product
+
+
+class Around(NamedTuple):
+    """What surrounds a product, in this order. A kernel may do it all in one call.
+
+    Attributes:
+        gated: SwiGLU: the SiLU of the first half of the outputs, times the second half.
+    """
+
+    norm: RmsNorm | None = None
+    bias: Float[Array, " outputs"] | None = None
+    gated: bool = False
+    residual: Array | None = None
+
+    def finish(self, product: Array, dtype: DTypeLike) -> Array:
+        result = (product if self.bias is None else product + self.bias).astype(dtype)
+        if self.gated:
+            gate, up = jnp.split(result, 2, axis=-1)
+            result = jax.nn.silu(gate) * up
+        return result if self.residual is None else self.residual + result
 
 
 class Weight(struct.PyTreeNode):
@@ -40,6 +61,11 @@ class Weight(struct.PyTreeNode):
         x, weight = lax.optimization_barrier((x, self))
         return self.product(x, weight.matrix(x.dtype))
 
+    def apply(self, x: Float[Array, "*tokens inputs"], around: Around, dtype: DTypeLike) -> Array:
+        x = around.norm(x) if around.norm else x
+        product = self.multiply(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
+        return around.finish(product, dtype)
+
     def take(self, outputs: Int[Array, " kept"]) -> "Weight":
         taken: Weight = jax.tree.map(lambda x: x[outputs] if x.ndim else x, self)
         return taken
@@ -57,16 +83,19 @@ class Weight(struct.PyTreeNode):
 
 
 class Dense(Weight):
-    """`values` may have fewer bits than the arithmetic."""
+    """
+    Attributes:
+        values: They may have fewer bits than the arithmetic.
+        delicate: Whether it must not be quantised, as a router must not.
+    """
 
     values: Float[Array, "outputs inputs"]
+    delicate: bool = static(default=False)
 
     @classmethod
     def declare(cls, scope: Scope, outputs: int, inputs: int, split: int | None) -> Self:
-        platform, tensor = platform_of(scope.mesh), scope.tensor("weight", outputs, inputs)
-        narrow = scope.is_bfloat16("weight") and platform.reads_bfloat16(tensor.shape)
-        tensor = dataclasses.replace(tensor, split=split, dtype=jnp.bfloat16 if narrow else None)
-        return cls(tensor, product=platform.product)
+        values = scope.tensor("weight", outputs, inputs, split=split)
+        return cls(values, product=platform_of(scope.mesh).product)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -80,6 +109,6 @@ class Dense(Weight):
 
     def joined(self, others: Sequence[Weight]) -> Weight | None:
         parts: list[Any] = [self, *others]
-        if all(isinstance(w, Dense) and w.values.dtype == self.values.dtype for w in parts):
+        if all(isinstance(weight, Dense) for weight in parts):
             return self.replace(values=concatenate([w.values for w in parts], axis=-2))
         return None

@@ -1,9 +1,8 @@
 """Attention through the C++ kernel in `cpu/attention.h`."""
 
-from collections.abc import Iterable
-
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
@@ -11,33 +10,32 @@ from ddtree_jax.cpu import library
 from ddtree_jax.errors import InputError
 from ddtree_jax.pallas.mask import KeyValues, TreeMask, first_visible_slot, visible_in_block
 
-_CHANNELS_IN_A_TILE = 8
 _LEAST_HEAD_SIZE = 64  # only toy models have less, and they are not worth building the kernels for
 
 
-def _obstacle(head_sizes: Iterable[int], dtype: DTypeLike) -> str | None:
+def _obstacle(dtype: DTypeLike) -> str | None:
     if jax.default_backend() != "cpu":
         return f"runs on a CPU, not a {jax.default_backend().upper()}"
-    if jnp.dtype(dtype) != jnp.float32:
-        return f"takes float32, not {jnp.dtype(dtype).name}"
-    if any(size % _CHANNELS_IN_A_TILE for size in head_sizes):
-        return f"needs head sizes that are multiples of {_CHANNELS_IN_A_TILE}"
+    if jnp.dtype(dtype) not in library.FLOATS:
+        return f"takes float32 or bfloat16, not {jnp.dtype(dtype).name}"
     return None if library.is_ready() else "needs a C++ compiler"
 
 
 def suits(head_sizes: list[int], dtype: DTypeLike) -> bool:
-    return min(head_sizes) >= _LEAST_HEAD_SIZE and _obstacle(head_sizes, dtype) is None
+    return min(head_sizes) >= _LEAST_HEAD_SIZE and _obstacle(dtype) is None
 
 
-def require_support(head_sizes: Iterable[int], dtype: DTypeLike) -> None:
-    if obstacle := _obstacle(head_sizes, dtype):
+def require_support(dtype: DTypeLike) -> None:
+    if obstacle := _obstacle(dtype):
         raise InputError(f"attention 'cpu' {obstacle}; use 'xla'")
 
 
-def cpu_attention(query: Array, own: KeyValues, context: KeyValues, mask: TreeMask) -> Array:
+def cpu_attention(
+    query: Array, own: KeyValues, context: KeyValues, mask: TreeMask, scale: float | None = None
+) -> Array:
     operands = (query, own.keys, own.values, context.keys, context.values)
     for operand in operands:
-        require_support(operand.shape[-1:], operand.dtype)
+        require_support(operand.dtype)
     rows, heads, blocks, nodes, size = query.shape
     _, kv_heads, capacity, _ = context.keys.shape
     spelt_out = (first_visible_slot(mask), mask.end, visible_in_block(mask))
@@ -50,4 +48,10 @@ def cpu_attention(query: Array, own: KeyValues, context: KeyValues, mask: TreeMa
         raise InputError(f"queries of shape {query.shape} do not suit keys and masks of {shapes}")
     first, end, visible = spelt_out
     ranges = (first.astype(jnp.int32), end.astype(jnp.int32))
-    return library.call("attention", query.shape, *operands, *ranges, visible)
+    options = {"by_node": True, "scale": np.float32(size**-0.5 if scale is None else scale)}
+    shape = (rows, blocks, nodes, heads, size)
+    inputs = (*operands, *ranges, visible)
+    # The layer moves the heads back, and XLA then drops both moves.
+    return jnp.moveaxis(
+        library.call("attention", shape, *inputs, dtype=query.dtype, **options), 3, 1
+    )

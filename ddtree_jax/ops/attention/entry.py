@@ -38,7 +38,7 @@ def resolve_implementation(
     elif name == "auto":
         name = "cpu" if cpu_kernel.suits(head_sizes, dtype) else "xla"
     if name == "cpu":
-        cpu_kernel.require_support(head_sizes, dtype)
+        cpu_kernel.require_support(dtype)
     if name in KERNELS:
         require_support(name, card, max(head_sizes), dtype)
         if card is None:
@@ -107,14 +107,15 @@ def tree_attention(
         scale: Of the scores; one over the square root of the head size if None.
         sinks: For each head, one more score in its softmax, which has no value.
 
-    A kernel refuses a scale, sinks or a value width of its own, and `prefill` leaves them to XLA.
+    A kernel refuses sinks and a value width of its own, and one for a GPU a scale too.
+    `prefill` leaves all three to XLA.
     """
     if implementation not in _IMPLEMENTATIONS:
         cure = did_you_mean(implementation, _IMPLEMENTATIONS)
         raise InputError(f"unknown attention {implementation!r}; {cure}")
     attend = _IMPLEMENTATIONS[implementation]
     beyond_kernels = {
-        "a scale": scale is not None,
+        "a scale": scale is not None and implementation != "cpu",
         "sinks": sinks is not None,
         "values of another width than the keys": own.values.shape[-1] != query.shape[-1],
     }
@@ -122,6 +123,8 @@ def tree_attention(
         if implementation not in ("xla", "prefill"):
             raise InputError(f"attention {implementation!r} does not take {asked[0]}; use 'xla'")
         attend = functools.partial(xla_attention, scale=scale)
+    elif scale is not None:
+        attend = functools.partial(attend, scale=scale)
     by_head = () if sinks is None else (sinks,)
     if mesh is None or mesh.size == 1:
         return attend(query, own, context, mask, *by_head)

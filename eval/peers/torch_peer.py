@@ -15,9 +15,9 @@ from typing import Any
 class TorchPeer:
     """The caller's end. The peer sleeps between requests, so it takes no time from the others."""
 
-    def __init__(self, python: str, script: str = "torch_peer.py") -> None:
+    def __init__(self, python: str, script: str | Path = __file__) -> None:
         self._process = subprocess.Popen(
-            [python, Path(__file__).with_name(script)],
+            [python, script],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -92,7 +92,12 @@ def _decode(
             prompt_lookup_num_tokens=lookup,
         )
         tokens = output[0, len(input_ids) :].tolist()
-        return {"token_ids": tokens, "seconds": clock.times[-1] - clock.times[1]}
+        started, first, last = clock.times[0], clock.times[1], clock.times[-1]
+        return {
+            "token_ids": tokens,
+            "first_token_seconds": first - started,
+            "seconds": last - first,
+        }
 
     from dflash.model import dflash_generate
 
@@ -102,8 +107,12 @@ def _decode(
         _drafter(drafter, dtype), model, prompt, limit, stops, return_stats=True
     )
     tokens = result.output_ids[0, len(input_ids) :].tolist()
-    seconds = result.time_per_output_token * len(tokens)
-    return {"token_ids": tokens, "rounds": result.acceptance_lengths, "seconds": seconds}
+    return {
+        "token_ids": tokens,
+        "rounds": result.acceptance_lengths,
+        "first_token_seconds": result.time_to_first_token,
+        "seconds": result.time_per_output_token * len(tokens),
+    }
 
 
 if __name__ == "__main__":

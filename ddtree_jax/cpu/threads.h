@@ -1,0 +1,134 @@
+// Shares a kernel's tasks among threads.
+//
+// Waking one of XLA's threads takes as long as a small product, and a pass has hundreds of those.
+// So the kernels have helpers of their own, which stay awake for a moment after each call.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <system_error>
+#include <thread>
+#include <vector>
+
+#include "arrays.h"
+
+class Team {
+ public:
+  // Never destroyed, since its helpers outlive `main`. They inherit the floating-point mode of the
+  // XLA thread that first calls, so a result does not depend on who computes it.
+  static Team& Of(ffi::ThreadPool& pool) {
+    static Team& team =
+        *new Team(std::min<int64_t>(pool.num_threads(), std::thread::hardware_concurrency()));
+    return team;
+  }
+
+  int64_t size() const { return ranges_.size(); }
+
+  // Calls `work(task)` for each task below `count`. The team serves one caller at a time, and any
+  // other works alone. No caller waits for a helper that has not begun.
+  template <typename Work>
+  void Share(int64_t count, const Work& work) {
+    if (count < 2 || size() < 2 || taken_.exchange(true)) {
+      for (int64_t task = 0; task < count; ++task) work(task);
+      return;
+    }
+    work_ = &work;
+    run_ = [](const void* work, int64_t task) { (*static_cast<const Work*>(work))(task); };
+    const int64_t members = std::min(count, size());
+    members_.store(members, std::memory_order_relaxed);
+    for (int64_t member = 0; member < members; ++member) {
+      ranges_[member].next.store(count * member / members, std::memory_order_relaxed);
+      ranges_[member].end = count * (member + 1) / members;
+    }
+    ++job_;
+    if (sleepers_) {
+      const std::lock_guard<std::mutex> lock(mutex_);
+      alarm_.notify_all();
+    }
+    RunTasks(0);
+    ++job_;
+    for (int64_t turn = 0; working_; ++turn) {
+      turn < 32 * kPauses ? Pause() : std::this_thread::yield();
+    }
+    taken_.store(false, std::memory_order_release);
+  }
+
+ private:
+  static constexpr std::chrono::microseconds kStayAwake{1000};
+  static constexpr int kPauses = 128;  // a few microseconds
+
+  struct alignas(128) Range {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+
+  explicit Team(int64_t size) : ranges_(std::max<int64_t>(size, 1)) {
+    try {
+      for (int64_t member = 1; member < size; ++member) {
+        std::thread(&Team::Help, this, member).detach();
+      }
+    } catch (const std::system_error&) {  // The others take the tasks of a helper that is missing.
+    }
+  }
+
+  static void Pause() {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");
+#endif
+  }
+
+  // A member's own tasks are neighbours, which suits prefetching. Then it takes from the others.
+  void RunTasks(int64_t member) {
+    const int64_t members = members_;
+    for (int64_t other = member; other < member + members; ++other) {
+      Range& range = ranges_[other % members];
+      for (int64_t task; range.next < range.end && (task = range.next++) < range.end;) {
+        run_(work_, task);
+      }
+    }
+  }
+
+  void Help(int64_t member) {
+    for (int64_t job = -1;;) {
+      job = AwaitJobAfter(job);
+      if (member >= members_) continue;
+      // Either the caller sees that this helper works, or the helper sees that the job is over.
+      ++working_;
+      if (job_ == job) RunTasks(member);
+      --working_;
+    }
+  }
+
+  int64_t AwaitJobAfter(int64_t last) {
+    const auto has_come = [&] { return job_ > last + 1; };
+    const auto bedtime = std::chrono::steady_clock::now() + kStayAwake;
+    for (int64_t turn = 1; !has_come(); ++turn) {
+      if (turn % kPauses) {
+        Pause();
+      } else if (std::chrono::steady_clock::now() < bedtime) {
+        std::this_thread::yield();  // on a busy machine, the caller may need this very core
+      } else {
+        std::unique_lock<std::mutex> lock(mutex_);
+        ++sleepers_;
+        alarm_.wait(lock, has_come);
+        --sleepers_;
+      }
+    }
+    return (job_ - 1) | 1;
+  }
+
+  std::vector<Range> ranges_;
+  alignas(128) std::atomic<int64_t> job_{0};  // odd while helpers may join
+  std::atomic<int64_t> members_{0};
+  const void* work_;
+  void (*run_)(const void*, int64_t);
+  alignas(128) std::atomic<int64_t> working_{0};
+  alignas(128) std::atomic<bool> taken_{false};
+  std::atomic<int64_t> sleepers_{0};
+  std::mutex mutex_;
+  std::condition_variable alarm_;
+};

@@ -1,0 +1,63 @@
+"""Compiled programs that a later command loads without tracing them again.
+
+JAX's own cache is keyed by the traced program, and on a CPU tracing takes longer than all the rest
+of a short command. This one is keyed by everything that tracing can see. That is knowable only
+while no code but ours runs, so only the command turns it on, and a user's file turns it off.
+"""
+
+import contextlib
+import functools
+import os
+import platform
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jaxlib.version
+from jax.experimental import serialize_executable
+
+from ddtree_jax.files import code
+from ddtree_jax.files.storage import cache_folder, digest, read_sealed, write_sealed
+
+_PACKAGE = Path(__file__).parents[1]
+_is_on = False
+
+
+def turn_on() -> None:
+    global _is_on
+    _is_on = True
+
+
+def compiled(program: Any, arguments: tuple[Any, ...], like: Any) -> Callable[..., Any]:
+    """A jitted `program`, ready for such arguments. Its result has the structure of `like`, unless
+    that is None. The first argument is the target.
+    """
+    mesh = getattr(arguments[0], "mesh", None)
+    is_simple = like is not None and mesh and mesh.size == 1 and jax.default_backend() == "cpu"
+    if not (_is_on and is_simple and jax.process_count() == 1) or code.has_run():
+        program.lower(*arguments).compile()
+        return program  # type: ignore[no-any-return]
+
+    leaves, structure = jax.tree.flatten((arguments, {}))
+    inputs = [re.sub(r" at 0x\w+", "", str(structure)), [str(jax.typeof(x)) for x in leaves]]
+    path = cache_folder() / "programs" / digest([_surroundings(), program.__name__, inputs])
+    if stored := read_sealed(path):
+        trees, devices = (structure, jax.tree.structure(like)), list(mesh.devices.flat)
+        return serialize_executable.deserialize_and_load(stored, *trees, execution_devices=devices)
+    ready: Callable[..., Any] = program.lower(*arguments).compile()
+    with contextlib.suppress(OSError):  # A read-only cache folder only costs time.
+        write_sealed(path, serialize_executable.serialize(ready)[0])
+    return ready
+
+
+@functools.cache
+def _surroundings() -> str:
+    sources = [path.read_text() for path in sorted(_PACKAGE.rglob("*.py"))]
+    processor = [platform.machine(), platform.node(), os.cpu_count()]
+    with contextlib.suppress(OSError):
+        processor += re.findall(r"(?:flags|Features)\s*:.*", Path("/proc/cpuinfo").read_text())[:1]
+    settings = {k: v for k, v in os.environ.items() if k.startswith(("JAX_", "XLA_", "CXX"))}
+    versions = (jax.__version__, jaxlib.version.__version__, platform.python_version())
+    return digest([sources, processor, settings, versions])

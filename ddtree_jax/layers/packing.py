@@ -1,0 +1,66 @@
+"""Transforms of a whole model into the forms that the platform multiplies quickest."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from ddtree_jax.layers.attention import Attention
+from ddtree_jax.layers.checkpoint import Checkpoint
+from ddtree_jax.layers.norm import RmsNorm
+from ddtree_jax.layers.skeleton import Model, each_part
+from ddtree_jax.layers.storage.packed import Packed
+from ddtree_jax.layers.storage.weight import Dense, Weight
+from ddtree_jax.ops.norm import normalise
+from ddtree_jax.ops.platform import Platform
+
+_LEAST_ENTRIES = 2**15  # A model with no larger weight is not worth building the kernels for.
+
+
+def is_large(model: Any) -> bool:
+    return any(math.prod(x.shape[-2:]) >= _LEAST_ENTRIES for x in jax.tree.leaves(model))
+
+
+def convert(
+    skeleton: Model,
+    checkpoint: Checkpoint,
+    dtype: DTypeLike,
+    platform: Platform,
+    on_kernels: bool,
+    to_int8: bool,
+) -> Model:
+    """On a skeleton, so that no more than one weight is ever held in both forms.
+
+    Without `to_int8`, a weight goes into panels only if bfloat16 holds all of it that counts.
+    """
+
+    def packed(dense: Dense) -> Weight:
+        if to_int8 and not dense.delicate:
+            return Packed.declare(dense, jnp.int8, platform, on_kernels)
+        tensor: Any = dense.values
+        is_exact = dtype == jnp.bfloat16 or all(map(checkpoint.is_bfloat16, tensor.stored_names))
+        return (
+            Packed.declare(dense, jnp.bfloat16, platform, True)
+            if on_kernels and is_exact
+            else dense
+        )
+
+    converted = each_part(skeleton, Dense, packed)
+    return _on_kernels(converted) if on_kernels else converted
+
+
+def quantise_loaded(model: Model) -> Model:
+    """Every weight that is not yet in int8, for the kernels."""
+
+    def quantised(weight: Weight) -> Weight:
+        is_int8 = any(x.dtype == jnp.int8 for x in jax.tree.leaves(weight))
+        return weight if is_int8 else Packed.quantised(weight)
+
+    return _on_kernels(each_part(model, Weight, quantised))
+
+
+def _on_kernels(model: Model) -> Model:
+    model = each_part(model, RmsNorm, lambda norm: norm.replace(normalise=normalise))
+    return each_part(model, Attention, lambda attention: attention.replace(in_one_call=True))

@@ -1,0 +1,79 @@
+"""This project's entrants, through its public interface alone."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import llama_build
+import numpy as np
+from divergence import Passage
+from entrant import Entrant, Run
+from tuner import Tuner
+
+import ddtree_jax as dd
+
+Precision = Literal["exact", "bfloat16", "int8"]
+Method = Literal["plain", "chain", "tree"]
+
+_LOADING = {
+    "exact": {"dtype": "float32"},
+    "bfloat16": {"dtype": "bfloat16"},
+    "int8": {"weights": "int8"},
+}
+_TREES = {"plain": None, "chain": "chain", "tree": "auto"}
+
+
+@functools.cache
+def load(target: str, precision: Precision) -> Any:
+    return dd.load_target(target, **_LOADING[precision])
+
+
+def prompt_ids(target: Any, text: str, raw: bool = False) -> list[int]:
+    """As an engine would see them. The request is cancelled before any work is done."""
+    engine = dd.Engine(target)
+    engine.cancel(engine.submit(dd.Request(text, raw=raw)))
+    return _reply(engine).prompt_ids
+
+
+def entrants(
+    name: str, target: Any, drafter_name: str | None, methods: Sequence[Method], tuner: Tuner
+) -> Iterator[Entrant]:
+    try:
+        drafter = dd.load_drafter(drafter_name, target)
+    except dd.InputError as error:
+        if drafter_name:
+            raise
+        llama_build.say(f"Only `plain` runs: {error}")
+        drafter, methods = None, ["plain"]
+    for method in methods:
+        # An engine never shrinks its cache, so long prompts get one of their own.
+        decoder, reader = (
+            {"default": functools.partial(_decode, dd.Engine(target, drafter, tree=_TREES[method]))}
+            for _ in range(2)
+        )
+        yield Entrant(name, method, tuner.for_decoding(decoder), tuner.for_reading(reader))
+
+
+def logits(target: Any, passage: Passage) -> np.ndarray:
+    """The last layer's features have the final norm applied, so only the head remains."""
+    engine = dd.Engine(target, keep_features=[len(target.layers) - 1])
+    engine.submit(dd.Request(passage.token_ids, max_new_tokens=1))
+    hidden = _reply(engine).features[None, :, 0]
+    # Padded, so that few lengths are compiled.
+    padded = np.pad(hidden, ((0, 0), (0, -hidden.shape[1] % 128), (0, 0)))
+    return np.asarray(target.logits(padded))[0, : len(passage.token_ids)]
+
+
+def _decode(engine: dd.Engine, prompt: list[int], limit: int) -> Run:
+    engine.submit(dd.Request(prompt, max_new_tokens=limit))
+    reply = _reply(engine)
+    return Run(reply.token_ids, reply.first_token_seconds, reply.decode_seconds)
+
+
+def _reply(engine: dd.Engine) -> dd.Reply:
+    while True:
+        for update in engine.step():
+            if update.reply and update.reply.error:
+                raise dd.InputError(update.reply.error)
+            if update.reply:
+                return update.reply
