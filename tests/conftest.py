@@ -21,6 +21,16 @@ def _own_cache_folder():
         yield
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _room_for_programs():
+    """Each compiled program maps some memory, and Linux aborts a process at 65,530 mappings."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
+        import jax
+
+        jax.clear_caches()
+
+
 @functools.cache
 def _hub_failure():
     """Asked of the client itself, so that no fault of ours can make a test skip."""

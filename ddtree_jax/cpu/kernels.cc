@@ -4,6 +4,7 @@
 #include "heads.h"
 #include "norm.h"
 #include "packed.h"
+#include "rank.h"
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(ddtree_packed, packed::Multiply,
                               ffi::Ffi::Bind()
@@ -50,3 +51,12 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(ddtree_attention, attention::AttendAll,
                                   .Arg<ffi::Buffer<ffi::PRED>>()  // visible
                                   .Attrs()
                                   .Ret<ffi::AnyBuffer>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(ddtree_rank, rank::Rank,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Arg<ffi::Buffer<ffi::F32>>()  // logits
+                                  .Attr<bool>("with_total")
+                                  .Ret<ffi::Buffer<ffi::F32>>()    // best
+                                  .Ret<ffi::Buffer<ffi::S32>>()    // ids
+                                  .Ret<ffi::Buffer<ffi::F32>>());  // totals

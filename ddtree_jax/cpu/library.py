@@ -23,7 +23,7 @@ _FOLDER = Path(__file__).parent
 # Left to itself, GCC fuses a multiplication with its sum in some tiles and not in others.
 _ALWAYS_FUSE = ("-ffp-contract=fast", "--param=avoid-fma-max-bits=0")
 _FLAGS = ("-std=c++17", "-O3", "-fPIC", "-pthread", "-w", "-Wno-psabi", *_ALWAYS_FUSE)
-_KERNELS = ("attention", "heads", "norm", "packed")
+_KERNELS = ("attention", "heads", "norm", "packed", "rank")
 
 FLOATS = (jnp.dtype(jnp.float32), jnp.dtype(jnp.bfloat16))
 """The types of activations that the kernels take."""
@@ -37,20 +37,20 @@ def call(
     **attributes: Any,
 ) -> Array:
     """Only once `is_ready` has said so. A kernel trusts the shapes and types that it is given."""
-    (result,) = call_for_several(kernel, [shape], *operands, dtype=dtype, **attributes)
+    (result,) = call_for_several(
+        kernel, [jax.ShapeDtypeStruct(shape, dtype)], *operands, **attributes
+    )
     return result
 
 
 def call_for_several(
     kernel: str,
-    shapes: Sequence[tuple[int, ...]],
+    results: Sequence[jax.ShapeDtypeStruct],
     *operands: Array,
-    dtype: DTypeLike,
     vmap_method: str = "sequential",
     **attributes: Any,
 ) -> list[Array]:
     """As `call`, for a kernel that has several results."""
-    results = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
     run = jax.ffi.ffi_call(f"ddtree_{kernel}", results, vmap_method=vmap_method)
     return list(run(*operands, **attributes))
 
@@ -64,7 +64,8 @@ def is_ready() -> bool:
     try:
         kernels = ctypes.CDLL(os.fspath(_built([compiler, "-march=native", *_FLAGS, *flags])))
     except (OSError, subprocess.CalledProcessError) as error:
-        reason = (getattr(error, "stderr", "").strip() or str(error)).splitlines()[0]
+        lines = (getattr(error, "stderr", "").strip() or str(error)).splitlines()
+        reason = next((line for line in lines if "error" in line), lines[0])
         log.warning(
             "decoding is slower without the CPU kernels, which could not be built (%s); install "
             "a C++ compiler, or set CXX to an empty string to do without",

@@ -1,14 +1,12 @@
 // Shares a kernel's tasks among threads.
 //
 // Waking one of XLA's threads takes as long as a small product, and a pass has hundreds of those.
-// So the kernels have helpers of their own, which stay awake for a moment after each call.
+// So a helper, once woken, stays for a moment after each call. Helpers are XLA's own threads, since
+// with any others there would be more threads than cores whenever XLA wakes one.
 #pragma once
 
 #include <atomic>
 #include <chrono>
-#include <condition_variable>
-#include <mutex>
-#include <system_error>
 #include <thread>
 #include <vector>
 
@@ -16,11 +14,14 @@
 
 class Team {
  public:
-  // Never destroyed, since its helpers outlive `main`. They inherit the floating-point mode of the
-  // XLA thread that first calls, so a result does not depend on who computes it.
+  // Never destroyed, since a helper may outlive `main`. One thread of the pool is always left.
   static Team& Of(ffi::ThreadPool& pool) {
     static Team& team =
         *new Team(std::min<int64_t>(pool.num_threads(), std::thread::hardware_concurrency()));
+    for (int64_t member = 1; member < team.size(); ++member) {
+      std::atomic<bool>& is_called = team.called_[member];
+      if (!is_called && !is_called.exchange(true)) pool.Schedule([member] { team.Help(member); });
+    }
     return team;
   }
 
@@ -43,10 +44,6 @@ class Team {
       ranges_[member].end = count * (member + 1) / members;
     }
     ++job_;
-    if (sleepers_) {
-      const std::lock_guard<std::mutex> lock(mutex_);
-      alarm_.notify_all();
-    }
     RunTasks(0);
     ++job_;
     for (int64_t turn = 0; working_; ++turn) {
@@ -64,14 +61,7 @@ class Team {
     int64_t end;
   };
 
-  explicit Team(int64_t size) : ranges_(std::max<int64_t>(size, 1)) {
-    try {
-      for (int64_t member = 1; member < size; ++member) {
-        std::thread(&Team::Help, this, member).detach();
-      }
-    } catch (const std::system_error&) {  // The others take the tasks of a helper that is missing.
-    }
-  }
+  explicit Team(int64_t size) : ranges_(std::max<int64_t>(size, 1)), called_(ranges_.size()) {}
 
   static void Pause() {
 #if defined(__x86_64__)
@@ -93,42 +83,38 @@ class Team {
   }
 
   void Help(int64_t member) {
-    for (int64_t job = -1;;) {
-      job = AwaitJobAfter(job);
+    for (int64_t job = -1; AwaitJobAfter(job);) {
+      job = (job_ - 1) | 1;
       if (member >= members_) continue;
       // Either the caller sees that this helper works, or the helper sees that the job is over.
       ++working_;
       if (job_ == job) RunTasks(member);
       --working_;
     }
+    called_[member] = false;
   }
 
-  int64_t AwaitJobAfter(int64_t last) {
-    const auto has_come = [&] { return job_ > last + 1; };
+  // False if none comes in time.
+  bool AwaitJobAfter(int64_t last) {
     const auto bedtime = std::chrono::steady_clock::now() + kStayAwake;
-    for (int64_t turn = 1; !has_come(); ++turn) {
+    for (int64_t turn = 1; job_ <= last + 1; ++turn) {
       if (turn % kPauses) {
         Pause();
       } else if (std::chrono::steady_clock::now() < bedtime) {
         std::this_thread::yield();  // on a busy machine, the caller may need this very core
       } else {
-        std::unique_lock<std::mutex> lock(mutex_);
-        ++sleepers_;
-        alarm_.wait(lock, has_come);
-        --sleepers_;
+        return false;
       }
     }
-    return (job_ - 1) | 1;
+    return true;
   }
 
   std::vector<Range> ranges_;
+  std::vector<std::atomic<bool>> called_;
   alignas(128) std::atomic<int64_t> job_{0};  // odd while helpers may join
   std::atomic<int64_t> members_{0};
   const void* work_;
   void (*run_)(const void*, int64_t);
   alignas(128) std::atomic<int64_t> working_{0};
   alignas(128) std::atomic<bool> taken_{false};
-  std::atomic<int64_t> sleepers_{0};
-  std::mutex mutex_;
-  std::condition_variable alarm_;
 };

@@ -1,5 +1,6 @@
 """The round: draft, build, verify, commit. Pure functions over a batch of rows."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -146,7 +147,8 @@ def choose_tokens(
     logits = target.logits(hidden)
     if allowed is not None:
         logits = jnp.where(unpack_bits(allowed, logits.shape[-1]), logits, -jnp.inf)
-    return jax.vmap(choose)(logits, state.sampling, tree, tokens, prompt_length, root_position)
+    each = jax.vmap(functools.partial(choose, on_kernels=target.on_kernels))
+    return each(logits, state.sampling, tree, tokens, prompt_length, root_position)
 
 
 def keep(

@@ -12,6 +12,7 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from ddtree_jax.ops.rank import rank
 from ddtree_jax.tree import Tree
 from ddtree_jax.tree.noise import Noise, gumbel, uniform
 
@@ -60,10 +61,12 @@ def choose(
     tokens: Int[Array, " capacity"],
     prompt_length: Int[Array, ""],
     root_position: Int[Array, ""],
+    on_kernels: bool = False,
 ) -> Int[Array, " nodes"]:
     """The token that follows each node of one row's tree; -1 where the logits allow none."""
     stages = sampling.stages
-    usable = jnp.isfinite(logits.max(-1))
+    first_best = _first_best_by_kernel if on_kernels else _first_best
+    usable = jnp.isfinite(first_best(logits)[0])
     if stages.penalties:
         logits = _penalise(logits, sampling, tree, tokens, prompt_length, root_position)
     if stages.noise:
@@ -83,15 +86,19 @@ def choose(
         ids = jnp.broadcast_to(jnp.arange(logits.shape[-1]), (len(positions), logits.shape[-1]))
         noise = gumbel(sampling.key, positions, ids)[tree.depth]
         logits = jnp.where(sampled, scaled + noise, logits)
-    return jnp.where(usable, _first_best(logits), -1)
+    return jnp.where(usable, first_best(logits)[1], -1)
 
 
-def _first_best(logits: Logits) -> Int[Array, " nodes"]:
-    """As `argmax`, in two plain reductions, which a CPU does several times faster."""
+def _first_best(logits: Logits) -> tuple[Array, Int[Array, " nodes"]]:
+    """`max` and `argmax`, in two plain reductions, which a CPU does several times faster."""
     # As floats, which hold every id exactly.
-    ids = jnp.arange(logits.shape[-1], dtype=jnp.float32)
-    is_best = logits == logits.max(-1, keepdims=True)
-    return jnp.where(is_best, ids, ids[-1]).min(-1).astype(jnp.int32)
+    ids, best = jnp.arange(logits.shape[-1], dtype=jnp.float32), logits.max(-1)
+    return best, jnp.where(logits == best[:, None], ids, ids[-1]).min(-1).astype(jnp.int32)
+
+
+def _first_best_by_kernel(logits: Logits) -> tuple[Array, Int[Array, " nodes"]]:
+    best, index, _ = rank(logits, 1, with_total=False)
+    return best[:, 0], index[:, 0]
 
 
 def _relax(scaled: Logits, sampling: Sampling, tree: Tree, positions: Array) -> Logits:
@@ -149,11 +156,11 @@ def _best_until(scores: Logits, weights: Logits, goal: Array) -> Bool[Array, "no
     Finds the cut-off a bit at a time, which costs far less than sorting the vocabulary. Scores
     are at most 0, so the bits of their magnitudes order them.
     """
-    rank = lax.bitcast_convert_type(jnp.abs(scores), jnp.int32)
+    order = lax.bitcast_convert_type(jnp.abs(scores), jnp.int32)
 
     def refine(step: Array, cut: Array) -> Array:
         trial = cut | (1 << (30 - step))
-        short = jnp.where(rank < trial, weights, 0).sum(-1, keepdims=True) < goal
+        short = jnp.where(order < trial, weights, 0).sum(-1, keepdims=True) < goal
         return jnp.where(short, trial, cut)
 
-    return rank <= lax.fori_loop(0, 31, refine, jnp.zeros_like(rank[:, :1]))
+    return order <= lax.fori_loop(0, 31, refine, jnp.zeros_like(order[:, :1]))

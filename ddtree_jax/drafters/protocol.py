@@ -20,6 +20,7 @@ from ddtree_jax.layers.head import Head
 from ddtree_jax.layers.names import Names
 from ddtree_jax.layers.skeleton import Scope, static
 from ddtree_jax.ops.mesh import DATA, constrain, replicate
+from ddtree_jax.ops.rank import rank
 from ddtree_jax.targets.target import Target
 from ddtree_jax.tree import Draft
 
@@ -155,7 +156,8 @@ class Drafter(struct.PyTreeNode, repr=False):
         if vocabulary is not None:
             vocabulary = jnp.broadcast_to(vocabulary, (len(states), head.size))
         logits = constrain(head(states), target.mesh, DATA)
-        return blank.replace(logits=logits, vocabulary=vocabulary)
+        drafts = blank.replace(logits=logits, vocabulary=vocabulary)
+        return drafts.replace(rank=rank) if target.on_kernels else drafts
 
     def predict(
         self,

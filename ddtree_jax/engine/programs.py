@@ -31,12 +31,14 @@ def turn_on() -> None:
 
 
 def compiled(program: Any, arguments: tuple[Any, ...], like: Any) -> Callable[..., Any]:
-    """A jitted `program`, ready for such arguments. Its result has the structure of `like`, unless
-    that is None. The first argument is the target.
+    """A jitted `program`, ready for such arguments.
+
+    It is kept only if there is a `like`, which has the structure of its result. Its first argument
+    is then the target.
     """
-    mesh = getattr(arguments[0], "mesh", None)
-    is_simple = like is not None and mesh and mesh.size == 1 and jax.default_backend() == "cpu"
-    if not (_is_on and is_simple and jax.process_count() == 1) or code.has_run():
+    # Loading such a target has registered the kernels, which a stored program calls.
+    is_simple = like is not None and arguments[0].on_kernels and jax.process_count() == 1
+    if not (_is_on and is_simple) or code.has_run():
         program.lower(*arguments).compile()
         return program  # type: ignore[no-any-return]
 
@@ -44,7 +46,7 @@ def compiled(program: Any, arguments: tuple[Any, ...], like: Any) -> Callable[..
     inputs = [re.sub(r" at 0x\w+", "", str(structure)), [str(jax.typeof(x)) for x in leaves]]
     path = cache_folder() / "programs" / digest([_surroundings(), program.__name__, inputs])
     if stored := read_sealed(path):
-        trees, devices = (structure, jax.tree.structure(like)), list(mesh.devices.flat)
+        trees, devices = (structure, jax.tree.structure(like)), list(arguments[0].mesh.devices.flat)
         return serialize_executable.deserialize_and_load(stored, *trees, execution_devices=devices)
     ready: Callable[..., Any] = program.lower(*arguments).compile()
     with contextlib.suppress(OSError):  # A read-only cache folder only costs time.

@@ -1,5 +1,6 @@
 """From a joined projection to attention's operands, with RoPE."""
 
+import jax
 from jaxtyping import Array, Float
 
 from ddtree_jax.cpu import library
@@ -31,8 +32,6 @@ def split_heads(
             f"heads of shape {joined.shape} do not suit {kv_heads} KV heads and angles of "
             f"{cos.shape} and {sin.shape}"
         )
-    shapes = [(rows, count, blocks, nodes, size) for count in counts]
-    query, keys, values = library.call_for_several(
-        "heads", shapes, joined, cos, sin, dtype=joined.dtype
-    )
+    results = [jax.ShapeDtypeStruct((rows, n, blocks, nodes, size), joined.dtype) for n in counts]
+    query, keys, values = library.call_for_several("heads", results, joined, cos, sin)
     return query, keys, values

@@ -42,6 +42,7 @@ ACCELERATOR = Platform("bfloat16", xla_product, lambda: False, False, 200, 512, 
 # XLA cannot split a call of a C++ kernel over devices.
 CPU_MESH = Platform("float32", cpu_xla_product, lambda: False, True, 4, 32, 1, True)
 CPU = dataclasses.replace(CPU_MESH, has_kernels=lambda: library.is_ready())
+CPU_KERNELS = dataclasses.replace(CPU, free_tokens=9, chunk_size=64)
 
 
 def platform_of(mesh: Mesh) -> Platform:

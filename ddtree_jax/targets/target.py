@@ -18,7 +18,7 @@ from ddtree_jax.layers.names import Names
 from ddtree_jax.layers.norm import RmsNorm
 from ddtree_jax.layers.skeleton import static
 from ddtree_jax.ops.mesh import DATA, constrain
-from ddtree_jax.ops.platform import Platform, platform_of
+from ddtree_jax.ops.platform import CPU_KERNELS, Platform, platform_of
 from ddtree_jax.pallas.mask import TreeMask
 from ddtree_jax.targets.tokenizer import Tokenizer
 
@@ -80,7 +80,7 @@ class Target(struct.PyTreeNode):
 
     @property
     def platform(self) -> Platform:
-        return platform_of(self.mesh)
+        return CPU_KERNELS if self.on_kernels else platform_of(self.mesh)
 
     @property
     def output_head(self) -> Head:

@@ -37,6 +37,11 @@ def top_k(scores: Float[Array, "*batch vocab"], k: int) -> tuple[Array, Array]:
     return best, jnp.take_along_axis(chosen, index // _GROUP, axis=-1) * _GROUP + index % _GROUP
 
 
+def rank(logits: Float[Array, "*batch vocab"], kept: int) -> tuple[Array, Array, Array]:
+    """The `kept` best, their indices, and the log of the softmax's denominator."""
+    return *top_k(logits, kept), jax.nn.logsumexp(logits, axis=-1)
+
+
 class PathScorer(struct.PyTreeNode):
     """Scores a child by the path that leads to it. Each of its arrays starts with the slots."""
 
@@ -128,6 +133,7 @@ class Draft(struct.PyTreeNode):
         future: The tokens that will follow the root. Only replay knows them, and tells `Oracle`.
         known: What replay has kept of earlier calls of `top`.
         weights: What the selector reads, if that is the same for every row. It has no rows' axis.
+        rank: The platform's way to find the best logits.
     """
 
     root: Int[Array, ""]
@@ -140,6 +146,9 @@ class Draft(struct.PyTreeNode):
     future: Int[Array, " slots"] | None = None
     known: Mapping[Scoring, Candidates] | None = None
     weights: Any = None
+    rank: Callable[[Array, int], tuple[Array, Array, Array]] = struct.field(
+        pytree_node=False, default=rank
+    )
 
     @classmethod
     def blank(
@@ -174,8 +183,8 @@ class Draft(struct.PyTreeNode):
         logits = self.logits / scoring.temperature
         if scoring.noisy:
             logits += self.noise_of(jnp.broadcast_to(ids, logits.shape))
-        best, index = top_k(logits, width)
-        log_probs = best - jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+        best, index, log_total = self.rank(logits, width)
+        log_probs = best - log_total[..., None]
         return Candidates(index if self.vocabulary is None else ids[index], log_probs)
 
     def _along_the_best_path(self, width: int, scoring: Scoring) -> Candidates:

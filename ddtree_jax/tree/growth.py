@@ -7,6 +7,7 @@ its depth, and keeping that many at every depth loses nothing.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -35,6 +36,11 @@ def _pairs(paths: int, width: int, keep: int, shared: bool) -> tuple[np.ndarray,
     return np.nonzero(rank <= keep if shared else rank)
 
 
+def _steps(log_probs: Array) -> Array:
+    """Whatever a rule returns, no child may sort before its parent: not NaN, nor 0.0 after -0.0."""
+    return jnp.where(log_probs >= 0, 0.0, jnp.where(jnp.isnan(log_probs), -jnp.inf, log_probs))
+
+
 def _deepen(
     frontier: Frontier, tokens: Array, log_probs: Array, keep: int
 ) -> tuple[Frontier, Int[Array, " paths"]]:
@@ -42,9 +48,9 @@ def _deepen(
     shared = tokens.ndim == 1
     path, child = _pairs(len(frontier.log_prob), tokens.shape[-1], keep, shared)
     pair = child if shared else (path, child)
-    # Whatever the rule returns, no child may sort before its parent: not NaN, nor 0.0 after -0.0.
-    step = jnp.where(log_probs >= 0, 0.0, jnp.where(jnp.isnan(log_probs), -jnp.inf, log_probs))
-    log_prob, best = lax.top_k(frontier.log_prob[path] + step[pair], min(keep, len(path)))
+    log_prob, best = lax.top_k(
+        frontier.log_prob[path] + _steps(log_probs)[pair], min(keep, len(path))
+    )
     source = jnp.asarray(path, jnp.int32)[best]
     paths = jnp.column_stack([frontier.tokens[source], tokens[pair][best]])
     return Frontier(paths, log_prob), source
@@ -75,6 +81,51 @@ def _looped(root: Array, children: Children, keeps: list[int]) -> list[_Level]:
     return list(zip(*columns, strict=True))
 
 
+def _node_by_node(root: Array, children: Children, budget: int, depth: int) -> Tree:
+    """The same tree as a depth at a time, with the rule run on only the paths that it holds.
+
+    That is `depth` times less work in `budget` steps, which suits a CPU.
+    """
+
+    @jax.jit  # so that it is traced once
+    def offers(path: Array, at: Array, log_prob: Array) -> tuple[Array, Array]:
+        tokens, log_probs = children(
+            jnp.minimum(at, depth - 1), Frontier(path[None], log_prob[None])
+        )
+        return tokens[0], jnp.where(at < depth, log_prob + _steps(log_probs[0]), -jnp.inf)
+
+    def add(
+        node: Array, carry: tuple[Tree, Array, Array, Array]
+    ) -> tuple[Tree, Array, Array, Array]:
+        tree, paths, tokens, scores = carry
+        offered = offers(paths[node], tree.depth[node], tree.log_prob[node])
+        tokens, scores = tokens.at[node].set(offered[0]), scores.at[node].set(offered[1])
+        best = scores.max(1)
+        parent = jnp.where(best == best.max(), tree.depth[:-1], depth).argmin()
+        child = scores[parent].argmax()
+        token, valid = tokens[parent, child], best[parent] > -jnp.inf
+        new = Tree(
+            token=jnp.where(valid, token, root),
+            parent=jnp.where(valid, parent, 0),
+            depth=jnp.where(valid, tree.depth[parent] + 1, 1),
+            log_prob=best[parent],
+            valid=valid,
+            max_depth=depth,
+        )
+        tree = jax.tree.map(lambda column, x: column.at[node + 1].set(x), tree, new)
+        paths = paths.at[node + 1].set(jnp.append(paths[parent, 1:], token))
+        return tree, paths, tokens, scores.at[parent, child].set(-jnp.inf)
+
+    tree = jax.tree.map(lambda x: x.repeat(budget + 1), Tree.root_only(root)).replace(
+        max_depth=depth
+    )
+    paths = jnp.full((budget + 1, depth), -1).at[0, -1].set(root)
+    size = (budget, len(jax.eval_shape(offers, paths[0], tree.depth[0], tree.log_prob[0])[0]))
+    pool = (jnp.zeros(size, jnp.int32), jnp.full(size, -jnp.inf, jnp.float32))
+    grown: Tree = lax.fori_loop(0, budget, add, (tree, paths, *pool))[0]
+    return grown
+
+
 def grow(
     root: Int[Array, ""],
     children: Children,
@@ -102,6 +153,9 @@ def grow(
     depth = min(depth, budget)
     if depth == 0:
         return Tree.root_only(root)
+
+    if loop and beam is None and jax.default_backend() == "cpu":
+        return _node_by_node(root, children, budget, depth)
 
     # A node shares the budget with its ancestors.
     keeps = [min(beam or budget, budget - level) for level in range(depth)]

@@ -6,6 +6,7 @@ from typing import TypeVar
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax import lax
 from jaxtyping import Array, Float, Int, UInt16
 
 ORDER = 4
@@ -76,7 +77,8 @@ class Counts(struct.PyTreeNode):
 
     def _count(self, key: Array) -> Array:
         bucket, fingerprint = _place(key, len(self.table))
-        entries = self.table[bucket]
+        # In a loop of their own, the reads of a table that is in no cache can overlap.
+        entries = lax.optimization_barrier(self.table[lax.optimization_barrier(bucket)])
         mine = entries >> _LEVEL_BITS == fingerprint[..., None]
         level = jnp.where(mine, entries & (2**_LEVEL_BITS - 1), 0).max(-1).astype(jnp.float32)
         return jnp.where(level > 0, jnp.exp2((level - 1) / _LEVELS_PER_DOUBLING), 0)

@@ -9,6 +9,7 @@ import pytest
 
 import ddtree_jax as dd
 from tests import cases, toys
+from tests.pallas.conditions import needs_cpu_kernels
 
 TEXTS = ["abc", " x</s>y ", "<s>", "Tom's 12 pens\n\n\u00e9 \U0001f600 ."]
 CHAT = [{"role": role, "content": "x y"} for role in ("system", "user", "assistant", "user")]
@@ -49,11 +50,12 @@ def test_a_changed_template_is_noticed_and_rendered_as_transformers_does(templat
 
 
 @pytest.mark.slow
+@needs_cpu_kernels
 def test_a_later_command_traces_nothing_and_survives_a_damaged_cache(tmp_path):
     case = cases.FIXTURES / "qwen2-sliding-target"
     command = [sys.executable, "-X", "importtime", "-m", "ddtree_jax", "generate", "--json"]
     command += ["--target", case / "target", "--drafter", case / "drafter", "--budget", "3"]
-    command += ["--prompts", case / "prompts.jsonl", "--max-new-tokens", "9"]
+    command += ["--prompts", case / "prompts.jsonl", "--max-new-tokens", "9", "--weights", "int8"]
     environment = os.environ | {"DDTREE_CACHE": str(tmp_path), "JAX_LOG_COMPILES": "1"}
 
     def run(*flags):
@@ -61,7 +63,9 @@ def test_a_later_command_traces_nothing_and_survives_a_damaged_cache(tmp_path):
         answers = [json.loads(line)["token_ids"] for line in done.stdout.splitlines()]
         return answers, "jit(run)" in done.stderr, " transformers\n" in done.stderr
 
-    wanted = [row["token_ids"][:9] for row in cases.expected(case.name)["rows"]]
+    target = dd.load_target(case / "target", weights="int8")
+    plain = dd.generate(target, None, cases.prompts(case.name), max_new_tokens=9)
+    wanted = [reply.token_ids for reply in plain]
     assert (run(), run()) == ((wanted, True, True), (wanted, False, False))
     assert run("--shape", "chain") == (wanted, True, False)
     for path in [*tmp_path.glob("programs/*"), *tmp_path.glob("configs/*")]:

@@ -23,7 +23,7 @@ int64_t BytesOf(const void* buffer) {
 int main(int, char** word) {
   const std::map<std::string, XLA_FFI_Handler*> kernels = {
       {"attention", ddtree_attention}, {"heads", ddtree_heads},     {"norm", ddtree_norm},
-      {"packed", ddtree_packed},
+      {"packed", ddtree_packed},       {"rank", ddtree_rank},
   };
   const std::map<std::string, XLA_FFI_DataType> types = {
       {"bool", XLA_FFI_DataType_PRED},   {"int8", XLA_FFI_DataType_S8},
@@ -56,6 +56,10 @@ int main(int, char** word) {
   XLA_FFI_Api api = {XLA_FFI_Api_STRUCT_SIZE};
   api.XLA_FFI_ThreadPool_NumThreads = [](auto* request) -> XLA_FFI_Error* {
     *request->num_threads = 2;
+    return nullptr;
+  };
+  api.XLA_FFI_ThreadPool_Schedule = [](auto* request) -> XLA_FFI_Error* {
+    std::thread(request->task, request->data).detach();
     return nullptr;
   };
   std::vector operand_kinds(operands.size(), XLA_FFI_ArgType_BUFFER);

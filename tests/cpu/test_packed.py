@@ -241,7 +241,9 @@ def test_helpers_go_to_sleep():
 
 def test_an_accelerator_keeps_the_inputs_as_they_are():
     x, weight, matrix = operands("int8 in XLA", 5, 40, 100)
-    np.testing.assert_allclose(packed.multiply(x, weight, in_integers=False), x @ matrix.T, atol=2e-5)
+    np.testing.assert_allclose(
+        packed.multiply(x, weight, in_integers=False), x @ matrix.T, atol=2e-5
+    )
 
 
 def test_quantising_takes_little_more_memory_than_its_result():

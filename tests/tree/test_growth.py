@@ -117,3 +117,24 @@ def test_grouped_top_k_equals_a_stable_sort():
     best, index = jax.jit(top_k, static_argnums=1)(scores, 7)
     np.testing.assert_array_equal(index, np.argsort(-scores, kind="stable")[..., :7])
     np.testing.assert_array_equal(best, -np.sort(-scores)[..., :7])
+
+
+@pytest.mark.parametrize(("budget", "depth"), [(1, 1), (6, 2), (20, 5), (50, 3)])
+def test_a_looped_rule_gives_the_unrolled_tree_on_any_platform(budget, depth, monkeypatch):
+    """Scores tie often, some are impossible, and 50 nodes are more than there are paths."""
+    random = np.random.default_rng(budget)
+    table = jnp.asarray(random.choice([0, -0.5, -1, -np.inf, np.nan], (depth, 7, 3)), "f")
+
+    def children(at, frontier):
+        last = frontier.tokens[:, -1]
+        return (last[:, None] + jnp.arange(1, 4)) % 7, table[at, last]
+
+    def grown(loop):
+        return jax.jit(
+            lambda: grow(jnp.int32(2), children, budget=budget, depth=depth, loop=loop)
+        )()
+
+    unrolled, node_by_node = grown(False), grown(True)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    for tree in (node_by_node, grown(True)):
+        jax.tree.map(np.testing.assert_array_equal, tree, unrolled)

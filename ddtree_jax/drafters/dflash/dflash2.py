@@ -17,7 +17,7 @@ from ddtree_jax.layers.layer import Hidden, Layer
 from ddtree_jax.layers.linear import Linear
 from ddtree_jax.layers.skeleton import Scope
 from ddtree_jax.targets.target import Target
-from ddtree_jax.tree.draft import Draft, Selector, top_k
+from ddtree_jax.tree.draft import Draft, Selector
 
 _SIZES = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 
@@ -140,7 +140,7 @@ class DFlash2(DFlash):
 
     def read_out(self, target: Target, states: Array, blank: Draft) -> Draft:
         drafts = super().read_out(target, states, blank)
-        best, index = top_k(drafts.logits, self.config.selector_top_k)
+        best, index, _ = drafts.rank(drafts.logits, self.config.selector_top_k)
         tokens = (self.draft_head or self.head(target)).tokens(index)
         before = jnp.roll(tokens, 1, axis=1).at[:, 0].set(drafts.root[:, None])
         scores = best[:, :, None] + self.selector(states, before, tokens)
