@@ -49,7 +49,10 @@ def checked(record: Any, prefix: str = "", skip: Collection[str] = ()) -> dict[s
 
 
 def defaults(kind: Any) -> dict[str, Any]:
-    return {field.name: field.default for field in dataclasses.fields(kind)}
+    return {
+        field.name: field.default_factory() if callable(field.default_factory) else field.default
+        for field in dataclasses.fields(kind)
+    }
 
 
 def conform(record: Any, prefix: str = "") -> None:
@@ -76,30 +79,32 @@ def from_table(
 
 
 def _conformed(value: Any, kind: Any) -> Any:
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    origin, parts = typing.get_origin(kind) or kind, typing.get_args(kind)
     if origin is Literal:
         return value if value in parts else _UNFIT
     if origin in (types.UnionType, typing.Union):
         fitting = (_conformed(value, part) for part in parts)
         return next((each for each in fitting if each is not _UNFIT), _UNFIT)
-    if origin in (tuple, Sequence):
+    if origin in (tuple, list, Sequence):
         if not isinstance(value, Collection) or isinstance(value, str | bytes | Mapping):
             return _UNFIT
-        items = tuple(_conformed(item, parts[0]) for item in value)
+        is_fixed = origin is tuple and parts and parts[-1] is not ...
+        kinds = parts if is_fixed else (*parts, Any)[:1] * len(value)
+        items = tuple(map(_conformed, value, kinds)) if len(kinds) == len(value) else (_UNFIT,)
         return _UNFIT if any(item is _UNFIT for item in items) else items
     if kind in _WORDS:
         value = value.item() if getattr(value, "ndim", None) == 0 else value
         # A whole number stays one: stored files are named by digests of settings as they are spelt.
         fits = isinstance(value, kind) or (kind is float and isinstance(value, int))
         return value if fits and isinstance(value, bool) == (kind is bool) else _UNFIT
-    return value if kind is Any or isinstance(value, origin or kind) else _UNFIT
+    return value if kind is Any or isinstance(value, origin) else _UNFIT
 
 
 def _words(kind: Any) -> str:
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if origin is Literal:
         return " or ".join(map(repr, parts))
-    if origin in (tuple, Sequence):
+    if origin in (tuple, list, Sequence):
         return f"a list, each item {_words(parts[0])}"
     if origin in (types.UnionType, typing.Union):
         return _words(parts[0])

@@ -1,13 +1,14 @@
 """What a user waits for apart from rounds, and how costs grow. Run it on an idle machine."""
 
-import json
 import os
+import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,14 +17,11 @@ import tyro
 
 import ddtree_jax as dd
 from ddtree_jax.cli import console
-from ddtree_jax.engine.scheduler import resolve_attention
 from ddtree_jax.engine.shaping import prepare_shape
 from ddtree_jax.files.hub import open_model
-from ddtree_jax.layers.skeleton import Scope, Tensor
 from ddtree_jax.ops.attention import measure
-from ddtree_jax.ops.mesh import bytes_on_each_device, make_mesh
+from ddtree_jax.ops.mesh import bytes_on_each_device
 from ddtree_jax.pallas.tiling import Sizes
-from ddtree_jax.targets.families import declare_target
 from ddtree_jax.targets.loading import DEFAULT_TARGET
 
 BUDGET, ROUNDS = 7, 4
@@ -50,23 +48,14 @@ def start() -> None:
     print(f"first token: {cold:.1f} s with nothing compiled, then {statistics.median(warm):.1f} s")
 
 
-def depth(layers: tuple[int, ...] = (4, 16, 64)) -> None:
-    """Seconds to trace and compile plain decoding, for SmolLM2 with other numbers of layers."""
-    config = json.loads((open_model(DEFAULT_TARGET).folder / "config.json").read_text())
-    mesh = make_mesh()
-
-    def zeros(tensor: Tensor) -> jax.Array:
-        """In the types that loading gives."""
-        return jnp.zeros(tensor.shape, jnp.bfloat16 if len(tensor.shape) == 2 else jnp.float32)
-
-    for count in layers:
-        skeleton = declare_target(config | {"num_hidden_layers": count}, Scope(mesh))
-        target = jax.tree.map(zeros, skeleton)
-        target = target.replace(attention=resolve_attention("auto", target, None, None))
-        state = dd.new_state(target, None, [[1]])
-        began = time.perf_counter()
-        jax.jit(dd.run).lower(target, None, state, None).compile()
-        print(f"{count} layers: {time.perf_counter() - began:.1f} s")
+def memory(target: str = DEFAULT_TARGET) -> None:
+    """How far loading in int8 raises the process's peak, over the size of the checkpoint."""
+    stored = sum(path.stat().st_size for path in open_model(target).folder.glob("*.safetensors"))
+    dd.load_target(Path(__file__).parents[1] / "tests/fixtures/qwen3/target", weights="int8")
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    held = bytes_on_each_device(dd.load_target(target, weights="int8"))
+    peak = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+    print(f"stored {stored / 1e6:.0f} MB, held {held / 1e6:.0f} MB, peak {peak / stored:.2f} times")
 
 
 def interleaved(calls: Mapping[str, Callable[[], float]]) -> dict[str, float]:
@@ -79,7 +68,6 @@ def context() -> None:
     console.start_jax()
     target = dd.load_target()
     drafter, shape = prepare_shape(target, dd.load_drafter(None, target), "auto")
-    target = target.replace(attention=resolve_attention("auto", target, drafter, shape))
     shape, stack = shape.replace(budget=BUDGET), target.config
     run, prefill = jax.jit(dd.run, donate_argnums=2), jax.jit(dd.prefill, donate_argnums=2)
 
@@ -136,4 +124,4 @@ def context() -> None:
 
 if __name__ == "__main__":
     with console.report():
-        tyro.extras.subcommand_cli_from_dict({"start": start, "depth": depth, "context": context})
+        tyro.extras.subcommand_cli_from_dict({"start": start, "memory": memory, "context": context})

@@ -15,6 +15,7 @@ MAX_BLOCK_SIZE = 64
 OUR_KEY = "ddtree"
 """The key of a config.json that holds the format's version, the kind and the `Metadata`."""
 
+_NOT_SETTINGS = (OUR_KEY, "dtype")
 _OF_THE_TARGET = ("vocab_size", "hidden_size", "target_depth")
 
 
@@ -60,8 +61,11 @@ class DrafterConfig:
     @functools.cache
     def settings_type(cls) -> type[Settings]:
         own = [f for f in dataclasses.fields(cls) if f.name not in _OF_THE_TARGET]
-        if bare := [field.name for field in own if field.default is dataclasses.MISSING]:
-            raise InputError(f"{cls.__qualname__}.{bare[0]} has no default; give it one")
+        for field in own:
+            if field.name in (*annotations(Settings), *_NOT_SETTINGS):
+                raise InputError(f"{cls.__qualname__} cannot have a field {field.name}; rename it")
+            if field.default is field.default_factory is dataclasses.MISSING:
+                raise InputError(f"{cls.__qualname__}.{field.name} has no default; give it one")
         fields = [(field.name, annotations(cls)[field.name], copy.copy(field)) for field in own]
         return dataclasses.make_dataclass(
             "Settings", fields, bases=(Settings,), frozen=True, kw_only=True
@@ -79,7 +83,7 @@ class DrafterConfig:
 
     @classmethod
     def from_json(cls, raw: Mapping[str, Any]) -> Self:
-        own = {key: value for key, value in raw.items() if key not in (OUR_KEY, "dtype")}
+        own = {key: value for key, value in raw.items() if key not in _NOT_SETTINGS}
         return from_table(cls, own, "the drafter's config.json")
 
     def as_json(self) -> dict[str, Any]:

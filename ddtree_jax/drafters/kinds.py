@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import jax
+
 from ddtree_jax.drafters.config import OUR_KEY, DrafterConfig, Metadata, Settings
 from ddtree_jax.drafters.dflash.dflash2 import DFlash2
 from ddtree_jax.drafters.dflash.model import DFlash
@@ -11,7 +13,7 @@ from ddtree_jax.errors import InputError, did_you_mean
 from ddtree_jax.files.code import load_named
 from ddtree_jax.layers.config import reading
 from ddtree_jax.layers.names import Names
-from ddtree_jax.layers.skeleton import Scope
+from ddtree_jax.layers.skeleton import Scope, Tensor
 from ddtree_jax.settings import from_table
 
 Kind = str | type
@@ -45,6 +47,12 @@ def declare(
     kind: type[Drafter], config: DrafterConfig, metadata: Metadata, scope: Scope
 ) -> Drafter:
     skeleton = kind.declare(config, scope)
+    for path, leaf in jax.tree.leaves_with_path(skeleton):
+        if not isinstance(leaf, Tensor):
+            where = kind.__name__ + jax.tree_util.keystr(path)
+            raise InputError(
+                f"{where} is no declaration; make it with scope.tensor, or make it static"
+            )
     names = Names.of(skeleton)
     stored = [tensor.name for tensor in names.declared]
     if twice := next((name for name in stored if stored.count(name) > 1), None):
@@ -79,7 +87,7 @@ def _refusal(raw: Mapping[str, Any], name: str | None, given: str | None) -> str
     if name:
         return (
             f"the drafter is of the kind {name}, which is not built in; name its class with "
-            "--drafter-kind FILE.py:NAME, or with kind= in Python"
+            "--drafter-kind FILE.py:NAME (drafter.kind in a recipe, kind= in Python)"
         )
     return f"{what} is not supported as a drafter; use a DFlash or DFlash2 drafter"
 

@@ -1,6 +1,7 @@
 """All that the round, the engine, replay and training know of a drafter."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -116,16 +117,19 @@ class Drafter(struct.PyTreeNode, repr=False):
     config: Any = static(default=None)
     metadata: Metadata = static(default=Metadata())
     names: Names = static(default=None)
+    shorter_block: int | None = static(default=None)
     exact: bool = static(default=False)
     rematerialise: bool = static(default=False)
     draft_head: Head | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
+        if taken := [name for name in inspect.get_annotations(cls) if name in _methods()]:
+            raise InputError(f"{cls.__name__}.{taken[0]} would hide a method; rename that field")
         super().__init_subclass__(repr=False, **options)
         cls.kind = vars(cls).get("kind", cls.__name__)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(block of {self.config.block_size})"
+        return f"{type(self).__name__}(block of {self.depth + 1})"
 
     # What it computes.
 
@@ -204,7 +208,7 @@ class Drafter(struct.PyTreeNode, repr=False):
     @property
     def depth(self) -> int:
         """The most drafts on one path."""
-        return int(self.config.block_size) - 1
+        return int(self.shorter_block or self.config.block_size) - 1
 
     def states(self, target: Target, cache: Any, anchors: Anchors) -> States:
         """Just the slots that were asked for."""
@@ -245,12 +249,12 @@ class Drafter(struct.PyTreeNode, repr=False):
 
     def with_block_size(self, block_size: int) -> Self:
         """The same drafter with a shorter block."""
-        if not 2 <= block_size <= self.config.block_size:
+        if not 2 <= block_size <= self.depth + 1:
             raise InputError(
                 f"a block size of {block_size} does not suit this drafter; use 2 to "
-                f"{self.config.block_size}, the size that it was trained with"
+                f"{self.depth + 1}, the size that it was trained with"
             )
-        return self.replace(config=dataclasses.replace(self.config, block_size=block_size))
+        return self.replace(shorter_block=block_size)
 
     def restricted(self, target: Target, tokens: Sequence[int]) -> Self:
         """The same drafter, proposing only `tokens`. A reduced vocabulary is left as it is."""
@@ -263,4 +267,9 @@ class Drafter(struct.PyTreeNode, repr=False):
     def identity(self) -> str:
         """A digest of its kind, its settings and every weight, and of a user's own code."""
         weights = self.names.checksums(self.replace(draft_head=None))
-        return digest([self.kind, source_digest(type(self)), self.config.identity(), weights])
+        settings = (self.kind, self.depth, self.config.identity())
+        return digest([settings, source_digest(type(self)), weights])
+
+
+def _methods() -> list[str]:
+    return [n for n, x in vars(Drafter).items() if isinstance(x, property) or inspect.isroutine(x)]

@@ -10,6 +10,7 @@ import functools
 import os
 import platform
 import re
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from ddtree_jax.files import code
 from ddtree_jax.files.storage import cache_folder, digest, read_sealed, write_sealed
 
 _PACKAGE = Path(__file__).parents[1]
+_SECONDS_KEPT = 30 * 24 * 3600  # from its last use
 _is_on = False
 
 
@@ -40,17 +42,24 @@ def compiled(program: Any, arguments: tuple[Any, ...], like: Any) -> Callable[..
     is_simple = like is not None and arguments[0].on_kernels and jax.process_count() == 1
     if not (_is_on and is_simple) or code.has_run():
         program.lower(*arguments).compile()
-        return program  # type: ignore[no-any-return]
+        return program
 
     leaves, structure = jax.tree.flatten((arguments, {}))
     inputs = [re.sub(r" at 0x\w+", "", str(structure)), [str(jax.typeof(x)) for x in leaves]]
     path = cache_folder() / "programs" / digest([_surroundings(), program.__name__, inputs])
     if stored := read_sealed(path):
         trees, devices = (structure, jax.tree.structure(like)), list(arguments[0].mesh.devices.flat)
-        return serialize_executable.deserialize_and_load(stored, *trees, execution_devices=devices)
-    ready: Callable[..., Any] = program.lower(*arguments).compile()
+        with contextlib.suppress(Exception):  # Whatever JAX makes of it, it can be compiled again.
+            path.touch()
+            return serialize_executable.deserialize_and_load(
+                stored, *trees, execution_devices=devices
+            )
+    ready: Any = program.lower(*arguments).compile()
     with contextlib.suppress(OSError):  # A read-only cache folder only costs time.
         write_sealed(path, serialize_executable.serialize(ready)[0])
+        for other in path.parent.iterdir():
+            if time.time() - other.stat().st_mtime > _SECONDS_KEPT:
+                other.unlink()
     return ready
 
 

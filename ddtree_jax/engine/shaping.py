@@ -3,6 +3,7 @@
 import functools
 import inspect
 import io
+import weakref
 import zipfile
 import zlib
 from pathlib import Path
@@ -26,6 +27,7 @@ from ddtree_jax.tree.names import parse_shape
 from ddtree_jax.tree.ngrams import Counts
 
 _FITTED_VERSION = 1
+_quickened: dict[tuple[int, int, bool], Drafter] = {}
 
 TreeChoice = Shape | Literal["auto"] | str | None
 
@@ -68,20 +70,28 @@ def prepare_shape(target: Target, drafter: Drafter, choice: Shape | str) -> tupl
     if isinstance(shape, NGram):
         fitted = shape.fitted or fitted_of(drafter)
         shape = shape.replace(fitted=replicate(fitted, target.mesh))
-    if uses_shortlist(shape):
-        if not drafter.metadata.shortlist:
-            raise InputError("this drafter has no shortlist; use a shape without one")
-        drafter = drafter.restricted(target, drafter.metadata.shortlist)
-    return quickened(target, drafter), shape
+    if uses_shortlist(shape) and not drafter.metadata.shortlist:
+        raise InputError("this drafter has no shortlist; use a shape without one")
+    return quickened(target, drafter, uses_shortlist(shape)), shape
 
 
-def quickened(target: Target, drafter: Drafter) -> Drafter:
-    """With int8 weights and an int8 head, where the kernels make those quicker."""
-    if drafter.exact or not target.on_kernels:
-        return drafter
-    return packing.quantise_loaded(
-        drafter.replace(draft_head=drafter.draft_head or drafter.head(target))
-    )
+def is_rounded(target: Target, drafter: Drafter) -> bool:
+    """Whether it runs with int8 weights and an int8 head, which the kernels make quicker."""
+    return target.on_kernels and not drafter.exact
+
+
+def quickened(target: Target, drafter: Drafter, shortlist: bool = False) -> Drafter:
+    """Made once while both models live, since every call of `generate` asks for it."""
+    key = (id(drafter), id(target.output_head.linear), shortlist)
+    if key in _quickened:
+        return _quickened[key]
+    quick = drafter.restricted(target, drafter.metadata.shortlist) if shortlist else drafter
+    if is_rounded(target, drafter):
+        quick = quick.replace(draft_head=quick.draft_head or quick.head(target))
+        _quickened[key] = quick = packing.quantise_loaded(quick)
+        for source in (drafter, target.output_head.linear):
+            weakref.finalize(source, _quickened.pop, key, None)
+    return quick
 
 
 def uses_shortlist(shape: Shape) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ddtree_jax import plots
 from ddtree_jax.engine.scheduler import check_batch_size
 from ddtree_jax.errors import InputError
-from ddtree_jax.evaluation.provenance import environment
+from ddtree_jax.evaluation.provenance import environment, models_identity
 from ddtree_jax.evaluation.recording import SAMPLING
 from ddtree_jax.evaluation.replay import Outcome, Replay
 from ddtree_jax.evaluation.stages import StageSeconds, midway, time_stages
@@ -163,7 +163,7 @@ def ablate(
         settings.append(Setting(outcome, gain, stages.get(n)))
     about = {
         "environment": environment(replay.target),
-        "models": replay.recording.models,
+        "models": models_identity(replay.target, replay.drafter),
         "settings": sampling | {"answers": len(takes), "batch_size": batch_size},
     }
     return Ablation(settings, plain, repeated_share([t.token_ids for t in takes]), about)

@@ -22,6 +22,7 @@ from ddtree_jax.errors import InputError
 from ddtree_jax.evaluation.data_sets import Conversation, read_data_set
 from ddtree_jax.evaluation.experiment import PLAIN, Experiment, Method
 from ddtree_jax.evaluation.provenance import (
+    as_before,
     environment,
     models_identity,
     shapes_identity,
@@ -29,7 +30,14 @@ from ddtree_jax.evaluation.provenance import (
 )
 from ddtree_jax.evaluation.report import Measured, Report, summarise
 from ddtree_jax.evaluation.stages import midway, time_stages
-from ddtree_jax.files.storage import claim_folder, digest, read_json, write_atomically, write_json
+from ddtree_jax.files.storage import (
+    claim_folder,
+    digest,
+    read_json,
+    read_manifest,
+    write_atomically,
+    write_json,
+)
 from ddtree_jax.progress import log, progress
 from ddtree_jax.settings import defaults
 from ddtree_jax.targets.target import Target
@@ -61,6 +69,13 @@ def evaluate(
     folder = default_folder(experiment) if folder is None else Path(folder)
     if experiment.block_size is not None:
         drafter = drafter.with_block_size(experiment.block_size)
+    if (folder / "experiment.json").exists():
+        version, stored = read_manifest(folder, "experiment", EXPERIMENT_VERSION)
+        drafter = as_before(drafter, stored.get("models"))
+        if version < EXPERIMENT_VERSION:
+            log.warning(
+                "%s has timings of an earlier release; for today's, use a new folder", folder
+            )
     data = {s: read_data_set(s, experiment.count, experiment.field) for s in experiment.datasets}
     _check_prompts(target, experiment, data)
     runner = _Runner(target, drafter, experiment)

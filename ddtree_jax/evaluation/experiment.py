@@ -90,6 +90,8 @@ class Experiment:
             whole = shape.full_size(drafter.depth)
             for budget in [whole] if whole or not self.budgets else self.budgets:
                 label = f"{shape.name} {'auto' if budget is None else budget}"
+                if label in methods and type(methods[label].shape) is not type(shape):
+                    raise InputError(f"two shapes are called {shape.name}; rename one")
                 methods[label] = Method(label, shape.replace(budget=budget))
         return list(methods.values())
 

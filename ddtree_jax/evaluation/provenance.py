@@ -13,10 +13,13 @@ import numpy as np
 
 from ddtree_jax.drafters import Drafter
 from ddtree_jax.drafters.dflash import format_1
+from ddtree_jax.engine.shaping import is_rounded
 from ddtree_jax.files.code import source_digest
 from ddtree_jax.files.storage import digest
 from ddtree_jax.targets.target import Target
 from ddtree_jax.tree import Shape
+
+DRAFTERS_WEIGHTS = "drafter's weights"
 
 _OWN = "exact"
 
@@ -24,7 +27,14 @@ _OWN = "exact"
 def models_identity(target: Target, drafter: Drafter) -> dict[str, str]:
     """Tells pairs apart by their content, whatever their names."""
     arithmetic = {"weights": target.weights or _OWN, "dtype": target.dtype.name}
+    arithmetic[DRAFTERS_WEIGHTS] = "int8" if is_rounded(target, drafter) else _OWN
     return arithmetic | {"target": target.identity(), "drafter": drafter.identity()}
+
+
+def as_before(drafter: Drafter, models: Mapping[str, str] | None) -> Drafter:
+    """Unrounded, if it was so when something was stored."""
+    was_exact = models is not None and models.get(DRAFTERS_WEIGHTS, _OWN) == _OWN
+    return drafter.replace(exact=True) if was_exact else drafter
 
 
 def shapes_identity(shapes: Sequence[Shape]) -> str:
@@ -43,7 +53,7 @@ def upgraded_identity(
     """With `now`'s digest in the place of each that format 1 would have given these models."""
     then = format_1.pair_digests(target, drafter)
     then["shapes"] = format_1.digest_of(jax.tree.leaves(shapes))
-    parts = {"weights": _OWN, **stored}
+    parts = {"weights": _OWN, DRAFTERS_WEIGHTS: _OWN, **stored}
     return {part: now[part] if own == then.get(part) else own for part, own in parts.items()}
 
 

@@ -25,7 +25,12 @@ from ddtree_jax.engine.rows import request_key
 from ddtree_jax.engine.scheduler import Engine
 from ddtree_jax.engine.shaping import quickened
 from ddtree_jax.errors import InputError
-from ddtree_jax.evaluation.provenance import models_identity, upgraded_identity
+from ddtree_jax.evaluation.provenance import (
+    DRAFTERS_WEIGHTS,
+    as_before,
+    models_identity,
+    upgraded_identity,
+)
 from ddtree_jax.files import write_atomically
 from ddtree_jax.ops.mesh import constrain
 from ddtree_jax.progress import log, progress
@@ -86,7 +91,8 @@ class Recording:
         if self.models is None:
             return
         stored, now = self.models, models_identity(target, drafter)
-        if stored != now:
+        del now[DRAFTERS_WEIGHTS]  # It opens on any machine, and replay follows it where it can.
+        if any(stored.get(part) != digest for part, digest in now.items()):
             stored = upgraded_identity(stored, now, target, drafter)
         for part, digest in now.items():
             if stored.get(part) != digest:
@@ -193,8 +199,10 @@ def record(
     jobs = [_job(target, request) for request in requests_for(prompts, samples, **settings)]
     if not jobs:
         raise InputError("there are no prompts to record; give at least one")
+    kept = Recording.load(path) if path and Path(path).exists() else Recording(())
+    kept.check_models(target, drafter)
+    drafter, takes = as_before(drafter, kept.models), _kept_takes(kept, path, jobs)
     models = models_identity(target, drafter)
-    takes = _kept_takes(target, drafter, Path(path), jobs) if path else []
     missing, saved_at = jobs[len(takes) :], time.monotonic()
     if not missing:
         return Recording(tuple(takes), models)
@@ -236,11 +244,7 @@ def _settings(job: Job) -> dict[str, Any]:
     return {name: np.asarray(getattr(job.request, name)).item() for name in SAMPLING} | ends
 
 
-def _kept_takes(target: Target, drafter: Drafter, path: Path, jobs: Sequence[Job]) -> list[Take]:
-    if not path.exists():
-        return []
-    kept = Recording.load(path)
-    kept.check_models(target, drafter)
+def _kept_takes(kept: Recording, path: str | Path | None, jobs: Sequence[Job]) -> list[Take]:
     for number, (take, job) in enumerate(zip(kept.takes, jobs, strict=False), 1):
         other = [key for key, value in _settings(job).items() if take.settings.get(key) != value]
         if other or tuple(take.prompt_ids) != job.prompt_ids:

@@ -22,6 +22,7 @@ from ddtree_jax.engine.planner import check_budget
 from ddtree_jax.engine.shaping import prepare_shape, quickened, uses_shortlist
 from ddtree_jax.errors import InputError
 from ddtree_jax.evaluation.chunks import Chunk, Chunks
+from ddtree_jax.evaluation.provenance import as_before
 from ddtree_jax.evaluation.recording import Recording
 from ddtree_jax.evaluation.statistics import Rounds
 from ddtree_jax.ops.mesh import constrain
@@ -135,8 +136,8 @@ class Replay:
         recording.check_models(target, drafter)
         if not any(take.anchors for take in recording.takes):
             raise InputError("the recording has no rounds; record answers of more than one token")
-        self.target, self.drafter, self.recording = target, drafter, recording
-        self._quick = quickened(target, drafter)
+        self.target, self.recording = target, recording
+        self.drafter = as_before(drafter, recording.models)
         self._chunks = Chunks(recording.takes)
         self._ranked: dict[tuple[bool, Scoring], tuple[int, list[_Ranked]]] = {}
 
@@ -152,7 +153,7 @@ class Replay:
         if isinstance(shapes, str | Shape):
             raise InputError("shapes must be a list; put a single shape in brackets")
         budgets = checked_budgets(budgets)
-        prepared = [prepare_shape(self.target, self._quick, shape) for shape in shapes]
+        prepared = [prepare_shape(self.target, self.drafter, shape) for shape in shapes]
         runs = [
             (drafter, shape.replace(budget=group[-1]), group)
             for drafter, shape in prepared
@@ -169,7 +170,7 @@ class Replay:
 
     def candidates(self, width: int) -> tuple[Candidates, Int[np.ndarray, "anchors slots"]]:
         """The drafter's best guesses at every anchor, and the true tokens; -1 past the end."""
-        self._rank(self._quick, [Shape(width)])
+        self._rank(quickened(self.target, self.drafter), [Shape(width)])
         known = self._chunks.join([x.known[OWN] for x in self._ranked[False, OWN][1]])
         future = self._chunks.join([chunk.future[:, :-1] for chunk in self._chunks])
         return Candidates(*(x[..., :width] for x in known)), future

@@ -8,6 +8,7 @@ import importlib.util
 import inspect
 import re
 import sys
+import textwrap
 import traceback
 from pathlib import Path
 from types import ModuleType
@@ -65,12 +66,17 @@ def _module(path: Path) -> ModuleType:
     return module
 
 
-def source_digest(thing: Any) -> str | None:
-    """Of the file that defines a user's class, but for its comments. None for our own classes."""
+def source_digest(thing: Any, whole_file: bool = True) -> str | None:
+    """Of a user's class or function, or of its file, but for comments. None for our own."""
     module = inspect.getmodule(thing)
     if module is None or module.__name__.partition(".")[0] == "ddtree_jax":
         return None
     try:
-        return digest(ast.unparse(ast.parse(inspect.getsource(module))))
-    except (OSError, TypeError):  # A notebook has no file.
+        source = textwrap.dedent(inspect.getsource(module if whole_file else thing))
+        return digest(ast.unparse(ast.parse(source)))
+    except (
+        OSError,
+        SyntaxError,
+        TypeError,
+    ):  # A notebook has no file, and a lambda is no statement.
         return None

@@ -37,6 +37,7 @@ class _Revision(ModelFiles):
     def __init__(self, repository: str, folder: Path, reachable: bool) -> None:
         super().__init__(folder)
         self._repository, self._reachable = repository, reachable
+        self._had_weights = any(folder.glob("*.safetensors"))
 
     def fetch(self, *names: str, usual: bool = False) -> list[Path]:
         for name in names:
@@ -61,7 +62,11 @@ class _Revision(ModelFiles):
             _download(self._repository, name, self.folder.name)
         except InputError as error:
             if _status(error) != 404:
-                raise
+                if not self._had_weights:
+                    raise
+                log.info("The hub failed; using the cached copy of %s", self._repository)
+                self._reachable = False
+                return
             # The client notes it only if the reply names the commit, which a mirror's may not.
             with contextlib.suppress(OSError):
                 self._absence(name).parent.mkdir(parents=True, exist_ok=True)

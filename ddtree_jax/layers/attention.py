@@ -120,14 +120,14 @@ class Attention(struct.PyTreeNode):
         return KeyValueCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
     def project(
-        self, x: Hidden, rotation: Rotation, norm: RmsNorm | None = None
+        self, x: Hidden, rotation: Rotation, norm: RmsNorm | None = None, fused: bool = False
     ) -> tuple[Array, Array | None, KeyValues]:
         """The queries, their gates, and the keys and values; all but the gates by head first."""
         whole, is_gated = (
             self.projections.whole,
             self.projections.sizes[0] > self.heads * self.head_size,
         )
-        if self.in_one_call and whole and not (is_gated or self.query_norm):
+        if fused and whole and not (is_gated or self.query_norm):
             joined = whole(x, norm=norm).reshape(*x.shape[:-1], -1, self.head_size)
             query, keys, values = split_heads(joined, *rotation, self.kv_heads)
             return query, None, KeyValues(keys, values)
@@ -151,7 +151,8 @@ class Attention(struct.PyTreeNode):
         norm: RmsNorm | None,
         residual: Hidden | None,
     ) -> tuple[Hidden, KeyValues]:
-        query, gate, own = self.project(x, block.rotations[self.rope], norm)
+        fused = self.in_one_call and block.attention != "xla"  # which must have a derivative
+        query, gate, own = self.project(x, block.rotations[self.rope], norm, fused)
         attended = tree_attention(
             query,
             own,

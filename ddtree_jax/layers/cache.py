@@ -52,6 +52,11 @@ class Cache(struct.PyTreeNode):
 
     def put_rows(self, rows: PerRow, other: Self) -> Self:
         """Replaces `rows` with all of `other`'s. A row past the last is left out."""
+        if any(
+            x.shape[1:] != y.shape[1:]
+            for x, y in zip(*map(jax.tree.leaves, (self, other)), strict=True)
+        ):
+            raise InputError(f"{type(self).__name__} depends on the capacity; define its `resize`")
         put: Self = jax.tree.map(lambda x, new: x.at[rows].set(new, mode="drop"), self, other)
         return put
 

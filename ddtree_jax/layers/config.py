@@ -106,9 +106,7 @@ def reading(what: str) -> Iterator[None]:
         raise InputError(f"{what} is invalid ({' '.join(cause.split())}); correct it") from error
 
 
-@functools.cache
-def transformers_version() -> str:
-    return importlib.metadata.version("transformers")
+version_of = functools.cache(importlib.metadata.version)
 
 
 def with_defaults(raw: Mapping[str, Any], model_type: str) -> Any:
@@ -129,7 +127,7 @@ def with_defaults(raw: Mapping[str, Any], model_type: str) -> Any:
         aliases = {alias: getattr(config, alias, None) for alias in config.attribute_map}
         return list(kind().to_dict()), config.to_dict() | aliases
 
-    keys, values = remembered("configs", [transformers_version(), model_type, raw], ask)
+    keys, values = remembered("configs", [version_of("transformers"), model_type, raw], ask)
     known = {*_KNOWN, *_NEUTRAL, *keys}
     if unknown := sorted(key for key in raw if key not in known and not key.startswith("_")):
         log.warning("ignoring %s in config.json, as transformers does", ", ".join(unknown))

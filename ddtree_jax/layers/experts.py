@@ -17,6 +17,7 @@ from ddtree_jax.layers.skeleton import Scope, select, stack, static
 from ddtree_jax.layers.storage.weight import Dense
 from ddtree_jax.ops.mesh import DATA, constrain, row_groups
 from ddtree_jax.ops.platform import platform_of
+from ddtree_jax.ops.product import sum_in_pairs
 
 # Bounds the expert weights that are gathered at one time.
 _TILES_AT_ONCE = 32
@@ -69,11 +70,14 @@ class Experts(struct.PyTreeNode):
         tokens = constrain(
             x.reshape(row_groups(self.mesh, len(x)), -1, x.shape[-1]), self.mesh, DATA
         )
-        weights, chosen = lax.top_k(jax.nn.softmax(self.router.in_float32(tokens)), self.chosen)
-        if self.normalise:
-            weights /= weights.sum(-1, keepdims=True)
+        scores = self.router.in_float32(tokens)
+        best, chosen = lax.top_k(scores, self.chosen)
+        weights, rivals = (
+            jnp.exp(x - best[..., :1]) for x in (best, best if self.normalise else scores)
+        )
+        weights /= sum_in_pairs(rivals, -1)[..., None]
         outputs = jax.vmap(self._grouped)(tokens, chosen)
-        mixed = (outputs * weights[..., None]).sum(-2).reshape(x.shape).astype(x.dtype)
+        mixed = sum_in_pairs(outputs * weights[..., None], -2).reshape(x.shape).astype(x.dtype)
         if self.shared is not None and self.shared_gate is not None:
             mixed += jax.nn.sigmoid(self.shared_gate(x)) * self.shared(x)
         return mixed if residual is None else residual + mixed

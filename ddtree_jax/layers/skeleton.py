@@ -256,7 +256,7 @@ def initialise(skeleton: Model, seed: int, mesh: Mesh, dtype: DTypeLike) -> Mode
     def first_value(number: int, tensor: Tensor) -> jax.Array:
         if tensor.fill is None:
             values = np.random.default_rng([seed, number]).standard_normal(tensor.shape, np.float32)
-            values *= 0.5 / math.sqrt(tensor.shape[-1])
+            values *= 0.5 / math.sqrt(math.prod(tensor.shape[-1:]))
         else:
             values = np.full(tensor.shape, tensor.fill, np.float32)
         typed = values.astype(tensor.dtype or dtype)

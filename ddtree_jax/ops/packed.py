@@ -14,6 +14,7 @@ from ddtree_jax.cpu import library
 from ddtree_jax.errors import InputError
 from ddtree_jax.ops.norm import Norm, normalise_in_xla
 from ddtree_jax.ops.packing import GROUP, LEVELS, PANEL, PackedWeight, describe
+from ddtree_jax.ops.product import sum_in_pairs
 
 _LEAST_PEAK = 1e-30  # of a group, so that zeros have a scale too
 _TOKENS_AT_A_TIME = 32  # in XLA, which keeps a sum for each group, token and output
@@ -150,18 +151,10 @@ def _integer_product(x: Array, weight: PackedWeight) -> Array:
     def for_token(groups: Float[Array, "groups group"]) -> Float[Array, " outputs"]:
         scales = jnp.maximum(jnp.abs(groups).max(-1, keepdims=True), _LEAST_PEAK) * (1 / LEVELS)
         sums = jnp.einsum("gi,ogi->go", jnp.round(groups / scales), values)
-        return _sum_in_pairs(sums * scales) * jnp.asarray(weight.scales)
+        return sum_in_pairs(sums * scales) * jnp.asarray(weight.scales)
 
     values, groups = (grouped(rows).astype(jnp.float32) for rows in (weight.values, x))
     if len(x) <= _TOKENS_AT_A_TIME:
         return jax.vmap(for_token)(groups)
     product: Array = lax.map(for_token, groups, batch_size=_TOKENS_AT_A_TIME)
     return product
-
-
-def _sum_in_pairs(terms: Float[Array, "terms outputs"]) -> Float[Array, " outputs"]:
-    """`sum(0)`, whose order the compiler would choose anew for each number of tokens."""
-    terms = jnp.pad(terms, [(0, (1 << (len(terms) - 1).bit_length()) - len(terms)), (0, 0)])
-    while len(terms) > 1:
-        terms = jnp.add(*jnp.split(terms, 2))
-    return terms[0]

@@ -71,7 +71,10 @@ def _packed(
         declared, checkpoint, dtype, declared.platform, on_kernels, bool(weights)
     )
     names = Names.of(converted, declared.names.declared)
-    return converted.replace(names=names, weights=weights, on_kernels=on_kernels)
+    attention = "cpu" if on_kernels else declared.attention
+    return converted.replace(
+        names=names, weights=weights, on_kernels=on_kernels, attention=attention
+    )
 
 
 def outline_target(name: Name, mesh: Mesh, dtype: DTypeLike) -> Target:

@@ -12,6 +12,9 @@ from typing import Any
 import jinja2.sandbox
 import tokenizers
 
+FORMAT = 1
+"""Raise it with any change to `Shortcut`, so that none that was kept is used again."""
+
 _METHODS = ("encode", "_encode_plus", "decode", "_decode", "apply_chat_template")
 _TEXT = " A <b>\n\n\u00e9\u4e2d 12 ."
 _CHAT = [{"role": role, "content": _TEXT} for role in ("system", "user", "assistant", "user")]

@@ -9,8 +9,8 @@ from typing import Any
 from ddtree_jax.errors import InputError
 from ddtree_jax.files.hub import CONFIG_FILE, ModelFiles
 from ddtree_jax.files.storage import digest, remembered
-from ddtree_jax.layers.config import quiet_transformers, reading, transformers_version
-from ddtree_jax.targets.shortcut import Shortcut
+from ddtree_jax.layers.config import quiet_transformers, reading, version_of
+from ddtree_jax.targets.shortcut import FORMAT, Shortcut
 
 Message = Mapping[str, Any]
 
@@ -104,7 +104,8 @@ def load_tokenizer(files: ModelFiles) -> Tokenizer | None:
 
     paths = [*main, *others, *sorted(files.folder.glob("additional_chat_templates/*"))]
     contents = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in paths}
-    if described := remembered("tokenizers", [transformers_version(), contents], describe):
+    versions = [FORMAT, *map(version_of, ("transformers", "tokenizers", "jinja2"))]
+    if described := remembered("tokenizers", [versions, contents], describe):
         return Tokenizer(load, Shortcut(**described))
     load()
     return Tokenizer(load)

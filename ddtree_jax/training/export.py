@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from ddtree_jax.drafters import Drafter
-from ddtree_jax.drafters.kinds import Kind
+from ddtree_jax.drafters.kinds import KINDS, Kind
 from ddtree_jax.drafters.loading import save_drafter
 from ddtree_jax.errors import InputError
 from ddtree_jax.files.storage import replacing_folder, write_atomically
@@ -58,6 +58,9 @@ def write_drafter(
             f"chain, and {record['tau_tree']:.2f} as a tree of 15 nodes.\n"
         )
     settings = {k: v for k, v in recipe.items() if v is not None and k not in _LOCAL_KEYS}
+    for key in ("drafter.kind", "loss.function"):
+        if key in settings and settings[key] not in KINDS:
+            settings[key] = f"FILE.py:{settings[key]}"
     summary, commands = drafter.model_card(recipe["target"])
     card = _CARD.format(
         target=recipe["target"],

@@ -75,7 +75,10 @@ def train(
     setup.abstract_state(skeleton, optimiser, target.mesh)  # refuses what cannot be trained
 
     with run_folder.locked(run):
-        settings = run_folder.claim_run(run, recipe, target, digest([row.prompt for row in rows]))
+        prompts = digest([row.prompt for row in rows])
+        settings = run_folder.claim_run(
+            run, recipe, target, prompts, type(skeleton), objective.loss
+        )
         data = prepare_data(target, skeleton.config, recipe, sources, run)
         skeleton = setup.with_shortlist(target, skeleton, data.counts)
         run_folder.describe_run(run, settings, skeleton)

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import inspect
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,7 @@ from ddtree_jax import plots
 from ddtree_jax.drafters import Drafter
 from ddtree_jax.drafters.kinds import Kind, config_json, declare, parse_config
 from ddtree_jax.errors import InputError
+from ddtree_jax.files.code import source_digest
 from ddtree_jax.files.storage import (
     claim_folder,
     read_json,
@@ -27,6 +29,7 @@ from ddtree_jax.layers.skeleton import Scope
 from ddtree_jax.targets.target import Target
 from ddtree_jax.training.corpus import identity
 from ddtree_jax.training.format_1 import upgraded
+from ddtree_jax.training.losses import Loss
 from ddtree_jax.training.recipe import Recipe, flat_defaults, flatten
 
 RUN_VERSION = 2
@@ -49,13 +52,23 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def claim_run(folder: Path, recipe: Recipe, target: Target, prompts: str) -> dict[str, Any]:
+def claim_run(
+    folder: Path, recipe: Recipe, target: Target, prompts: str, kind: type, loss: Loss
+) -> dict[str, Any]:
     """Returns its settings: the recipe, and digests of what that only names."""
     inputs = identity(target) | {"prompts": prompts}
-    settings = flatten(recipe) | {_DIGEST + name: value for name, value in inputs.items()}
+    code = {
+        f"{_DIGEST}{name}'s code": source_digest(own, whole_file=False)
+        for name, own in (
+            ("drafter", kind),
+            ("loss", loss if inspect.isroutine(loss) else type(loss)),
+        )
+    }
+    settings = flatten(recipe) | {_DIGEST + name: value for name, value in inputs.items()} | code
 
     def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
-        return upgraded(stored, f"{_DIGEST}target", target, inputs["target"])
+        """Format 1 did not say which loss a program gave."""
+        return upgraded(stored, f"{_DIGEST}target", target, inputs["target"]) | code
 
     claim_folder(folder, "run", RUN_VERSION, settings, flat_defaults(recipe), upgrade)
     return settings

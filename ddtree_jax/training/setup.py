@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 from typing import Any
 
 import jax
@@ -12,10 +13,19 @@ from jax.sharding import Mesh
 
 from ddtree_jax.drafters import Drafter
 from ddtree_jax.drafters.config import Metadata, Settings
-from ddtree_jax.drafters.kinds import KINDS, Kind, declare, kind_named, read_settings
+from ddtree_jax.drafters.kinds import (
+    KINDS,
+    Kind,
+    config_json,
+    declare,
+    kind_named,
+    parse_config,
+    read_settings,
+)
 from ddtree_jax.drafters.loading import load_drafter, read_config
 from ddtree_jax.errors import InputError
 from ddtree_jax.files.code import load_named
+from ddtree_jax.layers.config import reading
 from ddtree_jax.layers.skeleton import Scope, Selection, abstract, initialise
 from ddtree_jax.ops.mesh import sharding, spread
 from ddtree_jax.targets.target import Target
@@ -48,6 +58,8 @@ def drafter_skeleton(target: Target, settings: Settings, thinking: bool = False)
         kind, config, _ = read_config(settings.start_from, _own_kind(settings))
     config.check_target(target)
     skeleton = declare(kind, config, Metadata(thinking), Scope(target.mesh))
+    with reading(f"the config of {kind.kind}, as its config.json would hold it,"):
+        parse_config(json.loads(json.dumps(config_json(skeleton))), kind)
     if any(isinstance(tensor, Selection) for tensor in skeleton.names.declared):
         raise InputError(
             "the model axis is larger than the drafter's number of KV heads, whose copies would "
@@ -69,7 +81,7 @@ def _random(target: Target, skeleton: Drafter, seed: int, counts: np.ndarray) ->
 def with_shortlist(target: Target, skeleton: Drafter, counts: np.ndarray) -> Drafter:
     """Names the corpus's frequent tokens, if a head over only those is much cheaper."""
     frequent = np.argsort(-counts, kind="stable")[: len(counts) // _SHORTLIST_SHARE]
-    shapes = abstract(skeleton, target.mesh, target.dtype)
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype or "f"), skeleton)
     is_reduced = jax.eval_shape(lambda t, d: d.head(t).vocabulary, target, shapes) is not None
     if is_reduced or counts[frequent].sum() < _SHORTLIST_COVERAGE * counts.sum():
         return skeleton

@@ -62,7 +62,8 @@ class TrainState(struct.PyTreeNode):
         inputs = len(drafter.config.feature_layers) * drafter.config.hidden_size
         scale = jnp.ones(inputs) if feature_scale is None else feature_scale
         frozen = {name: getattr(drafter, name) for name in drafter.frozen}
-        trained = drafter.replace(**dict.fromkeys(frozen)).astype(jnp.float32)
+        unfitted = dataclasses.replace(drafter.metadata, shapes=None)  # Its weights will change.
+        trained = drafter.replace(metadata=unfitted, **dict.fromkeys(frozen)).astype(jnp.float32)
         for tensor, array in trained.names.arrays(trained):
             if array.dtype != jnp.float32:
                 raise InputError(f"{tensor.name} holds integers; list its field in `frozen`")
@@ -195,6 +196,12 @@ def score_batch(target: Target, drafter: Drafter, batch: Batch, objective: Objec
     path = at_slots(batch.tokens, jnp.concatenate([slots[..., :1] - 1, slots], axis=-1))
     prediction = drafter.predict(*drafter_inputs(target, drafter, batch, objective.dtype), path)
 
+    wanted = (*valid.shape, prediction.head.linear.weight.shape[-1])
+    if getattr(prediction.hidden, "shape", None) != wanted:
+        raise InputError(
+            f"the drafter {drafter.kind} gives its head no states of shape {wanted}; mend its "
+            "`__call__`, or define its `predict`"
+        )
     labels, own = path[..., 1:], prediction.head
     head, log_count = target.output_head.replace(temperature=objective.temperature), None
     if own.vocabulary is None and batch.vocabulary is not None:

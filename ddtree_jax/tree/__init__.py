@@ -14,6 +14,7 @@ from ddtree_jax.tree.shapes import (
     Shortlist,
     Widths,
     as_shape,
+    option,
 )
 from ddtree_jax.tree.verification import accepted_path
 
@@ -37,5 +38,6 @@ __all__ = [
     "accepted_path",
     "as_shape",
     "grow",
+    "option",
     "sglang",
 ]

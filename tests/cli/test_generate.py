@@ -106,7 +106,7 @@ def test_one_bad_row_fails_alone(generate, toy, tmp_path):
         ([*PAIR, *PROMPTS, "--shape", "bush"], "use one of best-first, shortlist, chain"),
         ([*PAIR, *PROMPTS, "--shape", "beam:0"], "width cannot be 0"),
         ([*PAIR, *PROMPTS, "--shape", "oracle"], "use it in `ddtree ablate`"),
-        ([*PAIR, *PROMPTS, "--accept-threshold-acc", 2], "use 0 to 1"),
+        ([*PAIR, *PROMPTS, "--accept-threshold-acc", 2], "from 0 to 1"),
         ([*PAIR, *PROMPTS, "--mesh", "two"], "write DATA,MODEL"),
         (["hi", "--budget", "many"], "--budget"),
         (["hi", "--bugdet", 3], "--bugdet"),

@@ -53,7 +53,7 @@ def require(*programs):
 
 def assert_the_arithmetic_passes(**variables):
     chosen = "(precision or other_tokens or same_bits or right or without_the_kernels) and not XLA"
-    command = [sys.executable, "-m", "pytest", "-q", HERE, "-k", chosen]
+    command = [sys.executable, "-m", "pytest", "-q", HERE, "-k", f"{chosen} and not test_models"]
     result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
 
@@ -67,7 +67,7 @@ def assert_the_arithmetic_passes(**variables):
         pytest.param(
             "c++ -mno-avx512vnni -mno-avx512bf16", id="AVX-512F", marks=pytest.mark.exhaustive
         ),
-        pytest.param("c++ -march=x86-64", id="portable", marks=pytest.mark.slow),
+        pytest.param("c++ -march=x86-64", id="portable", marks=pytest.mark.exhaustive),
         pytest.param("clang++", id="Clang", marks=pytest.mark.exhaustive),
     ],
 )

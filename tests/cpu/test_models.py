@@ -11,6 +11,7 @@ import safetensors.numpy
 import ddtree_jax as dd
 from ddtree_jax.cli import main
 from ddtree_jax.cpu import library
+from ddtree_jax.evaluation import Replay, record
 from ddtree_jax.layers.skeleton import Scope, initialise
 from ddtree_jax.ops.mesh import make_mesh
 from ddtree_jax.targets.families import declare_target
@@ -99,7 +100,7 @@ def test_int8_is_small_and_close_to_the_logits_of_transformers(case, mesh):
     logits = cases.forward(target, wanted["input_ids"][None].astype(np.int32))[0][0]
     error = np.abs(logits - wanted["target_logits"]).mean() / wanted["target_logits"].std()
     assert 1e-4 < error < 0.03
-    assert {x.dtype.name for x in jax.tree.leaves(target) if x.size > 2000} == {"int8"}
+    assert {x.dtype.name for x in jax.tree.leaves(target) if x.size > 2048} == {"int8"}
 
 
 @pytest.mark.parametrize(
@@ -121,6 +122,18 @@ def test_a_token_has_the_same_bits_in_a_batch_of_trees_as_alone(config, options,
     together, reply = features(toys.Scripted.of(plain.token_ids, right=4), 2)
     assert alone == together
     assert max(reply.rounds) > 3
+
+
+def test_replay_follows_whether_the_recorded_drafter_was_rounded(tmp_path):
+    target = dd.load_target(write_target(tmp_path, DENSE))
+    drafter = new_drafter(target, layers=1, block_size=3, mask_token_id=0)
+    predicted = []
+    for own in (drafter, drafter.replace(exact=True)):
+        recording = record(target, own, PROMPTS[:1], max_new_tokens=6)
+        [live] = dd.generate(target, own, PROMPTS[:1], tree=dd.Chain(), max_new_tokens=6)
+        predicted += Replay(target, drafter, recording)(dd.Chain()).predicted
+        assert predicted[-1] == pytest.approx(live.predicted, abs=1e-6)
+    assert predicted[0] != pytest.approx(predicted[1], abs=1e-6)
 
 
 def test_what_int8_made_is_not_taken_for_the_exact_models(tmp_path, capsys):

@@ -57,5 +57,5 @@ def test_a_tree_from_the_dflash2_selector_holds_its_chain_and_more():
 )
 def test_a_mesh_changes_nothing(case, mesh):
     state = check(case, "tree:12", mesh)
-    for array in jax.tree.leaves((state.cache, state.context)):
+    for array in jax.tree.leaves((state.cache, state.drafter_cache)):
         assert array.addressable_shards[0].data.size * 4 == array.size

@@ -15,7 +15,7 @@ import pytest
 
 import ddtree_jax as dd
 from ddtree_jax.cli import main
-from ddtree_jax.evaluation import Replay, record
+from ddtree_jax.evaluation import Experiment, Replay, record
 from ddtree_jax.training import new_drafter, run_folder
 from tests import cases
 
@@ -114,6 +114,27 @@ def test_it_resumes_on_a_mesh_after_its_file_has_moved(run, tmp_path, monkeypatc
     command = [str(word).replace(str(EXAMPLES), str(moved)) for word in TRAIN]
     assert ddtree(*command, "--output", tmp_path / "run", "--mesh", "2,2") == 0
     np.testing.assert_allclose(losses(tmp_path / "run"), losses(run), rtol=1e-3)
+
+
+def test_a_run_does_not_go_on_with_another_loss(run, tmp_path, capsys):
+    (tmp_path / "loss.py").write_text((EXAMPLES / "loss.py").read_text().replace("0.8", "0.7"))
+    command = [str(word).replace(LOSS, f"{tmp_path}/loss.py:overlap") for word in TRAIN]
+    assert ddtree(*command, "--output", run) == 2
+    assert "digest of the loss's code" in capsys.readouterr().err
+
+
+def test_two_shapes_of_one_name_are_not_taken_for_one(tmp_path):
+    methods = (SHAPE, f"{shutil.copy(EXAMPLES / 'shape.py', tmp_path)}:patient")
+    experiment = Experiment(datasets=(str(CASE / "prompts.jsonl"),), methods=methods)
+    with pytest.raises(dd.InputError, match="two shapes are called patient"):
+        experiment.contenders(cases.pair(CASE.name)[1])
+
+
+def test_a_shortened_drafter_is_saved_whole(run, tmp_path):
+    target = cases.pair(CASE.name)[0]
+    short = dd.load_drafter(run / "drafter", target, kind=KIND).with_block_size(2)
+    dd.save_drafter(short, tmp_path)
+    assert (short.depth, dd.load_drafter(tmp_path, target, kind=KIND).depth) == (1, 3)
 
 
 def test_no_stored_file_makes_code_run(run, tmp_path, capsys):

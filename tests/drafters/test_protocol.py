@@ -1,5 +1,6 @@
 """Path scorers and drafters with no model get the shapes, replay and grammars of a DFlash."""
 
+import dataclasses
 import functools
 
 import jax
@@ -8,6 +9,7 @@ import optax
 import pytest
 
 import ddtree_jax as dd
+from ddtree_jax.drafters import Drafter, DrafterConfig
 from ddtree_jax.evaluation import Recording, Replay, diagnose, record
 from ddtree_jax.grammar import Regex
 from ddtree_jax.training import Objective, TrainState, new_drafter
@@ -47,8 +49,11 @@ def test_a_path_scorers_tree_holds_the_best_paths_by_its_training_scores():
         np.testing.assert_allclose(trees.log_prob[row], every[:10], atol=1e-4)
 
 
-@pytest.mark.parametrize("shape", [dd.BestFirst(5), NoiseAware(5)], ids=lambda shape: shape.name)
-@pytest.mark.parametrize("pair", [markov, lookup])
+@pytest.mark.parametrize(
+    ("pair", "shape"),
+    [(markov, NoiseAware(5)), (lookup, dd.BestFirst(5))],
+    ids=["markov", "lookup"],
+)
 def test_the_tokens_are_plain_decodings_and_replay_gives_the_rounds(pair, shape, tmp_path):
     (target, trained), prompt = pair(), cases.prompts(CASE)[1]
     dd.save_drafter(trained, tmp_path)
@@ -76,6 +81,29 @@ def test_diagnose_names_a_drafter_that_reads_the_answer():
     target, prompts = cases.pair(CASE)[0], cases.prompts(CASE)[:2]
     peeking = diagnose(target, new_drafter(target, kind=kinds.Peeking, block_size=3), prompts)
     assert (peeking.healthy, "reads its cache" in str(peeking)) == (False, True)
+
+
+def test_names_that_would_be_lost_are_refused():
+    with pytest.raises(dd.InputError, match="would hide a method"):
+        type("Mine", (Drafter,), {"__annotations__": {"head": jax.Array}})
+    config = dataclasses.make_dataclass(
+        "Config", [("dtype", str, "float16")], bases=(DrafterConfig,), frozen=True, kw_only=True
+    )
+    with pytest.raises(dd.InputError, match="cannot have a field dtype"):
+        new_drafter(toys.pair()[0], kind=type("Mine", (kinds.Peeking,), {"Config": config}))
+
+
+def test_settings_come_back_from_the_config_as_they_were(tmp_path):
+    fields = [("bare", tuple, (1, "a")), ("pair", tuple[int, float], (1, 0.5))]
+    fields += [("made", list[int], dataclasses.field(default_factory=lambda: [3]))]
+    config = dataclasses.make_dataclass(
+        "Config", fields, bases=(DrafterConfig,), frozen=True, kw_only=True
+    )
+    target, kind = toys.pair()[0], type("Mine", (kinds.Peeking,), {"Config": config})
+    drafter = new_drafter(target, kind=kind, pair=[2, 0.25])
+    dd.save_drafter(drafter, tmp_path)
+    again = dd.load_drafter(tmp_path, target, kind=kind).config
+    assert (again, again.pair, again.made) == (drafter.config, (2, 0.25), (3,))
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def test_the_papers_experiment_has_a_published_figure_for_every_cell():
         ('datasets = "gsm8k"', "use a list"),
         ('datasets = ["gsm9k"]', "one of math500, gsm8k, aime24"),
         ('datasets = ["gsm8k"]\nbudget = [3]', "did you mean 'budgets'"),
-        ('datasets = ["gsm8k"]\nbudgets = [1.5]', "use a whole number"),
+        ('datasets = ["gsm8k"]\nbudgets = [1.5]', "each item a whole number"),
         ('datasets = ["gsm8k"]\nmethods = ["bush"]', "one of best-first"),
         ('datasets = ["gsm8k"]\ntemperatures = [-1]', "temperature cannot be"),
     ],

@@ -2,6 +2,7 @@
 
 import hashlib
 import http.server
+import shutil
 import threading
 import types
 
@@ -89,6 +90,13 @@ def test_a_part_is_never_taken_for_the_whole(hub, name):
         with pytest.raises(dd.InputError, match=rf"{name}.*the connection"):
             dd.load_target(NAME)
     hub.refusals = {}
+    assert loads_whole()
+
+
+def test_a_whole_copy_serves_when_the_hub_fails_only_after_its_first_answer(hub, tmp_path):
+    dd.load_target(NAME)
+    shutil.rmtree(*tmp_path.glob("*/.no_exist"))  # as another program leaves the cache
+    hub.refusals = {"hf_quant_config.json": (503, None)}
     assert loads_whole()
 
 

@@ -134,6 +134,11 @@ class DFlash(Drafter):
             x, _ = apply(layer, x, own, Block(mask, rotations, target.attention))
         return self.norm(x[:, :, 1:])
 
+    def with_block_size(self, block_size: int) -> Self:
+        """Its slots see one another, so a shorter block is another computation."""
+        shorter = super().with_block_size(block_size).depth + 1
+        return self.replace(config=dataclasses.replace(self.config, block_size=shorter))
+
     def head(self, target: Target) -> Head:
         ids = None if self.offsets is None else self.offsets + jnp.arange(len(self.offsets))
         linear = self.own_head or target.output_head.linear

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
-from typing import Any, Self
+from collections.abc import Hashable, Iterator
+from typing import Any, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -44,8 +44,9 @@ class Packed(Weight):
     @classmethod
     def quantised(cls, weight: Weight) -> Self:
         """Of a weight in memory, for the kernels."""
-        stored = packing.quantise(np.asarray(weight.matrix(jnp.float32)))
-        placement = jax.tree.leaves(weight)[0].sharding
+        first = jax.tree.leaves(weight)[0]
+        dtype = jnp.bfloat16 if first.dtype == jnp.bfloat16 else jnp.float32
+        stored, placement = packing.quantise(np.asarray(weight.matrix(dtype))), first.sharding
         return cls(jax.device_put(stored, placement), product=weight.product)
 
     @property
@@ -84,7 +85,7 @@ class _Converted(Tensor):
 
     def read(self, source: Source, index: Index) -> np.ndarray:
         converted = last_conversion(
-            source, self.whole, self.like.scales is not None, self.like.in_panels
+            cast(Hashable, source), self.whole, self.like.scales is not None, self.like.in_panels
         )
         return np.asarray(converted.scales if self._is_scales else converted.values)[index]
 
@@ -106,7 +107,7 @@ class _Converted(Tensor):
 
 
 @functools.lru_cache(maxsize=1)  # A weight's arrays, and each device's part, are read in a row.
-def last_conversion(source: Source, whole: Tensor, to_int8: bool, in_panels: bool) -> PackedWeight:
+def last_conversion(source: Any, whole: Tensor, to_int8: bool, in_panels: bool) -> PackedWeight:
     matrix = whole.read(source, (slice(None),) * len(whole.shape))
     if not jnp.issubdtype(matrix.dtype, jnp.floating) or matrix.dtype.itemsize == 1:
         raise InputError(
