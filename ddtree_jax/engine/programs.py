@@ -11,13 +11,14 @@ import os
 import platform
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import jaxlib.version
 from jax.experimental import serialize_executable
+from jax.experimental.compilation_cache import compilation_cache
 
 from ddtree_jax.files import code
 from ddtree_jax.files.storage import cache_folder, digest, read_sealed, write_sealed
@@ -51,16 +52,36 @@ def compiled(program: Any, arguments: tuple[Any, ...], like: Any) -> Callable[..
         trees, devices = (structure, jax.tree.structure(like)), list(arguments[0].mesh.devices.flat)
         with contextlib.suppress(Exception):  # Whatever JAX makes of it, it can be compiled again.
             path.touch()
-            return serialize_executable.deserialize_and_load(
+            loaded = serialize_executable.deserialize_and_load(
                 stored, *trees, execution_devices=devices
             )
-    ready: Any = program.lower(*arguments).compile()
+            return lambda *given: jax.tree.map(_retyped, loaded(*given))
+    with _afresh():
+        ready: Any = program.lower(*arguments).compile()
     with contextlib.suppress(OSError):  # A read-only cache folder only costs time.
         write_sealed(path, serialize_executable.serialize(ready)[0])
         for other in path.parent.iterdir():
             if time.time() - other.stat().st_mtime > _SECONDS_KEPT:
                 other.unlink()
     return ready
+
+
+def _retyped(x: jax.Array) -> jax.Array:
+    """The type of a loaded program's result is a copy, which tracing does not take for its own."""
+    return jax.make_array_from_single_device_arrays(x.shape, x.sharding, [x])
+
+
+@contextlib.contextmanager
+def _afresh() -> Iterator[None]:
+    """A program that JAX's cache gave is serialised without its code, and fails when it runs."""
+    before = jax.config.jax_enable_compilation_cache
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()
+    try:
+        yield
+    finally:
+        jax.config.update("jax_enable_compilation_cache", before)
+        compilation_cache.reset_cache()
 
 
 @functools.cache

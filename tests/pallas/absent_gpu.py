@@ -21,8 +21,8 @@ from jax.experimental import topologies
 
 import ddtree_jax as dd
 from ddtree_jax.decode.loop import run
-from ddtree_jax.decode.state import new_state
-from ddtree_jax.drafters import Drafter
+from ddtree_jax.engine.rows import new_state
+from ddtree_jax.drafters.kinds import declare
 from ddtree_jax.layers.skeleton import Scope, abstract
 from ddtree_jax.ops.mesh import DATA, MODEL
 from ddtree_jax.pallas import KeyValues, TreeMask, cards, tree_attention
@@ -126,7 +126,7 @@ def lower_decode_loop(device, kernel):
     )
     skeletons = (
         declare_target(json.loads((QWEN3 / "target/config.json").read_text()), Scope(mesh)),
-        Drafter.declare(loaded_drafter.config, Scope(mesh)),
+        declare(type(loaded_drafter), loaded_drafter.config, loaded_drafter.metadata, Scope(mesh)),
     )
     target, drafter = abstract(skeletons, mesh, jnp.bfloat16)
     loop = jax.jit(functools.partial(run, shape=dd.BestFirst(budget=15)))

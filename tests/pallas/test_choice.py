@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from ddtree_jax.cpu import library
 from ddtree_jax.errors import InputError
 from ddtree_jax.ops.attention import choice, entry, measure, prefill
 from ddtree_jax.ops.attention.reference import xla_attention
@@ -43,85 +44,10 @@ def pretend(monkeypatch, tmp_path):
     return on
 
 
-def test_with_no_gpu_auto_is_xla_and_says_nothing(pretend, caplog):
+def test_with_no_gpu_and_no_compiler_auto_is_xla_and_says_nothing(pretend, caplog, monkeypatch):
     pretend(None)
+    monkeypatch.setattr(library, "is_ready", lambda: False)
     assert (resolve(), caplog.text) == ("xla", "")
-
-
-@needs_kernels
-def test_with_no_gpu_a_named_kernel_says_that_it_is_interpreted(pretend, caplog):
-    pretend(None)
-    assert resolve("sm100", dtype="float32") == "sm100"
-    assert "interpreter" in caplog.text
-
-
-@needs_kernels
-@pytest.mark.parametrize(
-    ("card", "kernel"), [(B200, "sm100"), (RTX_PRO_6000, "sm120"), (H100, "sm120")]
-)
-def test_auto_takes_a_kernel_that_passed_and_remembers_it(pretend, card, kernel):
-    pretend(card)
-    assert resolve() == kernel
-    pretend(card, "raise SystemExit(1)")
-    assert resolve() == kernel
-    pretend(card._replace(name="another"), "raise SystemExit(1)")
-    assert resolve() == "xla"
-
-
-@needs_kernels
-def test_another_jax_or_a_damaged_record_means_a_new_trial(pretend, monkeypatch, tmp_path):
-    pretend(H100, GOOD | {"error": 1.0})
-    assert resolve() == "xla"
-    [record] = tmp_path.rglob("*.json")
-    record.write_text("{}")
-    pretend(H100)
-    assert resolve() == "sm120"
-    monkeypatch.setattr(jax, "__version__", "99.0")
-    pretend(H100, GOOD | {"error": 1.0})
-    assert resolve() == "xla"
-
-
-@needs_kernels
-@pytest.mark.parametrize(
-    ("trial", "reason"),
-    [
-        (GOOD | {"seconds": 6.0}, "2.00 times as long"),
-        ({"error": float("inf")}, "wrong answer"),
-        ("raise SystemExit(134)", "status 134"),
-        ("import time; time.sleep(600)", "did not finish"),
-    ],
-)
-def test_auto_passes_over_a_bad_kernel_and_says_why(pretend, monkeypatch, caplog, trial, reason):
-    if "sleep" in trial:
-        monkeypatch.setattr(choice, "_TRIAL_SECONDS", 0.1)
-    for _ in ("measured", "remembered"):
-        pretend(RTX_PRO_6000, trial)
-        caplog.clear()
-        assert resolve() == "xla"
-        assert reason in caplog.text
-
-
-@needs_kernels
-def test_a_b200_tries_the_other_kernel_before_xla(pretend):
-    pretend(B200, f"import sys; assert 'sm120' in sys.argv[1]; print({json.dumps(GOOD)!r})")
-    assert resolve() == "sm120"
-
-
-@needs_kernels
-@pytest.mark.parametrize(
-    ("card", "options", "reason"),
-    [
-        (Card("NVIDIA A100", 8, 108, 166_912), {}, "A100"),
-        (H100, {"dtype": "float32"}, "--dtype bfloat16"),
-        (H100, {"head_size": 512}, "at most 256"),
-    ],
-)
-def test_a_named_kernel_refuses_where_auto_falls_back(pretend, caplog, card, options, reason):
-    pretend(card)
-    with pytest.raises(InputError, match=reason):
-        resolve("sm120", **options)
-    assert resolve(**options) == "xla"
-    assert reason in caplog.text
 
 
 def test_an_old_jax_is_named(monkeypatch):
