@@ -72,6 +72,14 @@ constexpr int kExcess = 128;
 inline Ints Dot(Ints sum, Words weights, Words x) {
   return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)(weights ^ 0x80808080u), (__m256i)x);
 }
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+// The weights hand their signs to the inputs. No input is -128, so a pair's sum fits in 16 bits.
+constexpr int kExcess = 0;
+inline Ints Dot(Ints sum, Words weights, Words x) {
+  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights),
+                                             _mm256_sign_epi8((__m256i)x, (__m256i)weights));
+  return sum + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+}
 #elif defined(__ARM_FEATURE_DOTPROD)
 constexpr int kExcess = 0;
 inline Ints Dot(Ints sum, Words weights, Words x) {
@@ -86,9 +94,6 @@ inline Ints Dot(Ints sum, Words weights, Words x) {
 #if defined(__AVX512BW__)
   return sum + (Ints)_mm512_madd_epi16((__m512i)even, (__m512i)even_x) +
          (Ints)_mm512_madd_epi16((__m512i)odd, (__m512i)odd_x);
-#elif defined(__AVX2__) && !defined(__AVX512F__)
-  return sum + (Ints)_mm256_madd_epi16((__m256i)even, (__m256i)even_x) +
-         (Ints)_mm256_madd_epi16((__m256i)odd, (__m256i)odd_x);
 #else
   const Words pairs = (Words)(even * even_x + odd * odd_x);  // no input is -128, so they fit
   return sum + ((Ints)(pairs << 16) >> 16) + ((Ints)pairs >> 16);
