@@ -2,6 +2,7 @@
 # compiler plugin that they install makes JAX look for a GPU.
 PYTHON ?= $(firstword $(foreach name,python3.12 python3.13 python3,$(shell $(name) -c '' 2>/dev/null && echo $(name))))
 DEV := .venv-dev/bin
+TESTS ?= not slow and not exhaustive
 PYTEST := $(DEV)/python -m pytest -n 2 --dist loadfile
 # `make gpu-check` installs nothing: it takes the project's environment if there is one.
 GPU_PYTHON ?= $(firstword $(wildcard .venv/bin/python) python3)
@@ -12,7 +13,7 @@ demo: .venv/installed
 	.venv/bin/python eval/demo.py
 
 test: .venv-dev/installed
-	$(PYTEST) -m 'not slow and not exhaustive'
+	$(PYTEST) -m '$(TESTS)'
 
 test-slow: .venv-dev/installed
 	$(PYTEST) -m 'slow and not exhaustive'
@@ -21,9 +22,10 @@ test-exhaustive: .venv-dev/installed
 	$(PYTEST) -m exhaustive
 
 # The kernels, on the oldest jax that they support.
-test-oldest-jax: .venv-oldest/installed
-	JAX_PLATFORMS=cpu .venv-oldest/bin/python -m pytest --noconftest tests/pallas/test_compile.py \
-		tests/pallas/test_back_ends.py -k 'test_compile or ((TestSm or TestCpu) and ragged)' \
+test-oldest-jax: .venv-dev/installed .venv-dev/oldest
+	JAX_PLATFORMS=cpu PYTHONPATH=.venv-dev/oldest $(DEV)/python -m pytest --noconftest \
+		tests/pallas/test_compile.py tests/pallas/test_back_ends.py \
+		-k 'test_compile or ((TestSm or TestCpu) and ragged)' \
 		-m 'not exhaustive'
 
 test-wheel:
@@ -40,8 +42,12 @@ gpu-check:
 
 .venv/installed: PACKAGES = --constraint constraints.txt --editable .
 .venv-dev/installed: PACKAGES = --constraint constraints.txt --editable '.[dev,kernels]'
-.venv-oldest/installed: PACKAGES = --editable '.[kernels]' pytest \
-	jax==0.11.2 jax-cuda13-plugin==0.11.2 jax-cuda13-pjrt==0.11.2
+
+# These go in front of the environment's own.
+.venv-dev/oldest: Makefile | .venv-dev/installed
+	$(DEV)/python -m pip install --progress-bar off --no-compile --no-deps --upgrade --target $@ \
+		$(addsuffix ==0.11.2,jax jaxlib jax-cuda13-plugin jax-cuda13-pjrt)
+	touch $@
 
 %/installed: pyproject.toml constraints.txt
 	test -x $*/bin/python || $(PYTHON) -m venv $*

@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -12,6 +13,7 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parent.par
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
 if os.environ["JAX_PLATFORMS"] == "cpu":
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+gc.set_threshold(200_000)  # Tracing makes millions of objects, and little garbage.
 
 
 @pytest.fixture(autouse=True, scope="session")

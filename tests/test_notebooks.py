@@ -17,7 +17,11 @@ def test_a_notebook_is_stored_with_its_plot_and_without_errors(path):
 
 @pytest.mark.hub
 @pytest.mark.slow
-@each_notebook
+@pytest.mark.parametrize(
+    "path",
+    [NOTEBOOKS[0], *(pytest.param(path, marks=pytest.mark.exhaustive) for path in NOTEBOOKS[1:])],
+    ids=lambda path: path.stem,
+)
 def test_a_notebook_runs(path, monkeypatch):
     monkeypatch.setenv("DDTREE_SMALL", "1")
     notebook = nbclient.execute(nbformat.read(path, 4), cwd=path.parent)

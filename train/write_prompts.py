@@ -83,9 +83,7 @@ class Author:
         assert target.tokenizer is not None
         self._target, self._batch_size = target, batch_size
         self._tokenizer = target.tokenizer.backend
-        chat = target.tokenizer.decode(
-            target.tokenizer.encode_chat([{"role": "user", "content": "@"}])
-        )
+        chat = target.tokenizer.render_chat([{"role": "user", "content": "@"}])
         self._before, _, self._after = chat.partition("@")
 
     def encode(self, prompts: list[str], whole: bool = True) -> list[list[int]]:

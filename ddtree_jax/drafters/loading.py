@@ -5,7 +5,6 @@ from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
 
 from ddtree_jax.drafters.config import DrafterConfig, Metadata
 from ddtree_jax.drafters.kinds import Kind, config_json, declare, parse_config
@@ -13,6 +12,7 @@ from ddtree_jax.drafters.protocol import Drafter
 from ddtree_jax.errors import InputError
 from ddtree_jax.files.hub import CONFIG_FILE, Name, open_model
 from ddtree_jax.files.storage import read_json, write_atomically, write_json
+from ddtree_jax.files.tensors import DamagedError, checksum_of, read_header, write_tensors
 from ddtree_jax.layers import skeleton
 from ddtree_jax.layers.checkpoint import WEIGHTS_FILE, Checkpoint
 from ddtree_jax.layers.skeleton import Scope
@@ -64,21 +64,33 @@ def load_drafter(name: Name | None, target: Target, *, kind: Kind | None = None)
     return drafter
 
 
+def weights_checksum(folder: Path) -> str | None:
+    """None if they are missing or damaged."""
+    try:
+        header = read_header(folder / WEIGHTS_FILE)
+    except DamagedError:
+        return None
+    found = header.computed_checksum()
+    return found if header.checksum in (None, found) else None
+
+
 def save_drafter(drafter: Drafter, folder: Name) -> None:
     """Writes config.json, bfloat16 weights and any fitted shapes, in the format of its kind."""
 
     def stored(values: np.ndarray) -> np.ndarray:
         is_float = jnp.issubdtype(values.dtype, jnp.floating)
-        # safetensors writes the memory of a strided view as it lies.
-        return values.astype(jnp.bfloat16 if is_float else values.dtype, order="C")
+        return values.astype(jnp.bfloat16) if is_float else values
 
     tensors = {name: stored(np.asarray(values)) for name, values in drafter.tensors().items()}
-    content = safetensors.numpy.save(tensors, metadata={"format": "pt"})
     weights, shapes = (Path(folder).expanduser() / name for name in (WEIGHTS_FILE, SHAPES_FILE))
     if drafter.metadata.shapes is not None:
         write_atomically(shapes, drafter.metadata.shapes)
-    elif shapes.exists() and weights.exists() and weights.read_bytes() != content:
+    elif (
+        shapes.exists()
+        and weights.exists()
+        and weights_checksum(weights.parent) != checksum_of(tensors)
+    ):
         log.warning("removing %s, which was fitted to the weights that these replace", shapes)
         shapes.unlink()
-    write_atomically(weights, content)
+    write_tensors(weights, tensors, format="pt")
     write_json(weights.with_name(CONFIG_FILE), config_json(drafter) | {"dtype": "bfloat16"})

@@ -42,7 +42,7 @@ class InFlight:
         self._budgets: list[int] = []
         self._trace: list[Round] = []
         self._tokenizer, self._shape = tokenizer, shape
-        self._transcript = Transcript(tokenizer, job.stop_strings) if tokenizer else None
+        self._transcript = tokenizer and Transcript(tokenizer, job.stop_strings, job.reasoning_end)
         self._reported = self._given = 0
         self._submitted = self._first_token = self._last_token = now
 

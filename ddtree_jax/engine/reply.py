@@ -97,11 +97,14 @@ class Update:
 class Transcript:
     """The text of an answer, a token at a time. It never takes back what it has given out."""
 
-    def __init__(self, tokenizer: Tokenizer, stop_strings: Sequence[str]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, stop_strings: Sequence[str], reasoning_end: str | None = None
+    ) -> None:
         self.text = ""
         self.stopped = False
         self._tokenizer = tokenizer
         self._stop_strings = stop_strings
+        self._reasoning_end = reasoning_end or ""
         self._given = 0
         # A token's text can depend on the one before, so the last settled ones are decoded again.
         self._settled: list[int] = []
@@ -115,12 +118,17 @@ class Transcript:
         piece = self._tokenizer.decode(self._settled + self._open)[known:]
         searched = self._settled_length
         self.text = self.text[:searched] + piece
-        found = [self.text.find(stop, max(0, searched - len(stop))) for stop in self._stop_strings]
+        answer = self._answer_start() if self._stop_strings else 0
+        found = [self.text.find(x, max(answer, searched - len(x))) for x in self._stop_strings]
         if starts := [start for start in found if start >= 0]:
             self.text, self.stopped = self.text[: min(starts)], True
         elif not piece.endswith("\N{REPLACEMENT CHARACTER}"):
             self._settled, self._open, self._settled_length = self._open, [], len(self.text)
         self._ends.append(self._settled_length)
+
+    def _answer_start(self) -> int:
+        marker = self.text.find(self._reasoning_end)
+        return len(self.text) if marker < 0 else marker + len(self._reasoning_end)
 
     def between(self, first: int, end: int) -> str:
         """The text of the tokens from `first` up to `end`. A split character goes to its last."""

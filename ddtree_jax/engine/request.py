@@ -4,7 +4,9 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
+from ddtree_jax.engine.prompting import Chat
 from ddtree_jax.errors import InputError
+from ddtree_jax.files.conversation import Message
 from ddtree_jax.grammar import Constraint, Tools
 from ddtree_jax.grammar.reasoning import MAX_MARKER_LENGTH, is_closed, template_marker
 from ddtree_jax.grammar.refusals import check_text
@@ -12,7 +14,6 @@ from ddtree_jax.grammar.shorthand import as_constraint
 from ddtree_jax.grammar.vocabulary import template_of
 from ddtree_jax.settings import checked, is_integer, within
 from ddtree_jax.targets.target import Target
-from ddtree_jax.targets.tokenizer import Message
 
 Prompt = str | Sequence[int] | Sequence[Message]
 
@@ -20,8 +21,6 @@ DEFAULT_MAX_NEW_TOKENS = 256
 # Far above any real text's. A longer prompt is refused without the wait for its tokens.
 _CHARACTERS_IN_A_TOKEN = 64
 MAX_STOP_IDS = 16
-
-_MALFORMED = "a message is malformed; give each a `role` and a text `content`"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +37,7 @@ class Request:
         repetition_penalty: Shrinks the logits of tokens in the prompt or the answer.
         frequency_penalty: Subtracted from a logit for each use of its token in the answer.
         presence_penalty: Subtracted from a logit if its token is in the answer.
-        stop: The answer ends before the first of these strings.
+        stop: The answer ends before the first of these strings. Reasoning may hold them.
         stop_ids: The answer ends with the first of these tokens; the target's own if None.
         system: A system message.
         thinking: Passed to the chat template as `enable_thinking`.
@@ -126,7 +125,7 @@ def check_settings(request: Request) -> None:
 def prepare(target: Target, request: Request) -> Job:
     check_settings(request)
     context, constraint = target.config.context_length, as_constraint(request.constraint)
-    ids = _checked_ids(target, _encode(target, request, constraint), "the prompt")
+    ids = checked_ids(target, _encode(target, request, constraint), "the prompt")
     if not ids:
         raise InputError("the prompt is empty; give some text or at least one token id")
     if len(ids) >= context:
@@ -141,7 +140,7 @@ def prepare(target: Target, request: Request) -> Job:
         )
     stop_ids = target.stop_ids
     if request.stop_ids is not None:
-        stop_ids = _checked_ids(target, request.stop_ids, "stop_ids")
+        stop_ids = checked_ids(target, request.stop_ids, "stop_ids")
     if len(stop_ids) > MAX_STOP_IDS:
         raise InputError(f"there are {len(stop_ids)} stop ids; use at most {MAX_STOP_IDS}")
     if request.stop and target.tokenizer is None:
@@ -172,7 +171,7 @@ def _stop_strings(request: Request) -> tuple[str, ...]:
     return (request.stop,) if isinstance(request.stop, str) else tuple(request.stop or ())
 
 
-def _checked_ids(target: Target, values: Any, what: str) -> tuple[int, ...]:
+def checked_ids(target: Target, values: Any, what: str) -> tuple[int, ...]:
     ids = values.tolist() if hasattr(values, "tolist") else values
     vocab = target.config.vocab_size
     for token in ids:
@@ -206,19 +205,15 @@ def _encode(target: Target, request: Request, constraint: Constraint | None) -> 
         if not isinstance(prompt, str):
             raise InputError("messages need the chat template; give text, or do not ask for raw")
         return target.tokenizer.encode(prompt)
-    messages: list[Any] = (
-        [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-    )
-    if not all(isinstance(m, Mapping) and "role" in m for m in messages):
-        raise InputError(_MALFORMED)
-    if request.system is not None and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": request.system})
-    calling = isinstance(constraint, Tools)
-    for message in messages:
-        only_calls = calling and message.get("tool_calls") and message.get("content") is None
-        if not only_calls and not isinstance(message.get("content"), str):
-            raise InputError(_MALFORMED)
-    tools = None
-    if isinstance(constraint, Tools):
-        messages, tools = constraint.shown(messages, template_of(target.tokenizer))
-    return target.tokenizer.encode_chat(messages, request.thinking, tools=tools)
+    functions = constraint.described() if isinstance(constraint, Tools) else ()
+    frame = target.tokenizer.frame
+    if isinstance(prompt, str) and frame and frame.has_framed(prompt):
+        if request.system is not None or functions:
+            raise InputError(
+                "the prompt has been through the chat template, so it takes no system message or "
+                "tools; give its messages"
+            )
+        return target.tokenizer.encode_framed(frame.question(prompt, request.thinking))
+    return Chat.of(
+        target.tokenizer, prompt, request.system, request.thinking, functions
+    ).prompt_ids()

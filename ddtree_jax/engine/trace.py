@@ -75,4 +75,6 @@ def read_trace(path: str | Path) -> dict[int, list[Round]]:
             answers.setdefault(line["answer"], []).append(Round(**values))
     except (KeyError, OSError, TypeError, ValueError) as error:
         raise InputError(f"{path} is not a trace ({error}); write one with --trace") from error
+    if not answers:
+        raise InputError(f"{path} holds no rounds; write a trace with --trace")
     return answers

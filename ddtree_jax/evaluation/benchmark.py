@@ -5,12 +5,14 @@ turn, so that a drift in the machine's speed falls on all alike, and then the un
 that was killed goes on from the first unit that is missing.
 """
 
+import contextlib
 import dataclasses
-import json
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import jax
 
 from ddtree_jax.drafters import Drafter
 from ddtree_jax.engine.generation import updates
@@ -20,7 +22,8 @@ from ddtree_jax.engine.scheduler import Engine
 from ddtree_jax.engine.shaping import prepare_shape
 from ddtree_jax.errors import InputError
 from ddtree_jax.evaluation.data_sets import Conversation, read_data_set
-from ddtree_jax.evaluation.experiment import PLAIN, Experiment, Method
+from ddtree_jax.evaluation.experiment import PLAIN, Experiment
+from ddtree_jax.evaluation.parts import Parts
 from ddtree_jax.evaluation.provenance import (
     as_before,
     environment,
@@ -33,7 +36,7 @@ from ddtree_jax.evaluation.stages import midway, time_stages
 from ddtree_jax.files.storage import (
     claim_folder,
     digest,
-    read_json,
+    locked,
     read_manifest,
     write_atomically,
     write_json,
@@ -85,38 +88,53 @@ def evaluate(
         "models": models_identity(target, drafter) | {"shapes": shapes_identity(shapes)},
         "prompts": {source: digest(rows) for source, rows in data.items()},
     }
-    _claim(folder, experiment, about, target, drafter, shapes)
+    with locked(folder) if jax.process_index() == 0 else contextlib.nullcontext():
+        _claim(folder, experiment, about, target, drafter, shapes)
+        cells, stages = _measure(runner, experiment, data, Parts.of(folder))
+        report = summarise(experiment, about, runner.methods, cells, stages)
+        write_json(folder / "results.json", report.as_json())
+        write_atomically(folder / "report.md", f"{report}\n")
+    return report
 
+
+def _measure(
+    runner: "_Runner",
+    experiment: Experiment,
+    data: Mapping[str, Sequence[Conversation]],
+    parts: Parts,
+) -> tuple[dict[tuple[str, float], dict[str, list[Measured]]], dict[float, Any]]:
+    """The answers by data set, temperature and method, and the stages' times by temperature."""
     size = experiment.batch_size * (1 if experiment.batch_size == 1 else _REQUESTS_PER_ROW)
-    units = [
-        (folder / "answers" / f"{t}-{d}-{at:05}.json", temperature, source, rows[at : at + size])
+    units = {
+        f"answers/{t}-{d}-{at:05}.json": (temperature, source, rows[at : at + size])
         for t, temperature in enumerate(experiment.temperatures)
         for d, (source, rows) in enumerate(data.items())
         for at in range(0, len(rows), size)
-    ]
-    missing = [unit for unit in units if not unit[0].exists()]
-    if len(missing) < len(units):
-        log.info("%s has %d of %d parts already", folder, len(units) - len(missing), len(units))
-    with progress("Decoding", len(units), len(units) - len(missing)) as show:
-        for done, (path, temperature, source, rows) in enumerate(missing, 1):
-            write_atomically(path, json.dumps(runner.unit(rows, temperature, path.name)))
-            show(len(units) - len(missing) + done, f"{source}, temperature {temperature:g}")
+    }
 
+    def parsed(unit: Mapping[str, Any]) -> dict[str, list[Measured]]:
+        return {m.label: [Measured(**answer) for answer in unit[m.label]] for m in runner.methods}
+
+    done = {name: unit for name in units if (unit := parts.read(name, parsed))}
+    if done:
+        log.info("%s has %d of %d parts already", parts.folder, len(done), len(units))
     cells: dict[tuple[str, float], dict[str, list[Measured]]] = {}
-    for path, temperature, source, _ in units:
-        for label, answers in _read_unit(path, runner.methods).items():
-            cells.setdefault((source, temperature), {}).setdefault(label, []).extend(answers)
+    with progress("Decoding", len(units), len(done)) as show:
+        for name, (temperature, source, rows) in units.items():
+            if name not in done:
+                measured = runner.unit(rows, temperature, Path(name).name)
+                done[name] = parsed(parts.write(name, measured))
+                show(len(done), f"{source}, temperature {temperature:g}")
+            for label, answers in done[name].items():
+                cells.setdefault((source, temperature), {}).setdefault(label, []).extend(answers)
     stages = {}
     for t, temperature in enumerate(experiment.temperatures):
-        path, source = folder / f"stages-{t}.json", experiment.datasets[0]
-        if not path.exists():
-            first = cells[source, temperature][PLAIN][0].token_ids
-            write_json(path, runner.stages(data[source][0].prompt, first, temperature))
-        stages[temperature] = read_json(path)
-    report = summarise(experiment, about, runner.methods, cells, stages)
-    write_json(folder / "results.json", report.as_json())
-    write_atomically(folder / "report.md", f"{report}\n")
-    return report
+        name, source = f"stages-{t}.json", experiment.datasets[0]
+        first = cells[source, temperature][PLAIN][0].token_ids
+        stages[temperature] = parts.read(name, dict) or parts.write(
+            name, runner.stages(data[source][0].prompt, first, temperature)
+        )
+    return cells, stages
 
 
 def _claim(folder: Path, experiment: Experiment, about: dict[str, Any], *models: Any) -> None:
@@ -144,14 +162,6 @@ def _check_prompts(
                 prepare(target, experiment.request(row.prompt, 0.0))
             except InputError as error:
                 raise InputError(f"{source}, prompt {number}: {error}") from error
-
-
-def _read_unit(path: Path, methods: Sequence[Method]) -> dict[str, list[Measured]]:
-    try:
-        unit = read_json(path)
-        return {m.label: [Measured(**answer) for answer in unit[m.label]] for m in methods}
-    except (InputError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged; delete it, and it is measured again") from error
 
 
 class _Runner:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from ddtree_jax.errors import InputError
 from ddtree_jax.files.hub import load_data_set
 from ddtree_jax.files.prompts import Prompt, read_prompts
+from ddtree_jax.files.records import exists
 
 Record = Mapping[str, Any]
 
@@ -89,7 +90,7 @@ def known_name(source: str) -> str | None:
 
 
 def check_source(source: str) -> None:
-    if known_name(source) is None and source != "-" and not Path(source).exists():
+    if known_name(source) is None and not exists(source):
         raise InputError(
             f"{source!r} is neither a file nor a known data set; use a prompt file or one of "
             f"{', '.join(DATA_SETS)}"
@@ -110,7 +111,7 @@ def read_data_set(
     if count is not None and count < 1:
         raise InputError(f"the count of prompts cannot be {count}; use 1 or more")
     if (name := known_name(source)) is None:
-        return [Conversation(row.prompt) for row in read_prompts(source, field)[:count]]
+        return [Conversation(row.prompt) for row in read_prompts(source, field, count)]
     data_set = DATA_SETS[name]
     rows, count = _load(data_set, source.partition("=")[2]), count or data_set.sample
     if len(rows) > count:

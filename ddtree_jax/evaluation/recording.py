@@ -11,9 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import safetensors.numpy
 from jaxtyping import Float
-from safetensors import SafetensorError, safe_open
 
 from ddtree_jax.decode.state import capacity_for
 from ddtree_jax.drafters import Anchors, Drafter
@@ -31,7 +29,7 @@ from ddtree_jax.evaluation.provenance import (
     models_identity,
     upgraded_identity,
 )
-from ddtree_jax.files import write_atomically
+from ddtree_jax.files.tensors import DamagedError, Spool, read_header, write_tensors
 from ddtree_jax.ops.mesh import constrain
 from ddtree_jax.progress import log, progress
 from ddtree_jax.targets.target import Target
@@ -52,7 +50,8 @@ class Take(NamedTuple):
     """One recorded answer. Every token of it but the last is an anchor: a round can start there.
 
     Attributes:
-        hidden: The drafter's states, which start with `[anchors, slots]`.
+        hidden: The drafter's states, which start with `[anchors, slots]`. They may be on disk,
+            and `np.asarray` then reads them.
         settings: Of its request: those in `SAMPLING`, the limit and the stops.
         key: Of its sampling noise.
     """
@@ -107,7 +106,7 @@ class Recording:
         if Path(path).exists() and not overwrite:
             raise InputError(f"{path} exists already; choose another name, or pass overwrite=True")
         tensors = {
-            f"{number}{suffix}": np.ascontiguousarray(x)
+            f"{number}{suffix}": x
             for number, take in enumerate(self.takes)
             for suffix, x in zip(
                 _suffixes(_keys(take.hidden)), jax.tree.leaves(take.hidden), strict=True
@@ -115,28 +114,26 @@ class Recording:
         }
         takes = [take._replace(hidden=_keys(take.hidden))._asdict() for take in self.takes]
         content = json.dumps({"models": self.models, "takes": takes}, default=np.ndarray.tolist)
-        metadata = {
-            "ddtree_recording": str(RECORDING_VERSION),
-            "content": content,
-            "crc32": _crc32(content, tensors.values()),
-        }
-        write_atomically(Path(path), safetensors.numpy.save(tensors, metadata))
+        version = str(RECORDING_VERSION)
+        write_tensors(Path(path), tensors, content, ddtree_recording=version, content=content)
 
     @classmethod
     def load(cls, path: str | Path) -> "Recording":
+        """The states stay in the file."""
         if not Path(path).is_file():
             raise InputError(f"there is no recording {path}; check the path, or give prompts")
         try:
-            with safe_open(path, "numpy") as file:
-                metadata = file.metadata() or {}
-                _check_version(path, metadata.get("ddtree_recording"))
-                content = json.loads(metadata["content"])
-                states = [
-                    [file.get_tensor(f"{number}{suffix}") for suffix in _suffixes(take["hidden"])]
-                    for number, take in enumerate(content["takes"])
-                ]
-            if _crc32(metadata["content"], itertools.chain(*states)) != metadata["crc32"]:
-                raise ValueError("its checksum is wrong")
+            header = read_header(Path(path))
+            _check_version(path, header.metadata.get("ddtree_recording"))
+            text, tensors = header.metadata["content"], header.on_disk()
+            content = json.loads(text)
+            states = [
+                [tensors[f"{number}{suffix}"] for suffix in _suffixes(take["hidden"])]
+                for number, take in enumerate(content["takes"])
+            ]
+            header.verify(text)
+            if not header.checksum and header.metadata["crc32"] != _format_1_crc32(text, states):
+                raise DamagedError("its checksum is wrong")
             takes = (
                 Take(
                     **t
@@ -147,7 +144,7 @@ class Recording:
             return cls(tuple(takes), content["models"])
         except InputError:
             raise
-        except (KeyError, OSError, SafetensorError, TypeError, ValueError) as error:
+        except (KeyError, OSError, DamagedError, TypeError, ValueError) as error:
             raise InputError(f"the recording {path} is damaged ({error}); make it again") from error
 
 
@@ -170,9 +167,9 @@ def _check_version(path: str | Path, version: str | None) -> None:
         )
 
 
-def _crc32(content: str, tensors: Iterable[np.ndarray]) -> str:
+def _format_1_crc32(content: str, states: Iterable[Iterable[Any]]) -> str:
     crc = zlib.crc32(content.encode())
-    for tensor in tensors:
+    for tensor in map(np.asarray, itertools.chain(*states)):
         crc = zlib.crc32(
             tensor.tobytes(), zlib.crc32(f"{tensor.dtype}{tensor.shape}".encode(), crc)
         )
@@ -203,25 +200,25 @@ def record(
     kept.check_models(target, drafter)
     drafter, takes = as_before(drafter, kept.models), _kept_takes(kept, path, jobs)
     models = models_identity(target, drafter)
-    missing, saved_at = jobs[len(takes) :], time.monotonic()
+    missing, due = jobs[len(takes) :], time.monotonic() + _SECONDS_BETWEEN_SAVES
     if not missing:
         return Recording(tuple(takes), models)
 
     most = sum(job.limit for job in jobs) * drafter.depth
     if (size := most * target.config.hidden_size * target.dtype.itemsize / 1e9) > 1:
-        log.info("The recording may take up to %.1f GB of memory", size)
+        log.info("The recording may take up to %.1f GB of temporary files", size)
     layers = drafter.config.feature_layers
-    quick = quickened(target, drafter)
+    quick, spool = quickened(target, drafter), Spool()
     replies = answer(target, [job.request for job in missing], layers, batch_size)
     with progress("Recording", len(jobs), len(takes)) as show:
         for job, reply in zip(missing, replies, strict=True):
-            hidden = states_along(target, quick, reply, layers)
+            hidden = jax.tree.map(spool, states_along(target, quick, reply, layers))
             key = request_key(job).tolist()
             takes.append(Take(reply.prompt_ids, reply.token_ids, hidden, _settings(job), key))
-            is_due = time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES
-            if path and (is_due or len(takes) == len(jobs)):
+            if path and ((now := time.monotonic()) > due or len(takes) == len(jobs)):
                 Recording(tuple(takes), models).save(path, overwrite=True)
-                saved_at = time.monotonic()
+                # A save writes all of it again, and may take a tenth of the time.
+                due = now + max(_SECONDS_BETWEEN_SAVES, 10 * (time.monotonic() - now))
             show(len(takes), "answers")
     return Recording(tuple(takes), models)
 

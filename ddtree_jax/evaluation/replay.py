@@ -25,6 +25,7 @@ from ddtree_jax.evaluation.chunks import Chunk, Chunks
 from ddtree_jax.evaluation.provenance import as_before
 from ddtree_jax.evaluation.recording import Recording
 from ddtree_jax.evaluation.statistics import Rounds
+from ddtree_jax.files.tensors import Spool
 from ddtree_jax.ops.mesh import constrain
 from ddtree_jax.progress import progress
 from ddtree_jax.targets.target import Target
@@ -194,10 +195,11 @@ class Replay:
         if not rules:
             return
         chunks: list[_Ranked] = []
+        spool = Spool()
         with self._progress("Ranking", len(self._chunks)) as show:
             for chunk in self._chunks:
                 ranked = _rank(self.target, drafter, chunk, tuple(sorted(rules)), width)
-                chunks.append(jax.device_get(ranked))
+                chunks.append(jax.tree.map(spool, ranked))
                 show(len(chunks), "chunks")
         for rule in rules:
             each = [_Ranked({rule: x.known[rule]}, x.selector) for x in chunks]
@@ -205,12 +207,12 @@ class Replay:
 
     def _outcomes(self, drafter: Drafter, shape: Shape, budgets: tuple[int, ...]) -> list[Outcome]:
         _, ranked = self._ranked[uses_shortlist(shape), shape.scoring]
-        played: _Played = self._chunks.join(
-            [
-                _play(self.target, drafter, chunk, known, shape, budgets)
-                for chunk, known in zip(self._chunks, ranked, strict=True)
-            ]
-        )
+
+        def play(chunk: Chunk, known: _Ranked) -> Any:
+            known = jax.tree.map(np.asarray, known)
+            return jax.device_get(_play(self.target, drafter, chunk, known, shape, budgets))
+
+        played: _Played = self._chunks.join(list(map(play, self._chunks, ranked)))
         if played.broken.max() >= 0:
             raise InputError(impossible(shape.name, RULES[played.broken[played.broken >= 0][0]]))
         ends = np.cumsum([take.anchors for take in self.recording.takes]).tolist()

@@ -1,219 +1,247 @@
 """Prompt files, through one reader for every command."""
 
-import codecs
+import ast
 import contextlib
-import csv
-import gzip
-import io
+import itertools
 import json
-import sys
-import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ddtree_jax.errors import InputError
-from ddtree_jax.files.hub import load_data_set
+from ddtree_jax.errors import InputError, either
+from ddtree_jax.files.conversation import KEYS, ROLES, Message, conversation_of, is_message
+from ddtree_jax.files.records import TWICE, Record, read_records, unique
 
-Prompt = str | list[int] | list[dict[str, str]]
+Prompt = str | list[int] | list[Message]
 
 # In order of preference, for a row that has several.
 FIELDS = (
     *("input_ids", "messages", "conversations", "prompt", "question", "instruction", "turns"),
-    *("problem", "text"),
+    *("problem", "text", "conversation"),
 )
-_ROLES = {"human": "user", "gpt": "assistant"}
-_TITLE_LINES = 10
-MAX_FILE_BYTES = 4 * 2**30  # unpacked
 MAX_PROMPT_CHARACTERS = 8_000_000
-_CHUNK_BYTES = 2**25
+
+_NEVER_TEXT = ("input_ids", "messages", "conversations")
+_MASKS = ("loss_mask", "assistant_masks", "completion_mask")
+_IGNORED_LABEL = -100
 
 
 class Row(NamedTuple):
-    """`constraint` is the object that a JSON row holds under that key, if it has one."""
+    """
+    Attributes:
+        constraint: The object that a JSON row holds under that key, if it has one.
+        labelled: All of its token ids and which are labels, if it says so itself.
+        fault: Why it cannot be used.
+    """
 
     prompt: Prompt
     where: str
     constraint: Any = None
+    labelled: tuple[list[int], list[bool]] | None = None
+    fault: str | None = None
+    record: Record | None = None
 
 
-def read_prompts(path: str | Path, field: str | None = None) -> list[Row]:
-    """Reads JSON Lines, a JSON array, CSV, TSV or a prompt on each line, gzipped or not.
-
-    Args:
-        path: A file, or `-` for standard input, or `hub:NAME[:CONFIG][@SPLIT]` for a data set.
-        field: The key or column that holds the prompt, if not one of `FIELDS`.
-    """
-    name = "standard input" if str(path) == "-" else str(path)
-    fields = (field.lower(),) if field else FIELDS
-    records = _hub(name) if name.startswith("hub:") else _file(path, name, fields)
-    rows = [Row(_prompt(r, where, fields), where, _constraint(r)) for r, where in records]
-    if not rows:
-        raise InputError(f"{name} holds no prompts; add at least one")
+def read_prompts(path: str | Path, field: str | None = None, count: int | None = None) -> list[Row]:
+    """The first `count` rows, or all. One that cannot be used is refused."""
+    rows = []
+    for row in itertools.islice(stream_prompts(path, field), count):
+        if row.fault:
+            raise InputError(f"{row.where}: {row.fault}")
+        rows.append(row._replace(record=None))
     return rows
 
 
-def _hub(source: str) -> Iterator[tuple[Any, str]]:
-    location, _, split = source.removeprefix("hub:").partition("@")
-    name, _, configuration = location.partition(":")
-    for number, row in enumerate(load_data_set(name, split or "train", configuration or None), 1):
-        yield row, f"{source}, row {number}"
+def stream_prompts(path: str | Path, field: str | None = None) -> Iterator[Row]:
+    """Reads the first row at once, so that a wrong path or format is refused at once.
+
+    Args:
+        path: A file, a folder or a pattern of files, perhaps after its format, as in `csv:`; or
+            `-` for standard input; or `hub:NAME[:CONFIG][@SPLIT]` for a data set.
+        field: The key or column that holds the prompt, if not one of `FIELDS`.
+    """
+    fields = (field.strip().lower(),) if field else FIELDS
+    records = read_records(str(path), fields, bool(field))
+    rows = (_row(*each) for record in records for each in _items(record, fields))
+    if (first := next(rows, None)) is None:
+        name = "standard input" if str(path) == "-" else path
+        raise InputError(f"{name} holds no prompts; add at least one")
+    return itertools.chain([first], rows)
 
 
-def _file(path: str | Path, name: str, fields: tuple[str, ...]) -> Iterator[tuple[Any, str]]:
-    text = _decode(_read_bytes(path), name)
-    suffix = Path(name.lower().removesuffix(".gz")).suffix
-    if suffix in (".csv", ".tsv"):
-        return _table(text, name, fields)
-    if suffix in (".json", ".jsonl", ".ndjson") or (suffix != ".txt" and _is_json(text)):
-        return _json(text, name)
-    if suffix != ".txt" and _header(text, name, fields):
-        return _table(text, name, fields)
-    return ((line.strip(), where) for line, where in _lines(text, name))
+def _items(record: Record, fields: Sequence[str]) -> Iterator[tuple[Record, Sequence[str]]]:
+    """A file's only value may be one row, or a list of rows, or an object of such lists."""
+    items: Any = None
+    value = record.value
+    if record.is_whole and isinstance(value, Mapping):
+        named = _named(value)
+        key = next((field for field in fields if named.get(field)), "")
+        if key != "turns" and _is_rows(named.get(key)):
+            items, fields = _by_row(named, key), (key, *FIELDS)
+    elif record.is_whole and (value == [] or _is_rows(value)):
+        items = value
+    if items is None:
+        yield record, fields
+    for number, item in enumerate(items or (), 1):
+        yield Record(item, f"{record.where}, item {number}"), fields
 
 
-def _read_bytes(path: str | Path) -> bytes:
+def _by_row(columns: Mapping[str, Any], key: str) -> Iterator[Any]:
+    count = len(columns[key])
+    lists = {name: x for name, x in columns.items() if isinstance(x, list) and len(x) == count}
+    for n, item in enumerate(columns[key]):
+        yield item if isinstance(item, Mapping) else {**columns, **{k: lists[k][n] for k in lists}}
+
+
+def _is_rows(value: Any) -> bool:
+    return isinstance(value, list) and not _is_ids(value) and not _is_chat(value)
+
+
+def _is_ids(value: Any) -> bool:
+    return isinstance(value, list) and all(type(item) is int for item in value)
+
+
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list) and all(map(is_message, value))
+
+
+def _named(record: Mapping[str, Any]) -> dict[str, Any]:
+    return unique((key.strip().lower(), x) for key, x in record.items() if x is not None)
+
+
+class _Fields:
+    """A row's values, whatever the case of their keys. A blank one counts as absent."""
+
+    def __init__(self, record: Record) -> None:
+        self.named, self._is_cells = _named(record.value), record.is_cells
+
+    def first(self, *keys: str) -> str | None:
+        return next((key for key in keys if not _is_blank(self.named.get(key))), None)
+
+    def get(self, *keys: str) -> Any:
+        key = self.first(*keys)
+        if key and self.named[key] is TWICE:
+            raise InputError(f"it has two fields named {key}; rename one")
+        return self.named[key] if key else None
+
+    def structure(self, key: str) -> Any:
+        """A table's cell holds it as text."""
+        value = self.get(key)
+        return _literal(value) if self._is_cells and value else value
+
+
+def _is_blank(value: Any) -> bool:
+    return value in (None, []) or (isinstance(value, str) and not value.strip())
+
+
+def _literal(text: str) -> Any:
+    """What JSON or pandas wrote; else the text. NumPy's `['a' 'b']` would be misread, so stays."""
+    if text.lstrip().startswith(("[", "{")):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(text)
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            if repr(value := ast.literal_eval(text)) == text.strip():
+                return value
+    return text
+
+
+def _row(record: Record, keys: Sequence[str]) -> Row:
+    row = Row("", record.where, record=record)
     try:
-        with contextlib.ExitStack() as stack:
-            file: Any = (
-                sys.stdin.buffer if str(path) == "-" else stack.enter_context(open(path, "rb"))
-            )
-            content = _within_limit(file, path)
-        if content.startswith(b"\x1f\x8b"):
-            return _within_limit(gzip.GzipFile(fileobj=io.BytesIO(content)), path)
-        return content
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"{path} is a damaged gzip file ({error}); fetch it again") from error
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from error
-
-
-def _within_limit(file: Any, path: str | Path) -> bytes:
-    parts: list[bytes] = []
-    while part := file.read(_CHUNK_BYTES):
-        parts.append(part)
-        if len(parts) * _CHUNK_BYTES > MAX_FILE_BYTES:
-            raise InputError(f"{path} is larger than {MAX_FILE_BYTES >> 30} GiB; split it")
-    return b"".join(parts)
-
-
-def _decode(content: bytes, name: str) -> str:
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{name}, line {line}, is not UTF-8; save the file as UTF-8") from error
-    if "\0" in text:
-        raise InputError(f"{name} is not UTF-8 text; save it as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _is_json(text: str) -> bool:
-    return text.lstrip().startswith(("{", "["))
-
-
-def _lines(text: str, name: str) -> Iterator[tuple[str, str]]:
-    # Not `splitlines`, which also breaks at characters that JSON strings may hold.
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            yield line, f"{name}, line {number}"
-
-
-def _json(text: str, name: str) -> Iterator[tuple[Any, str]]:
-    try:
-        whole = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        if text.lstrip().startswith("[") and not str(error).startswith("Extra data"):
-            raise InputError(f"{name} is not valid JSON ({error}); mend it") from error
-    else:
-        if isinstance(whole, list) and not all(isinstance(item, int) for item in whole):
-            yield from ((item, f"{name}, item {n}") for n, item in enumerate(whole, 1))
-        elif whole != []:
-            yield whole, f"{name}, line 1"
-        return
-    for line, where in _lines(text, name):
-        try:
-            yield json.loads(line), where
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", "nested too deeply")
-            raise InputError(f"{where} is not valid JSON ({cause}); mend or remove it") from error
-
-
-def _header(text: str, name: str, fields: tuple[str, ...]) -> tuple[int, str, list[str]] | None:
-    """The first line with a known column: the lines above it, its delimiter and its cells."""
-    headers = [
-        (skipped, delimiter, header)
-        for skipped, line in enumerate(text.split("\n", _TITLE_LINES)[:_TITLE_LINES])
-        for delimiter in ("\t,;|" if ".tsv" in name.lower() else ",;\t|")
-        for header in csv.reader([line[:10_000]], delimiter=delimiter)
-        if any(cell.strip().lower() in fields for cell in header)
-    ]
-    return min(headers, key=lambda found: (found[0], -len(found[2])), default=None)
-
-
-def _table(text: str, name: str, fields: tuple[str, ...]) -> Iterator[tuple[Any, str]]:
-    if not (found := _header(text, name, fields)):
-        raise InputError(f"{name} has no column named {_either(fields)}; name one with --field")
-    skipped, delimiter, header = found
-    body = io.StringIO("".join(text.split("\n", skipped + 1)[skipped + 1 :]))
-    reader = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=True)
-    usual_limit = csv.field_size_limit(len(text) + 1)  # `_prompt` has the limit that matters
-    try:
-        for cells in reader:
-            where = f"{name}, line {skipped + 1 + reader.line_num}"
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise InputError(f"{where} has more cells than the header; put its text in quotes")
-            if any(cell.strip() for cell in cells):
-                yield dict(zip(header, (cell.strip() for cell in cells), strict=False)), where
-    except csv.Error as error:
-        where = f"{name}, line {skipped + 1 + reader.line_num}"
-        raise InputError(f"{where} is not valid CSV ({error}); mend its quotes") from error
-    finally:
-        csv.field_size_limit(usual_limit)
-
-
-def _either(fields: tuple[str, ...]) -> str:
-    return " or ".join(fields) if len(fields) < 3 else f"{', '.join(fields[:-1])} or {fields[-1]}"
-
-
-def _prompt(record: Any, where: str, fields: tuple[str, ...]) -> Prompt:
-    value, key = record, None
-    if isinstance(record, Mapping):
-        named = {key.strip().lower(): value for key, value in record.items() if value is not None}
-        key = next((field for field in fields if field in named), None)
+        if not isinstance(record.value, Mapping):
+            return row._replace(prompt=_prompt(record.value, ""))
+        fields = _Fields(record)
+        key = fields.first(*keys) or next((key for key in keys if key in fields.named), None)
         if key is None:
-            raise InputError(f"{where} has no {_either(fields)}; name the field with --field")
-        value = named[key]
-        if key == "instruction" and isinstance(value, str) and named.get("input"):
-            return f"{value}\n\n{named['input']}"
-    if isinstance(value, str) and key not in ("input_ids", "messages", "conversations"):
+            found = ", ".join(list(fields.named)[:20]) or "nothing"
+            raise InputError(
+                f"it has no {either(keys)}; name the field with --field. It has {found}"
+            )
+        prompt = _prompt(_value(fields, key), key)
+        if isinstance(constraint := fields.structure("constraint"), Mapping):
+            row = row._replace(constraint=constraint)
+        if prompt and _is_ids(prompt):
+            return _with_labels(row, prompt, fields)  # type: ignore[arg-type]
+        return row._replace(prompt=_with_setting(prompt, fields, key) if prompt else prompt)
+    except InputError as error:
+        return row._replace(fault=str(error))
+
+
+def _value(fields: _Fields, key: str) -> Any:
+    if (value := fields.get(key)) is None:
+        return ""
+    listed = fields.structure(key)
+    if key in (*_NEVER_TEXT, "turns") or (listed and _is_chat(listed)):
+        value = listed
+    if key == "turns" and isinstance(value, str) and value.lstrip().startswith("["):
+        raise InputError("its turns cannot be read as a list; write them in JSON")
+    if isinstance(value, str) and key in ("instruction", "question", "prompt", "problem"):
+        extras = [fields.get("input")] * (key == "instruction")
+        extras += [x for x in [fields.get("context")] if isinstance(x, str) and x not in value]
+        value = "\n\n".join([value, *(str(extra) for extra in extras if extra is not None)])
+    return value
+
+
+def _prompt(value: Any, key: str) -> Prompt:
+    if isinstance(value, str) and (key not in _NEVER_TEXT or not value):
         if len(value) > MAX_PROMPT_CHARACTERS:
-            raise InputError(f"{where} has over {MAX_PROMPT_CHARACTERS:,} characters; shorten it")
+            raise InputError(f"it has over {MAX_PROMPT_CHARACTERS:,} characters; shorten it")
         return value
-    if isinstance(value, list):
-        if all(type(item) is int for item in value):
-            return value
-        if all(isinstance(item, str) for item in value) and key != "input_ids":
-            return str(value[0])  # Later turns follow from answers that the file does not have.
-        if all(isinstance(item, Mapping) for item in value):
-            return [_message(item, where) for item in value]
-    raise InputError(f"{where} holds no text, messages or token ids; mend or remove it")
+    if _is_ids(value):
+        return list(value)
+    if isinstance(value, list) and all(isinstance(x, str) for x in value) and key != "input_ids":
+        return str(value[0])  # Later turns follow from answers that the file does not have.
+    if isinstance(value, list) and all(isinstance(item, Mapping) for item in value):
+        messages = conversation_of(value)
+        if unknown := next((m["role"] for m in messages if m["role"] not in ROLES), None):
+            raise InputError(f"it has the role {unknown!r}; use system, user, assistant or tool")
+        return [{key: x for key, x in message.items() if key in KEYS} for message in messages]
+    raise InputError("it holds no text, messages or token ids; mend or remove it")
 
 
-def _constraint(record: Any) -> Any:
-    value = record.get("constraint") if isinstance(record, Mapping) else None
-    return value if isinstance(value, Mapping) else None
+def _with_setting(prompt: Prompt, fields: _Fields, key: str) -> Prompt:
+    """With the columns that belong to its conversation."""
+    system = fields.get(*(name for name in ("system", "system_prompt") if name != key))
+    history, tools = fields.structure("history"), fields.get("tools")
+    tools = _literal(tools) if isinstance(tools, str) else tools
+    messages: list[Any] = (
+        [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    )
+    bare = list(messages)
+    if fields.first(*_MASKS):
+        weights = fields.structure(str(fields.first(*_MASKS)))
+        if not _is_mask(weights, len(messages)):
+            raise InputError("its mask is not one for each message; give input_ids along with it")
+        messages = [m | {"weight": int(w)} for m, w in zip(messages, weights, strict=True)]
+    if isinstance(history, list) and _is_chat(history):
+        messages[:0] = _prompt(history, "history")
+    elif isinstance(history, list) and all(isinstance(x, list) and len(x) == 2 for x in history):
+        turns = zip(itertools.cycle(["user", "assistant"]), itertools.chain(*history))
+        messages[:0] = conversation_of({"role": role, "content": text} for role, text in turns)
+    if isinstance(system, str) and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
+    elif isinstance(system, str) and system not in messages[0]["content"]:
+        messages[0] = messages[0] | {"content": f"{system}\n\n{messages[0]['content']}"}
+    if tools and isinstance(tools, list) and all(isinstance(tool, Mapping) for tool in tools):
+        messages[0] = messages[0] | {"tools": tools}
+    return prompt if messages == bare else messages
 
 
-def _message(item: Mapping[str, Any], where: str) -> dict[str, str]:
-    role, content = item.get("role", item.get("from")), item.get("content", item.get("value"))
-    if isinstance(content, list) and all(_is_text_part(part) for part in content):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(role, str) or not isinstance(content, str):
-        raise InputError(f"{where} has a message without a role or text; mend or remove it")
-    return {"role": _ROLES.get(role.lower(), role.lower()), "content": content}
+def _with_labels(row: Row, ids: list[int], fields: _Fields) -> Row:
+    """The prompt is then what precedes the last labelled stretch."""
+    key = fields.first(*_MASKS)
+    mask, labels = fields.structure(key) if key else None, fields.structure("labels")
+    if mask is None and _is_ids(labels) and _IGNORED_LABEL in labels:
+        key, mask = "labels", [label != _IGNORED_LABEL for label in labels]
+    if mask is None:
+        return row._replace(prompt=ids)
+    if not _is_mask(mask, len(ids)):
+        raise InputError(f"its {key} is not a 0 or 1 for each of its {len(ids)} ids; mend it")
+    starts = [n for n in range(1, len(ids)) if mask[n] and not mask[n - 1]]
+    return row._replace(
+        prompt=ids[: max(starts, default=None)], labelled=(ids, list(map(bool, mask)))
+    )
 
 
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
+def _is_mask(value: Any, length: int) -> bool:
+    return isinstance(value, list) and len(value) == length and all(x in (0, 1) for x in value)

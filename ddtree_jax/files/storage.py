@@ -7,7 +7,7 @@ import os
 import shutil
 import tomllib
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,15 +26,18 @@ def _scratch_beside(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
 
 
-def write_atomically(path: Path, content: bytes | str) -> None:
+def write_atomically(path: Path, content: bytes | str | Iterable[bytes]) -> None:
     """Readers see the old file or the whole new one."""
     scratch = _scratch_beside(path)
+    content = content.encode() if isinstance(content, str) else content
     try:
         with scratch.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            file.writelines([content] if isinstance(content, bytes) else content)
             file.flush()
             os.fsync(file.fileno())
         scratch.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
     finally:
         scratch.unlink(missing_ok=True)
 
@@ -52,6 +55,22 @@ def replacing_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(old, ignore_errors=True)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The system releases the folder if the process is killed."""
+    import filelock
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as held:
+        try:
+            held.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+        except filelock.Timeout as error:
+            raise InputError(
+                f"another run is writing to {folder}; wait for it, or choose another --output"
+            ) from error
+        yield
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -96,6 +115,23 @@ def read_toml(path: str | Path | None, overrides: Mapping[str, Any]) -> dict[str
 def digest(value: Any) -> str:
     """A short name for a JSON value. Stored files are named by it, so it must never change."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+class ListDigest:
+    """The `digest` of a list that is given an item at a time."""
+
+    def __init__(self) -> None:
+        self._hash, self._separator = hashlib.sha256(b"["), ""
+
+    def add(self, item: Any) -> None:
+        text = json.dumps(item, sort_keys=True, default=str)
+        self._hash.update(f"{self._separator}{text}".encode())
+        self._separator = ", "
+
+    def __str__(self) -> str:
+        closed = self._hash.copy()
+        closed.update(b"]")
+        return closed.hexdigest()[:16]
 
 
 def write_sealed(path: Path, content: bytes) -> None:
@@ -161,7 +197,10 @@ def claim_folder(
     """
     if not (folder / f"{kind}.json").exists():
         if folder.exists() and any(not entry.name.startswith(".") for entry in folder.iterdir()):
-            raise InputError(f"{folder} is not empty and is not a {kind}; choose another folder")
+            raise InputError(
+                f"{folder} is not empty and is not a {kind}: it has no {kind}.json; restore that "
+                "file, or choose another folder"
+            )
         write_manifest(folder, kind, version, settings)
         return version
     found, stored = read_manifest(folder, kind, version)

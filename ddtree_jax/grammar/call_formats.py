@@ -7,10 +7,12 @@ from collections.abc import Mapping
 from typing import Any, TypedDict
 
 from ddtree_jax.errors import InputError
+from ddtree_jax.files.conversation import Message
 from ddtree_jax.grammar.constraints import regex_terminal
-from ddtree_jax.grammar.schema import ENFORCED, Schema, json_rule, resolve, types_of
+from ddtree_jax.grammar.keywords import ENFORCED, Schema, resolve, types_of
+from ddtree_jax.grammar.schema import json_rule
+from ddtree_jax.grammar.strings import patterns_of
 from ddtree_jax.grammar.vocabulary import Vocabulary
-from ddtree_jax.targets.tokenizer import Message
 
 Functions = Mapping[str, Schema]
 """The schema of each tool's arguments, by its name."""
@@ -73,14 +75,14 @@ class Tagged:
     @staticmethod
     def spelled_out(message: Message) -> Message:
         """An earlier turn's calls as its text, for a template that would drop them."""
+        if not message.get("tool_calls"):
+            return message
         calls = (
-            f"{_OPEN}\n{json.dumps(call['function'], ensure_ascii=False)}\n{_CLOSE}"
-            for call in message.get("tool_calls") or ()
+            f"{_OPEN}\n{json.dumps(call['function'], ensure_ascii=False, default=str)}\n{_CLOSE}"
+            for call in message["tool_calls"]
         )
-        return {
-            "role": message["role"],
-            "content": "\n".join([message["content"], *calls]).lstrip("\n"),
-        }
+        content = "\n".join([message["content"], *calls]).lstrip("\n")
+        return {key: x for key, x in message.items() if key != "tool_calls"} | {"content": content}
 
 
 class Xml(Tagged):
@@ -209,13 +211,13 @@ def _listed_values(schema: Schema) -> list[Any]:
 
 
 def _text_terminal(schema: Schema, what: str) -> str:
-    _refuse_all_but({"type", "enum", "const", "pattern", "minLength", "maxLength"}, schema, what)
+    known = {"type", "enum", "const", "pattern", "format", "minLength", "maxLength"}
+    _refuse_all_but(known, schema, what)
     most = int(schema["maxLength"]) if "maxLength" in schema else ""
     length = f"{int(schema.get('minLength', 0))},{most}"
     conditions = [f"/(?s:.{{{length}}})/", _without("</parameter>")]
-    if "pattern" in schema:
-        # A whole match, which is stricter than the search that the schema asks for.
-        conditions.append(regex_terminal(schema["pattern"]))
+    # Whole matches, which are stricter than the search that a schema's pattern asks for.
+    conditions += map(regex_terminal, patterns_of(schema))
     if values := [value for value in _listed_values(schema) if isinstance(value, str)]:
         conditions.append(f"({' | '.join(map(json.dumps, values))})")
     return " & ".join(conditions) + ' | "null"' * ("null" in schema["type"])

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ddtree_jax.errors import InputError, did_you_mean
+from ddtree_jax.files.conversation import Message, function_of
 from ddtree_jax.grammar.call_formats import Call, Functions, Tagged, call_format, takes_tools
 from ddtree_jax.grammar.constraints import Constraint, schema_of
-from ddtree_jax.grammar.refusals import json_text, parse_json
+from ddtree_jax.grammar.refusals import json_text
 from ddtree_jax.grammar.schema import json_rule
 from ddtree_jax.grammar.vocabulary import Vocabulary
-from ddtree_jax.targets.tokenizer import Message
 
 _MODES = ("auto", "required", "none")
 
@@ -37,7 +37,7 @@ class Tools(Constraint):
         functions = self._functions()
         mode, parallel = self.tool_choice, self.parallel
         if mode not in _MODES:
-            name = _inner(mode).get("name") if isinstance(mode, Mapping) else mode
+            name = function_of(mode).get("name") if isinstance(mode, Mapping) else mode
             if not isinstance(name, str) or name not in functions:
                 cure = did_you_mean(str(name), [*_MODES, *functions])
                 raise InputError(f"tool_choice cannot be {name!r}; {cure}")
@@ -45,32 +45,18 @@ class Tools(Constraint):
         form = call_format(vocabulary.template) if vocabulary else Tagged()
         return form.lark(functions, str(mode), parallel, vocabulary)
 
-    def shown(
-        self, messages: Sequence[Message], template: str
-    ) -> tuple[list[Message], list[dict[str, Any]] | None]:
-        """The messages and tools for a chat template. One that knows no tools is told in words."""
-        tools = [{"type": "function", "function": function} for function in self._described()]
-        messages = list(map(_with_parsed_calls, messages))
-        if takes_tools(template):
-            return messages, tools
-        listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        notice = f"You can call these tools:\n{listing}\nWrite each call as:\n{Tagged.EXAMPLE}"
-        if messages[0]["role"] == "system":
-            notice, messages = f"{messages[0]['content']}\n\n{notice}", messages[1:]
-        return [{"role": "system", "content": notice}, *map(Tagged.spelled_out, messages)], None
-
     def calls(self, answer: str, template: str) -> list[Call]:
         """The complete calls in an answer."""
         return call_format(template).parse(answer, self._functions())
 
-    def _described(self) -> list[dict[str, Any]]:
+    def described(self) -> list[dict[str, Any]]:
         if not isinstance(self.tools, list | tuple) or not self.tools:
             raise InputError("tools must be a list; give at least one tool")
         functions: list[dict[str, Any]] = []
         for number, tool in enumerate(self.tools, 1):
             if not isinstance(tool, Mapping) or tool.get("type", "function") != "function":
                 raise InputError(f'tool {number} is no function; give {{"type": "function", ...}}')
-            function = dict(_inner(tool))
+            function = dict(function_of(tool))
             name = function.get("name")
             if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name):
                 raise InputError(f"tool {number} is named {name!r}; use letters, digits, _ . and -")
@@ -86,7 +72,7 @@ class Tools(Constraint):
 
     def _functions(self) -> Functions:
         functions: dict[str, dict[str, Any]] = {}
-        for function in self._described():
+        for function in self.described():
             name, schema = function["name"], function.get("parameters") or {"properties": {}}
             if name in functions:
                 raise InputError(f"two tools are named {name}; rename one")
@@ -99,24 +85,20 @@ class Tools(Constraint):
         return functions
 
 
-def _with_parsed_calls(message: Message) -> Message:
-    """OpenAI gives the arguments of an earlier call as JSON text, and templates want a dict."""
-    if not (calls := message.get("tool_calls")):
-        return message
-    if not isinstance(calls, list) or not all(isinstance(call, Mapping) for call in calls):
-        raise InputError("a message's tool_calls are malformed; give each a name and arguments")
-    parsed = []
-    for call in calls:
-        name, arguments = _inner(call).get("name"), _inner(call).get("arguments", {})
-        if isinstance(arguments, str):
-            arguments = parse_json(arguments, f"an earlier call of {name}")
-        parsed.append({"type": "function", "function": {"name": name, "arguments": arguments}})
-    return {**message, "content": message.get("content") or "", "tool_calls": parsed}
-
-
-def _inner(tool: Mapping[str, Any]) -> Mapping[str, Any]:
-    function = tool.get("function")
-    return function if isinstance(function, Mapping) else tool
+def shown(
+    messages: Sequence[Message], functions: Sequence[Mapping[str, Any]], template: str
+) -> tuple[Sequence[Message], list[dict[str, Any]] | None]:
+    """The messages and tools for a chat template. One that knows no tools is told in words."""
+    in_words = bool(functions) and not takes_tools(template)
+    if in_words or "tool_calls" not in template:
+        messages = list(map(Tagged.spelled_out, messages))
+    if not in_words:
+        return messages, [{"type": "function", "function": each} for each in functions] or None
+    listing = "\n".join(json.dumps(each, ensure_ascii=False, default=str) for each in functions)
+    notice = f"You can call these tools:\n{listing}\nWrite each call as:\n{Tagged.EXAMPLE}"
+    if messages[0]["role"] == "system":
+        notice, messages = f"{messages[0]['content']}\n\n{notice}", messages[1:]
+    return [{"role": "system", "content": notice}, *messages], None
 
 
 def _schema_name(tool: str) -> str:

@@ -1,53 +1,28 @@
 """Reading tensors from a model's files. Never pickles, never remote code."""
 
-import json
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from ddtree_jax.errors import InputError
 from ddtree_jax.files.hub import ModelFiles
 from ddtree_jax.files.storage import read_json
+from ddtree_jax.files.tensors import DTYPES, DamagedError, Place, read_header
 
 WEIGHTS_FILE = "model.safetensors"
 
 _INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
 _AGAIN = "download or export the checkpoint again"
-_DTYPES: dict[str, Any] = {
-    "F64": np.float64,
-    "F32": np.float32,
-    "F16": np.float16,
-    "BF16": jnp.bfloat16,
-    "F8_E4M3": jnp.float8_e4m3fn,
-    "U8": np.uint8,
-    "I32": np.int32,
-    "I64": np.int64,
-}
+_WEIGHT_TYPES = ("F64", "F32", "F16", "BF16", "F8_E4M3", "U8", "I32", "I64")
 
 
-class _Stored(NamedTuple):
-    path: Path
-    offset: int
-    dtype: str
-    shape: tuple[int, ...]
-
-
-def _index(path: Path) -> dict[str, _Stored]:
-    """safetensors checks the file, but its NumPy reader lacks FP8, so only the header is used."""
+def _index(path: Path) -> dict[str, tuple[Path, Place]]:
     try:
-        with safe_open(path, "numpy"), path.open("rb") as file:
-            size = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(size))
-    except (OSError, SafetensorError) as error:
+        header = read_header(path)
+        header.verify()
+    except DamagedError as error:
         raise InputError(f"{path} is missing or damaged ({error}); {_AGAIN}") from error
-    return {
-        name: _Stored(path, 8 + size + at["data_offsets"][0], at["dtype"], tuple(at["shape"]))
-        for name, at in header.items()
-        if name != "__metadata__"
-    }
+    return {name: (path, place) for name, place in header.places.items()}
 
 
 def _weight_files(files: ModelFiles) -> list[Path]:
@@ -76,10 +51,10 @@ class Checkpoint:
         self.unread = set(self._tensors)
 
     def shape(self, name: str) -> tuple[int, ...] | None:
-        return self._tensors[name].shape if name in self._tensors else None
+        return self._tensors[name][1].shape if name in self._tensors else None
 
     def is_bfloat16(self, name: str) -> bool:
-        return name in self._tensors and self._tensors[name].dtype == "BF16"
+        return name in self._tensors and self._tensors[name][1].dtype == "BF16"
 
     def skip(self, prefixes: tuple[str, ...] = (), suffixes: tuple[str, ...] = ()) -> None:
         """Marks tensors that are rightly left unread."""
@@ -89,14 +64,14 @@ class Checkpoint:
         """A part of a tensor, whose whole must have `shape`."""
         if name not in self._tensors:
             raise InputError(f"{self.folder} lacks the tensor {name}; {_AGAIN}")
-        stored = self._tensors[name]
+        path, stored = self._tensors[name]
         if stored.shape != shape:
             raise InputError(
                 f"{name} in {self.folder} has shape {stored.shape}, and config.json implies "
                 f"{shape}; use the config that came with these weights"
             )
-        if stored.dtype not in _DTYPES:
+        if stored.dtype not in _WEIGHT_TYPES:
             raise InputError(f"{name} in {self.folder} is {stored.dtype}; use bfloat16 weights")
         self.unread.discard(name)
-        whole = np.memmap(stored.path, _DTYPES[stored.dtype], "r", stored.offset, shape or (1,))
+        whole = np.memmap(path, DTYPES[stored.dtype], "r", stored.offset, shape or (1,))
         return np.array(whole.reshape(shape)[index])

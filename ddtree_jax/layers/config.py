@@ -12,7 +12,7 @@ from typing import Any
 
 from ddtree_jax.errors import InputError
 from ddtree_jax.files.storage import remembered
-from ddtree_jax.layers.rope import Rope, parse_rope
+from ddtree_jax.layers.rope import Rope, parse_rope, stretched_context
 from ddtree_jax.progress import log
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -156,7 +156,7 @@ def parse_stack(config: Any, layer_types: list[str], partial_rope: bool = False)
         sliding_window=getattr(config, "sliding_window", None),
         norm_epsilon=config.rms_norm_eps,
         rope=parse_rope(config.rope_parameters, int(head_size * share), context),
-        context_length=context,
+        context_length=max(context, stretched_context(config.rope_parameters)),
     )
     if min(stack.vocab_size, stack.hidden_size, stack.heads, stack.kv_heads, stack.depth) < 1:
         raise ValueError("every size must be positive")

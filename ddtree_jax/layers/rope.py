@@ -63,6 +63,13 @@ def parse_rope(parameters: Mapping[str, Any], channels: int, context: int) -> Ro
     return Rope(tuple(frequencies * (1 - slowed + slowed / factor)), amplitude)
 
 
+def stretched_context(parameters: Mapping[str, Any]) -> int:
+    """Model cards have users add YaRN, and leave `max_position_embeddings` as it was."""
+    if parameters.get("rope_type") != "yarn":
+        return 0
+    return int(parameters["original_max_position_embeddings"] * (parameters["factor"] or 0))
+
+
 def _yarn_ramp(
     parameters: Mapping[str, Any], channels: int, base: float, original: int
 ) -> np.ndarray:

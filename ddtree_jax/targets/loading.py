@@ -49,10 +49,12 @@ def load_target(
     # The config is judged before any weights are downloaded.
     files = open_model(name)
     raw = _config(files)
-    declare_target(raw, Scope(devices))
+    vocab_size = declare_target(raw, Scope(devices)).config.vocab_size
     if weights and "quantization_config" in {**raw, **raw.get("text_config", {})}:
         raise InputError(f"{name} is quantised already; leave out weights, or use the original")
     stop_ids, tokenizer = _stop_ids(files, raw), load_tokenizer(files)
+    ends = [n for n in tokenizer.end_of_turn_ids if n < vocab_size] if tokenizer else []
+    stop_ids = tuple(dict.fromkeys([*stop_ids, *ends]))
 
     checkpoint = Checkpoint(files)
     checkpoint.skip(suffixes=("rotary_emb.inv_freq", *UNUSED_SCALES))

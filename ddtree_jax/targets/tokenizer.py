@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ddtree_jax.errors import InputError
+from ddtree_jax.files.conversation import Message
 from ddtree_jax.files.hub import CONFIG_FILE, ModelFiles
 from ddtree_jax.files.storage import digest, remembered
 from ddtree_jax.layers.config import quiet_transformers, reading, version_of
+from ddtree_jax.targets.frame import Frame
 from ddtree_jax.targets.shortcut import FORMAT, Shortcut
-
-Message = Mapping[str, Any]
 
 _OTHER_FILES = (
     *("chat_template.jinja", "special_tokens_map.json", "added_tokens.json"),
@@ -36,17 +36,36 @@ class Tokenizer:
     def chat_template(self) -> Any:
         return (self.shortcut.template or None) if self.shortcut else self.backend.chat_template
 
+    @functools.cached_property
+    def frame(self) -> Frame | None:
+        """None if there is no template that takes a plain conversation."""
+        try:
+            return Frame.of(self.render_chat)
+        except InputError:
+            return None
+
+    @property
+    def end_of_turn_ids(self) -> list[int]:
+        """Its own end of text, and the token with which its template ends an answer."""
+        special = self.shortcut.variables if self.shortcut else self.backend.special_tokens_map
+        tags = filter(None, [special.get("eos_token"), self.frame and self.frame.after_answer])
+        return [ids[0] for ids in map(self.encode_framed, tags) if len(ids) == 1]
+
     def encode(self, text: str) -> list[int]:
         """With the special tokens that the tokenizer adds, such as a BOS."""
         return self._encode(text, add_special_tokens=True)
 
-    def encode_chat(
+    def encode_framed(self, text: str) -> list[int]:
+        """A template writes its own BOS."""
+        return self._encode(text, add_special_tokens=False)
+
+    def render_chat(
         self,
         messages: Sequence[Message],
         thinking: bool = False,
         answered: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
-    ) -> list[int]:
+    ) -> str:
         """Ends with the assistant's header, unless the conversation is already `answered`."""
         from jinja2 import TemplateError
 
@@ -55,13 +74,14 @@ class Tokenizer:
         options = {"add_generation_prompt": not answered, "enable_thinking": thinking}
         text = self.shortcut.render(messages, options) if self.shortcut and not tools else None
         try:
-            text = text or self.backend.apply_chat_template(
-                list(messages), tools=list(tools) if tools else None, tokenize=False, **options
+            return str(
+                text
+                or self.backend.apply_chat_template(
+                    list(messages), tools=list(tools) if tools else None, tokenize=False, **options
+                )
             )
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:
             raise InputError(f"the chat template refused the messages: {error}") from error
-        # A template writes its own BOS.
-        return self._encode(text, add_special_tokens=False)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         if self.shortcut:

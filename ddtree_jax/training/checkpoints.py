@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 from orbax.checkpoint import v1 as orbax
 
 from ddtree_jax.drafters import Drafter
@@ -63,6 +65,13 @@ def _assembled(like: TrainState, arrays: dict[str, Any], key: Key) -> TrainState
     return placed
 
 
+@jax.jit
+def _checksum(arrays: dict[str, jax.Array]) -> jax.Array:
+    """A sum of integers, which no mesh changes."""
+    words = (lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}") for x in arrays.values())
+    return sum((x.sum(dtype=jnp.uint32) for x in words), jnp.uint32(0))
+
+
 class Checkpoints:
     """The latest few. One appears only when it is whole, and an old one goes only after that."""
 
@@ -77,18 +86,23 @@ class Checkpoints:
         return sorted(checkpoint.step for checkpoint in self._checkpointer.checkpoints)
 
     def save(self, step: int, state: TrainState) -> None:
-        self._checkpointer.save(step, _by_name(state, _key), force=True)
+        arrays = _by_name(state, _key)
+        note = {"checksum": int(_checksum(arrays))}
+        self._checkpointer.save(step, arrays, force=True, custom_metadata=note)
 
     def load(self, step: int, abstract: TrainState) -> TrainState:
         mesh = abstract.feature_scale.sharding.mesh  # type: ignore[attr-defined]
         try:
-            stored = self._checkpointer.metadata(step).metadata
+            described = self._checkpointer.metadata(step)
+            stored, note = described.metadata, described.custom_metadata or {}
             key = format_1.checkpoint_key if format_1.ONE_OF_ITS_KEYS in stored else _key
             wanted = jax.tree.map(
                 lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=spread(mesh, x.shape)),
                 jax.eval_shape(lambda state: _by_name(state, key), abstract),
             )
             arrays = self._checkpointer.load(step, wanted)
+            if key is _key and note.get("checksum") != int(_checksum(arrays)):
+                raise ValueError("its checksum is wrong, or its _CHECKPOINT_METADATA is lost")
         except Exception as error:
             raise InputError(
                 f"checkpoint {step} in {self._checkpointer.directory} cannot be read "

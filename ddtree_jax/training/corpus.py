@@ -5,21 +5,22 @@ file and another run all reuse the shards that exist.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from ddtree_jax.errors import InputError
-from ddtree_jax.files.storage import claim_folder, write_atomically
+from ddtree_jax.files.storage import claim_folder, digest, read_manifest
+from ddtree_jax.files.tensors import DamagedError, read_header, write_tensors
+from ddtree_jax.progress import log
 from ddtree_jax.targets.target import Target
 from ddtree_jax.targets.tokenizer import tokenizer_identity
 from ddtree_jax.training.format_1 import upgraded
 
-CORPUS_VERSION = 2
+VERSION = 2
 SHARD_DOCUMENTS = 64
 
 
@@ -35,27 +36,62 @@ def identity(target: Target) -> dict[str, str]:
     return {"target": target.identity(), "tokenizer": tokenizer_identity(target.tokenizer)}
 
 
-def claim_for(target: Target, folder: Path, kind: str, version: int, **settings: Any) -> int:
-    """As `claim_folder`, for what a target makes."""
-    made_by = identity(target)
+@dataclasses.dataclass(frozen=True)
+class Shards:
+    """A folder of what one target made. `origin` is a digest of its manifest."""
 
-    def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
-        return upgraded(stored, "target", target, made_by["target"])
+    folder: Path
+    version: int
+    origin: str
 
-    return claim_folder(folder, kind, version, made_by | settings, upgrade=upgrade)
+    @classmethod
+    def claim(cls, target: Target, folder: Path, kind: str, **settings: Any) -> "Shards":
+        made_by = identity(target)
+
+        def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
+            return upgraded(stored, "target", target, made_by["target"])
+
+        version = claim_folder(folder, kind, VERSION, made_by | settings, settings, upgrade)
+        return cls(folder, version, digest(read_manifest(folder, kind, VERSION)))
+
+    def path(self, name: str) -> Path:
+        return shard_path(self.folder, name)
+
+    def write(self, name: str, arrays: Mapping[str, np.ndarray], label: str = "") -> None:
+        write_tensors(self.path(name), arrays, self.origin + name + label)
+
+    def has(self, name: str, is_plausible: Callable[[Path], bool], label: str = "") -> bool:
+        """Whether a shard is there and whole. One of format 1 has no checksum, and must look so."""
+        if not (path := self.path(name)).exists():
+            return False
+        try:
+            header = read_header(path)
+            header.verify(self.origin + name + label)
+            if not header.checksum and not (self.version == 1 and is_plausible(path)):
+                raise DamagedError("its content is wrong")
+        except (DamagedError, InputError) as error:
+            log.warning("making %s again, since it is damaged (%s)", path, error.__cause__ or error)
+            return False
+        return True
 
 
 def shard_path(folder: Path, name: str) -> Path:
     return folder / f"{name}.safetensors"
 
 
-def write_shard(folder: Path, name: str, documents: Sequence[Document]) -> None:
-    arrays = {
+def arrays_of(documents: Sequence[Document]) -> dict[str, np.ndarray]:
+    return {
         "tokens": np.concatenate([d.tokens for d in documents]).astype(np.int32),
         "is_answer": np.concatenate([d.is_answer for d in documents]),
         "lengths": np.array([len(d.tokens) for d in documents], np.int32),
     }
-    write_atomically(shard_path(folder, name), safetensors.numpy.save(arrays))
+
+
+def has_answers(path: Path, documents: int) -> bool:
+    """Whether a shard has so many documents, each with an answer."""
+    lengths, is_answer = read_part(path, "lengths"), read_part(path, "is_answer")
+    each = np.split(is_answer, lengths.cumsum()[:-1])
+    return len(lengths) == documents and all(part.any() for part in each)
 
 
 def read_part(path: Path, name: str, part: slice = slice(None)) -> np.ndarray:
@@ -64,7 +100,7 @@ def read_part(path: Path, name: str, part: slice = slice(None)) -> np.ndarray:
         with safe_open(path, "numpy") as file:
             return np.array(file.get_slice(name)[part])
     except (OSError, SafetensorError) as error:
-        raise InputError(f"{path} is damaged ({error}); delete it, and it is made again") from error
+        raise InputError(f"{path} is damaged ({error}); run the command again") from error
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,6 +141,9 @@ class Corpus:
         name, part = self.locate(document)
         path = shard_path(self.folder, name)
         return Document(read_part(path, "tokens", part), read_part(path, "is_answer", part))
+
+    def tokens_of(self, shard: str) -> np.ndarray:
+        return read_part(shard_path(self.folder, shard), "tokens")
 
     def locate(self, document: int) -> tuple[str, slice]:
         start = int(self.offset[document])

@@ -16,11 +16,12 @@ from ddtree_jax.errors import InputError
 from ddtree_jax.ops.mesh import DATA, replicate, sharding
 from ddtree_jax.progress import log
 from ddtree_jax.targets.target import Target
-from ddtree_jax.training.answering import Source, build_corpus
+from ddtree_jax.training.answering import build_corpus
 from ddtree_jax.training.batches import Batch, Batches
 from ddtree_jax.training.corpus import Corpus
 from ddtree_jax.training.features import FeatureCache, training_layers
 from ddtree_jax.training.recipe import Recipe
+from ddtree_jax.training.sources import Source
 
 
 @dataclasses.dataclass(frozen=True)

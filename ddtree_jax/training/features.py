@@ -1,6 +1,7 @@
 """The target's features of whole documents: computed in the step, or from a cache on disk."""
 
 import dataclasses
+import functools
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,19 +9,17 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
 from jaxtyping import Array, Float, Int
 
 from ddtree_jax.decode.round import block_mask
 from ddtree_jax.errors import InputError
-from ddtree_jax.files.storage import write_atomically
+from ddtree_jax.files.storage import digest
 from ddtree_jax.ops.mesh import sharding
 from ddtree_jax.progress import log, progress
 from ddtree_jax.targets.target import Target
-from ddtree_jax.training.corpus import Corpus, claim_for, read_part, shard_path
+from ddtree_jax.training.corpus import Corpus, Shards, read_part
 from ddtree_jax.training.format_1 import check_features
 
-CACHE_VERSION = 2
 _LENGTH_STEP = 128
 
 
@@ -57,19 +56,21 @@ def features_of(target: Target, tokens: np.ndarray, layers: tuple[int, ...]) -> 
 class FeatureCache:
     """For each shard of a corpus, a file of the same name with its features in bfloat16."""
 
-    folder: Path
+    shards: Shards
     layers: tuple[int, ...]
-    version: int = CACHE_VERSION
 
     @classmethod
     def claim(cls, folder: Path, target: Target, layers: tuple[int, ...]) -> "FeatureCache":
-        return cls(
-            folder, layers, claim_for(target, folder, "features", CACHE_VERSION, layers=layers)
-        )
+        return cls(Shards.claim(target, folder, "features", layers=layers), layers)
+
+    @property
+    def folder(self) -> Path:
+        return self.shards.folder
 
     def check(self, target: Target, shard: str, tokens: np.ndarray) -> None:
         """Refuses an old shard that is another target's. `tokens` are its first document."""
-        if self.version == 1 and (path := shard_path(self.folder, shard)).exists():
+        path = self.shards.path(shard)
+        if self.shards.version == 1 and path.exists() and _is_filled(path):
             stored = read_part(path, "features")[: len(tokens) - 1]
             again = features_of(target, tokens[: len(stored) + 1], self.layers)
             check_features(self.folder, stored, again)
@@ -85,29 +86,42 @@ class FeatureCache:
             )
         log.info("Writing up to %.2f GB of features to %s", size, self.folder)
 
-    def write(self, shard: str, features: Sequence[np.ndarray]) -> None:
+    def write(self, shard: str, tokens: np.ndarray, features: Sequence[np.ndarray]) -> None:
         """Takes each document's features but its last token's, which nothing reads."""
         padded = [np.pad(x.astype(jnp.bfloat16), [(0, 1), (0, 0), (0, 0)]) for x in features]
-        content = safetensors.numpy.save({"features": np.concatenate(padded)})
-        write_atomically(shard_path(self.folder, shard), content)
+        self.shards.write(shard, {"features": np.concatenate(padded)}, digest(tokens.tolist()))
 
     def read(self, corpus: Corpus, document: int) -> np.ndarray:
         shard, part = corpus.locate(document)
-        return read_part(shard_path(self.folder, shard), "features", part)
+        return read_part(self.shards.path(shard), "features", part)
 
     def fill(self, target: Target, corpus: Corpus) -> None:
-        """Computes the shards that were not written along with the target's answers."""
-        missing = [
-            number
-            for number, name in enumerate(corpus.shards)
-            if not shard_path(self.folder, name).exists()
-        ]
+        """Computes the shards that are damaged, or were not written with the target's answers."""
+        missing: list[int] = []
+        with progress("Checking features", len(corpus.shards)) as show:
+            for number, name in enumerate(corpus.shards):
+                tokens = corpus.tokens_of(name)
+                is_plausible = functools.partial(_is_filled, tokens=len(tokens))
+                if not self.shards.has(name, is_plausible, digest(tokens.tolist())):
+                    missing.append(number)
+                elif number == len(missing):
+                    self.check(target, name, corpus[int(np.argmax(corpus.shard == number))].tokens)
+                show(number + 1, "shards")
         if not missing:
             return
         self.announce(target, int(corpus.length[np.isin(corpus.shard, missing)].sum()))
         with progress("Features", len(missing)) as show:
             for done, number in enumerate(missing, 1):
-                documents = np.flatnonzero(corpus.shard == number).tolist()
+                name, documents = corpus.shards[number], np.flatnonzero(corpus.shard == number)
                 features = [features_of(target, corpus[d].tokens, self.layers) for d in documents]
-                self.write(corpus.shards[number], features)
+                self.write(name, corpus.tokens_of(name), features)
                 show(done, "shards")
+
+
+def _is_filled(path: Path, tokens: int | None = None) -> bool:
+    """Only a document's last token has zeros, and a document has two tokens or more."""
+    try:
+        blank = ~read_part(path, "features").view(np.uint16).any((1, 2))
+    except InputError:
+        return False
+    return tokens in (None, len(blank)) and not (blank[1:] & blank[:-1]).any()

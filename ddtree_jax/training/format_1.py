@@ -1,9 +1,10 @@
-"""Whether a run, a corpus or features of format 1 were made with this target.
+"""Whether a run, a corpus or features of format 1 were made with this target and these rows.
 
 Their digest covers only a few weights, which a merged LoRA or a quantised copy shares with its
 base. So a little of their content is made again too. It may have been made in another arithmetic.
 """
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ import numpy as np
 from ddtree_jax.engine.request import Request, prepare
 from ddtree_jax.engine.rows import request_key
 from ddtree_jax.errors import InputError
+from ddtree_jax.files.prompts import FIELDS, Row
 from ddtree_jax.files.storage import digest
 from ddtree_jax.ops.mesh import sharding
 from ddtree_jax.targets.target import Target
@@ -34,6 +36,33 @@ def upgraded(stored: Mapping[str, Any], key: str, target: Target, now: str) -> d
     samples = jax.device_put(samples, sharding(target.mesh, ()))
     then = digest([np.asarray(x).astype(jnp.bfloat16).tobytes().hex() for x in samples])
     return {**stored, key: now} if stored.get(key) == then else dict(stored)
+
+
+def prompt_of(row: Row, field: str | None) -> Any:
+    """The part of a row that a run's digest covered. The run goes on with the whole row."""
+    value, key = row.record and row.record.value, None
+    if row.record and isinstance(value, Mapping):
+        named = {
+            key.strip().lower(): x.strip() if row.record.is_cells and isinstance(x, str) else x
+            for key, x in value.items()
+            if x is not None
+        }
+        key = next((key for key in ([field.lower()] if field else FIELDS) if key in named), None)
+        value = named.get(key)
+        if key == "instruction" and named.get("input"):
+            return f"{value}\n\n{named['input']}"
+    if not (isinstance(value, list) and value) or isinstance(value[0], int):
+        return value
+    return [_message_of(x) for x in value] if isinstance(value[0], Mapping) else value[0]
+
+
+def _message_of(item: Any) -> Any:
+    with contextlib.suppress(AttributeError, KeyError, TypeError):  # Such a row was refused.
+        role, text = item.get("role", item.get("from")), item.get("content", item.get("value"))
+        text = text if isinstance(text, str) else "".join(part["text"] for part in text)
+        role = {"human": "user", "gpt": "assistant"}.get(role.lower(), role.lower())
+        return {"role": role, "content": text}
+    return None
 
 
 def check_features(folder: Path, stored: np.ndarray, again: np.ndarray) -> None:

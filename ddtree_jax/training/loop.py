@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import signal
 import threading
@@ -14,22 +15,19 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from ddtree_jax.drafters import Drafter
 from ddtree_jax.errors import InputError
-from ddtree_jax.files.prompts import read_prompts
-from ddtree_jax.files.storage import digest
-from ddtree_jax.ops.mesh import sharding
+from ddtree_jax.files.prompts import Row, stream_prompts
+from ddtree_jax.files.storage import ListDigest
 from ddtree_jax.progress import log, progress
 from ddtree_jax.targets.loading import load_target
 from ddtree_jax.targets.target import Target
-from ddtree_jax.training import run_folder, setup
+from ddtree_jax.training import best, format_1, run_folder, setup
 from ddtree_jax.training.acceptance import acceptance_lengths
-from ddtree_jax.training.answering import read_sources
 from ddtree_jax.training.checkpoints import Checkpoints
 from ddtree_jax.training.data import Data, prepare_data
-from ddtree_jax.training.export import write_drafter
 from ddtree_jax.training.losses import Loss
-from ddtree_jax.training.recipe import Recipe, flatten
+from ddtree_jax.training.recipe import Recipe
+from ddtree_jax.training.sources import read_sources
 from ddtree_jax.training.step import Metrics, TrainState
 from ddtree_jax.training.trackers import Track, require_trackers, tracking
 from ddtree_jax.tree import BestFirst, Chain
@@ -64,7 +62,15 @@ def train(
         raise InputError("there is nothing to train on; give --prompts FILE")
     setup.check_rows(recipe, mesh)
     packages = require_trackers(trackers)
-    rows = [row for path in recipe.prompts for row in read_prompts(path, recipe.field)]
+    files = [stream_prompts(path, recipe.field) for path in recipe.prompts]
+    prompts, as_format_1 = ListDigest(), ListDigest()
+
+    def noted(row: Row) -> Row:
+        prompts.add(row.labelled or row.prompt)
+        as_format_1.add(format_1.prompt_of(row, recipe.field))
+        return row
+
+    rows = map(noted, itertools.chain(*files))
     log.debug("Loading %s", recipe.target)
     target = load_target(recipe.target, mesh=mesh)
     skeleton = setup.drafter_skeleton(target, recipe.drafter, recipe.corpus.thinking)
@@ -75,9 +81,8 @@ def train(
     setup.abstract_state(skeleton, optimiser, target.mesh)  # refuses what cannot be trained
 
     with run_folder.locked(run):
-        prompts = digest([row.prompt for row in rows])
         settings = run_folder.claim_run(
-            run, recipe, target, prompts, type(skeleton), objective.loss
+            run, recipe, target, (str(prompts), str(as_format_1)), type(skeleton), objective.loss
         )
         data = prepare_data(target, skeleton.config, recipe, sources, run)
         skeleton = setup.with_shortlist(target, skeleton, data.counts)
@@ -93,6 +98,7 @@ def train(
             step = setup.compiled_step(target, abstract, optimiser, objective)
             with tracking(packages, run, recipe, done) as track:
                 _take_steps(target, state, step, data, recipe, run, checkpoints, done, track)
+            _mend_drafter(target, abstract, recipe, run, checkpoints)
     return run / "drafter"
 
 
@@ -107,8 +113,8 @@ def _take_steps(
     done: int,
     track: Track,
 ) -> None:
-    history = run_folder.rewind_metrics(run, done)
-    best = max((record.get("tau_tree", 0.0) for record in history), default=0.0)
+    run_folder.rewind_metrics(run, done)
+    highest = best.best_of(run, done).tau
     skipped, tau = 0, ""
     log.debug("Compiling the step")
     with _deferred_signals() as interrupted, progress("Training", recipe.steps, done) as show:
@@ -127,9 +133,9 @@ def _take_steps(
                 if "tau_tree" in record:
                     tau = f", tau {record['tau_chain']:.2f} chain, {record['tau_tree']:.2f} tree"
                     log.info("Step %d%s", step, tau)
-                if record.get("tau_tree", 0.0) >= best:
-                    best = record.get("tau_tree", 0.0)
-                    _keep(target, state.drafter, recipe, run, record)
+                if record.get("tau_tree", 0.0) >= highest:
+                    highest = record.get("tau_tree", 0.0)
+                    best.keep(target, state.drafter, recipe, run, record)
             run_folder.append_metrics(run, record)
             track(record)
             if evaluating:
@@ -176,12 +182,21 @@ def _evaluate(target: Target, state: TrainState, data: Data, recipe: Recipe) -> 
     return acceptance_lengths(target, drafter, data.held_out_batches(anchors), _SHAPES)
 
 
-def _keep(
-    target: Target, drafter: Drafter, recipe: Recipe, run: Path, record: dict[str, Any]
+def _mend_drafter(
+    target: Target, abstract: TrainState, recipe: Recipe, run: Path, checkpoints: Checkpoints
 ) -> None:
-    drafter = jax.device_put(drafter, sharding(target.mesh, ()))
-    if jax.process_index() == 0:
-        write_drafter(run / "drafter", drafter, flatten(recipe), record)
+    """Writes it again if it is damaged: from its own checkpoint if that is kept, else the last."""
+    chosen, step = best.best_of(run, recipe.steps), 0
+    if jax.process_index() == 0 and not best.is_whole(run, chosen, type(abstract.weights)):
+        step = chosen.record["step"] if chosen.record["step"] in checkpoints.steps else recipe.steps
+    if jax.process_count() > 1:
+        step = int(multihost_utils.broadcast_one_to_all(np.array(step)))
+    if step:
+        log.warning("writing %s again from step %d, since it is damaged", run / "drafter", step)
+        records = {record["step"]: record for record in run_folder.read_metrics(run)}
+        drafter = checkpoints.load(step, abstract).drafter
+        with best.keeping_shapes(run, step == chosen.record["step"]):
+            best.keep(target, drafter, recipe, run, records.get(step, {"step": step}))
 
 
 @contextlib.contextmanager

@@ -4,18 +4,16 @@ import contextlib
 import importlib.util
 import inspect
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
 import jax
 from jax.sharding import Mesh
 
 from ddtree_jax import plots
 from ddtree_jax.drafters import Drafter
 from ddtree_jax.drafters.kinds import Kind, config_json, declare, parse_config
-from ddtree_jax.errors import InputError
+from ddtree_jax.files import storage
 from ddtree_jax.files.code import source_digest
 from ddtree_jax.files.storage import (
     claim_folder,
@@ -26,6 +24,7 @@ from ddtree_jax.files.storage import (
     write_manifest,
 )
 from ddtree_jax.layers.skeleton import Scope
+from ddtree_jax.progress import log
 from ddtree_jax.targets.target import Target
 from ddtree_jax.training.corpus import identity
 from ddtree_jax.training.format_1 import upgraded
@@ -37,26 +36,19 @@ RUN_VERSION = 2
 _DIGEST, _DRAFTER_CONFIG = "digest of the ", "drafter-config.json"
 
 
-@contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Held by the first process of a run. The system releases it if that process is killed."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as held:
-        try:
-            if jax.process_index() == 0:
-                held.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
-        except filelock.Timeout as error:
-            raise InputError(
-                f"another run is writing to {folder}; wait for it, or choose another --output"
-            ) from error
-        yield
+def locked(folder: Path) -> contextlib.AbstractContextManager[None]:
+    """Held by the first process of a run."""
+    return storage.locked(folder) if jax.process_index() == 0 else contextlib.nullcontext()
 
 
 def claim_run(
-    folder: Path, recipe: Recipe, target: Target, prompts: str, kind: type, loss: Loss
+    folder: Path, recipe: Recipe, target: Target, prompts: tuple[str, str], kind: type, loss: Loss
 ) -> dict[str, Any]:
-    """Returns its settings: the recipe, and digests of what that only names."""
-    inputs = identity(target) | {"prompts": prompts}
+    """Returns its settings: the recipe, and digests of what that only names.
+
+    `prompts` are the digests of its rows: today's, and format 1's.
+    """
+    inputs = identity(target) | {"prompts": prompts[0]}
     code = {
         f"{_DIGEST}{name}'s code": source_digest(own, whole_file=False)
         for name, own in (
@@ -68,6 +60,8 @@ def claim_run(
 
     def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
         """Format 1 did not say which loss a program gave."""
+        if stored.get(key := f"{_DIGEST}prompts") == prompts[1]:
+            stored = stored | {key: prompts[0]}
         return upgraded(stored, f"{_DIGEST}target", target, inputs["target"]) | code
 
     claim_folder(folder, "run", RUN_VERSION, settings, flat_defaults(recipe), upgrade)
@@ -92,18 +86,22 @@ def stored_skeleton(folder: Path, kind: Kind | None, mesh: Mesh) -> Drafter:
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    path = folder / "metrics.jsonl"
-    lines = path.read_text().split("\n") if path.exists() else [""]
-    # What follows the last newline is a line that a kill cut short.
-    return [json.loads(line) for line in lines[:-1]]
+    """Of the lines that are whole."""
+    path, records = folder / "metrics.jsonl", []
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with contextlib.suppress(ValueError):
+            records.append(json.loads(line))
+    return [record for record in records if isinstance(record, dict) and "step" in record]
 
 
-def rewind_metrics(folder: Path, step: int) -> list[dict[str, Any]]:
+def rewind_metrics(folder: Path, step: int) -> None:
     """Forgets the steps after a checkpoint, which will be taken again."""
     kept = [record for record in read_metrics(folder) if record["step"] <= step]
+    if len(kept) < step:
+        path = folder / "metrics.jsonl"
+        log.warning("%s has lost the lines of %d of %d steps", path, step - len(kept), step)
     if jax.process_index() == 0:
         write_atomically(folder / "metrics.jsonl", "".join(json.dumps(r) + "\n" for r in kept))
-    return kept
 
 
 def append_metrics(folder: Path, record: dict[str, Any]) -> None:

@@ -23,7 +23,7 @@ def assert_as_transformers(tokenizer):
         assert (tokenizer.encode(text), tokenizer.decode(ids)) == (ids, slow.decode(ids))
     for chat in (CHAT, CHAT[1:2], CHAT[1:3]):
         for options in ({}, {"thinking": True}, {"answered": True}):
-            assert tokenizer.encode_chat(chat, **options) == slow.encode_chat(chat, **options)
+            assert tokenizer.render_chat(chat, **options) == slow.render_chat(chat, **options)
 
 
 @pytest.mark.hub

@@ -62,7 +62,7 @@ def assert_the_arithmetic_passes(**variables):
 @pytest.mark.parametrize(
     "compiler",
     [
-        pytest.param("c++ -mno-avx512f -mno-avxvnni", id="AVX2", marks=pytest.mark.slow),
+        pytest.param("c++ -mno-avx512f -mno-avxvnni", id="AVX2", marks=pytest.mark.exhaustive),
         pytest.param("c++ -mno-avx512f", id="AVX-VNNI", marks=pytest.mark.exhaustive),
         pytest.param(
             "c++ -mno-avx512vnni -mno-avx512bf16", id="AVX-512F", marks=pytest.mark.exhaustive

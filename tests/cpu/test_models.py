@@ -53,7 +53,7 @@ def answers(target, drafter=None):
     return replies[0].attention, [reply.token_ids for reply in replies]
 
 
-@pytest.mark.parametrize("config", [DENSE, pytest.param(EXPERTS, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("config", [DENSE, pytest.param(EXPERTS, marks=pytest.mark.exhaustive)])
 def test_the_kernels_leave_the_tokens_as_they_are(config, tmp_path, monkeypatch):
     target = dd.load_target(write_target(tmp_path, config))
     assert (target.dtype, target.head.weight.stored.values.dtype) == (jnp.float32, jnp.bfloat16)
@@ -63,7 +63,7 @@ def test_the_kernels_leave_the_tokens_as_they_are(config, tmp_path, monkeypatch)
     assert (name, answers(dd.load_target(tmp_path))) == ("cpu", ("xla", tokens))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_mesh_leaves_the_tokens_as_they_are(tmp_path):
     folder = write_target(tmp_path, DENSE)
     assert answers(dd.load_target(folder, mesh=(2, 2))) == answers(dd.load_target(folder))

@@ -15,6 +15,14 @@ def answer(shape, table=None, prompt=(0,), **settings):
     return reply
 
 
+@pytest.mark.parametrize(
+    ("stop", "text"), [("b", "bcdefghijklmnopqrstuvwxyza"), ("ef", "bcdefghijklmnopqrstuvwxyzabcd")]
+)
+def test_a_stop_string_waits_for_the_end_of_reasoning(stop, text):
+    reply = answer(Scripted.of(COUNT), stop=stop, reasoning_end="de", max_new_tokens=40)
+    assert (reply.text, reply.reasoning, reply.finish_reason) == (text, "bc", "stop")
+
+
 def test_the_mask_id_is_an_ordinary_token():
     reply = answer(dd.BestFirst(7), prompt=[9, 9, 6], max_new_tokens=6)
     assert (reply.prompt_ids, reply.token_ids) == ([9, 9, 6], [7, 8, 9, 10, 11, 12])

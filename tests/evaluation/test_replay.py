@@ -87,7 +87,14 @@ def test_no_shape_is_left_out_below():
     assert {shape.kind for shape in every_shape()} | {"oracle"} == set(SHAPES)
 
 
-@pytest.mark.parametrize("shape", every_shape(), ids=lambda shape: shape.kind)
+@pytest.mark.parametrize(
+    "shape",
+    [
+        pytest.param(s, marks=[pytest.mark.exhaustive] * (s.kind in ("widths", "beam")))
+        for s in every_shape()
+    ],
+    ids=lambda shape: shape.kind,
+)
 def test_replay_gives_the_rounds_of_decoding(shape):
     """The replayed tree is a prefix of a larger one, and the decoded tree is not."""
     budget = 2 if shape.full_size(3) else BUDGET
@@ -99,10 +106,8 @@ def test_replay_gives_the_rounds_of_a_users_shape():
     assert_equals_decoding(replay()(last_slot_first(2)), last_slot_first(2))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "case", ["dflash2", pytest.param("qwen3.5-hybrid", marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("case", ["dflash2", "qwen3.5-hybrid"])
 def test_replay_of_a_selector_and_of_recurrent_layers(case):
     shape = NoiseAware(BUDGET) if case == "dflash2" else dd.BestFirst(BUDGET)
     assert_equals_decoding(replay(case)(shape), shape, case)

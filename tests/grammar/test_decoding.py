@@ -200,7 +200,7 @@ def test_tokens_are_the_best_legal_ones_of_a_whole_forward_pass(case, mesh):
             parser.consume_token(token)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_every_finished_answer_of_512_is_valid():
     """A model that knows no JSON, so that only the masks can make its answers valid."""
     target, drafter = cases.pair("qwen2-sliding-target")

@@ -113,7 +113,7 @@ def tool(**part):
         (Tools([{"name": "f", "parameters": {"type": "array"}}]), TAGGED, "not of an object"),
         (Tools(TOOLS, "skye"), TAGGED, "did you mean 'sky'"),
         (Tools(tool(uniqueItems=True)), TAGGED, "tool f, at #/properties/a.*uniqueItems"),
-        (Tools(tool(type="string", format="date")), XML, "cannot enforce 'format'"),
+        (Tools(tool(type="string", allOf=[{}])), XML, "cannot enforce 'allOf'"),
         (Tools(TOOLS), LISTING, "format that is not known"),
     ],
 )

@@ -82,6 +82,37 @@ def test_a_setting_in_dflash_config_wins_over_the_top_level(tmp_path):
     assert (config.block_size, config.causal) == (8, (False, False))
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_causal_key_of_other_exporters_is_obeyed(causal, tmp_path):
+    own = json.loads((cases.FIXTURES / "qwen3/drafter/config.json").read_text())["dflash_config"]
+    changes = {"dflash_config": own | {"causal": causal}}
+    folder = cases.edited("qwen3/drafter", tmp_path / "a", **changes)
+    assert set(read_config(folder, None)[1].causal) == {causal}
+    with pytest.raises(dd.InputError, match="disagree"):
+        read_config(
+            cases.edited("qwen3/drafter", tmp_path / "b", is_causal=not causal, **changes), None
+        )
+
+
+def test_yarn_lengthens_the_context(tmp_path):
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    changes = {"rope_scaling": yarn, "rope_theta": 1e4, "max_position_embeddings": 64}
+    folder = cases.edited("qwen3/target", tmp_path / "a", remove=["rope_parameters"], **changes)
+    assert dd.load_target(folder).config.context_length == 256
+
+
+@pytest.mark.parametrize("named_by", ["the tokenizer", "the template"])
+def test_the_end_of_a_turn_stops_an_answer_whatever_the_config_says(named_by, tmp_path):
+    toys.write_target(tmp_path, toys.counting())
+    (tmp_path / "config.json").write_text(json.dumps(toys.CONFIG | {"eos_token_id": 3}))
+    settings = json.loads((path := tmp_path / "tokenizer_config.json").read_text())
+    template = toys.TEMPLATE.replace("{{ eos_token }}", "</s>")
+    is_own = named_by == "the tokenizer"
+    changes = {"chat_template": None} if is_own else {"chat_template": template, "eos_token": None}
+    path.write_text(json.dumps(settings | changes))
+    assert dd.load_target(tmp_path).stop_ids == (3, toys.STOP)
+
+
 def test_a_tied_head_is_the_embedding():
     target, _ = cases.pair("qwen3")
     assert target.output_head.linear is target.embedding

@@ -12,7 +12,7 @@ from ddtree_jax.errors import InputError
 from ddtree_jax.ops.attention import choice, entry, measure, prefill
 from ddtree_jax.ops.attention.reference import xla_attention
 from ddtree_jax.pallas import resolve_implementation, tree_attention
-from ddtree_jax.pallas.cards import B200, H100, RTX_PRO_6000, Card
+from ddtree_jax.pallas.cards import B200, H100, RTX_PRO_6000
 from ddtree_jax.pallas.tiling import Sizes, choose_tiling
 from tests.pallas.conditions import needs_kernels, needs_no_gpu
 from tests.pallas.problems import assert_solves, make_problem

@@ -7,13 +7,14 @@ from ddtree_jax.training import Document, answering, read_recipe
 from ddtree_jax.training.batches import Batches
 from ddtree_jax.training.features import FeatureCache
 from ddtree_jax.training.recipe import BatchRecipe, CorpusRecipe, LossRecipe
+from ddtree_jax.training.sources import read_sources
 from tests import cases, toys
 
 
 def sources(prompts, max_length=64, **settings):
     rows = [Row(prompt, f"file, line {n}") for n, prompt in enumerate(prompts, 1)]
     recipe = CorpusRecipe(max_new_tokens=4, **settings)
-    return answering.read_sources(toys.pair()[0], rows, recipe, max_length)
+    return read_sources(toys.pair()[0], rows, recipe, max_length)
 
 
 def supervised(document):
@@ -36,11 +37,10 @@ def test_every_answer_of_a_kept_conversation_is_supervised():
     assert supervised(document) == "one</s>two</s>"
 
 
-def test_rows_are_refused_by_line_or_left_out_by_count(caplog):
-    with pytest.raises(dd.InputError, match="file, line 2: the prompt is empty"):
-        sources(["a", ""])
-    assert len(sources(["a", "b" * 70, [1] * 5000])) == 1
-    assert "left out 2 of 3 rows" in caplog.text
+def test_rows_are_left_out_by_count_and_line(caplog):
+    assert len(sources(["a", "", "b" * 70, [1] * 5000])) == 1
+    assert "left out 1 of 4 rows, first file, line 2: the prompt is empty" in caplog.text
+    assert "left out 2 of 4 rows, first file, line 3: no room" in caplog.text
     with pytest.raises(dd.InputError, match="no row is left"):
         sources(["b" * 70])
 

@@ -139,11 +139,8 @@ def test_a_step_that_is_not_finite_changes_nothing():
     jax.tree.map(np.testing.assert_array_equal, state, first_state())
 
 
-@pytest.mark.parametrize(
-    "sizes",
-    [{"vocabulary": 95}, pytest.param({"kind": "dflash2"}, marks=pytest.mark.exhaustive)],
-    ids=str,
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("sizes", [{"vocabulary": 95}, {"kind": "dflash2"}], ids=str)
 def test_a_drafter_that_overfits_one_answer_has_whole_blocks_accepted(sizes, tmp_path):
     target, answer = cases.pair(CASE)[0], generated(1, 17)
     drafter = dd.training.new_drafter(target, layers=1, block_size=4, **sizes)

@@ -25,7 +25,7 @@ _ROPE_BASE = 1e6
 # Each may stand in `dflash_config` or at the top level; the former wins.
 _SETTINGS = (
     *("block_size", "mask_token_id", "target_layer_ids", "input_embedding_scale"),
-    *("output_multiplier", "final_logit_softcapping"),
+    *("output_multiplier", "final_logit_softcapping", "causal"),
     *("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"),
 )
 _OTHER_KEYS = ("dflash_config", "num_target_layers", "is_causal", OUR_KEY)
@@ -142,7 +142,10 @@ class DFlashConfig(DrafterConfig):
         qwen3 = _layer_config(raw)
         stack = parse_stack(qwen3, qwen3.layer_types)
         check_layer_types(stack, FULL, SLIDING)
-        causal, cap = raw.get("is_causal"), float(settings.get("final_logit_softcapping") or 0)
+        causal, *contrary = {raw.get("is_causal"), settings.get("causal")} - {None} or {None}
+        if contrary:
+            raise InputError("the drafter's is_causal and causal disagree; remove the wrong one")
+        cap = float(settings.get("final_logit_softcapping") or 0)
         layers = settings.get("target_layer_ids")
         return cls(
             vocab_size=stack.vocab_size,
@@ -177,6 +180,8 @@ class DFlashConfig(DrafterConfig):
             "mask_token_id": self.mask_id,
             "target_layer_ids": list(self.feature_layers),
         }
+        if (causal := dflash_settings(raw).get("causal")) is not None:
+            raw["is_causal"] = causal
         return raw | {
             "dflash_config": raw.get("dflash_config", {}) | settings,
             "layer_types": list(self.stack.layer_types),

@@ -1,0 +1,48 @@
+"""The pieces of an experiment that have been measured, each in a file of its own."""
+
+import contextlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from ddtree_jax.errors import InputError
+from ddtree_jax.files.storage import digest, read_json, write_atomically
+from ddtree_jax.progress import log
+
+T = TypeVar("T")
+
+_CHECKSUM = "checksum"
+
+
+class Parts(NamedTuple):
+    """`origin` is a digest of the experiment, so that another's part does not pass for its own."""
+
+    folder: Path
+    origin: str
+    has_checksums: bool
+
+    @classmethod
+    def of(cls, folder: Path) -> "Parts":
+        manifest = read_json(folder / "experiment.json")
+        return cls(folder, digest(manifest), manifest["version"] > 1)
+
+    def read(self, name: str, parse: Callable[[dict[str, Any]], T]) -> T | None:
+        """None if it is missing or damaged."""
+        if not (path := self.folder / name).exists():
+            return None
+        with contextlib.suppress(InputError, KeyError, TypeError):
+            content = read_json(path)
+            stored = content.pop(_CHECKSUM, None)
+            if stored == self._checksum(name, content) or not (stored or self.has_checksums):
+                return parse(content)
+        log.warning("measuring %s again, since it is damaged", path)
+        return None
+
+    def write(self, name: str, content: dict[str, Any]) -> dict[str, Any]:
+        sealed = content | {_CHECKSUM: self._checksum(name, content)}
+        write_atomically(self.folder / name, json.dumps(sealed))
+        return content
+
+    def _checksum(self, name: str, content: dict[str, Any]) -> str:
+        return digest([self.origin, name, content])

@@ -1,0 +1,122 @@
+"""The one form of a conversation, from files and from Python: a list of OpenAI's messages.
+
+`content` is always text. A call's `arguments` are parsed, as templates want them. The tools that
+the model may call, if the conversation brings any, are the first message's `tools`.
+"""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ddtree_jax.errors import InputError
+
+Message = Mapping[str, Any]
+
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+"""Templates differ in which they read, so a message has all or none."""
+KEYS = ("role", "content", "name", "tool_calls", "tool_call_id", "tools", "weight", *REASONING_KEYS)
+
+_CALLERS = ("function_call", "tool_call", "function-call")
+_OTHER_NAMES = {
+    "system": (),
+    "developer": (),
+    "user": ("human", "prompter"),
+    "assistant": ("gpt", "chatgpt", "model", "ai", "bot", "bard", "bing", "claude", *_CALLERS),
+    "tool": (
+        *("observation", "function", "ipython"),
+        *("function_response", "function-response", "tool_response", "tool_result"),
+    ),
+}
+ROLES = {name: role for role, names in _OTHER_NAMES.items() for name in (role, *names)}
+
+
+def is_message(value: Any) -> bool:
+    return isinstance(value, Mapping) and ("role" in value or "from" in value)
+
+
+def conversation_of(items: Iterable[Any]) -> list[Message]:
+    """Roles and keys that are not known stay, for a template that knows them."""
+    return [_message(item) for item in items]
+
+
+def question_of(messages: Sequence[Message]) -> list[Message]:
+    """Without the answers at its end."""
+    asking = [number for number, message in enumerate(messages, 1) if not is_answer(message)]
+    return list(messages[: max(asking, default=0)])
+
+
+def is_answer(message: Message) -> bool:
+    return bool(message["role"] == "assistant")
+
+
+def _message(item: Any) -> Message:
+    if not is_message(item):
+        raise _malformed()
+    given = {key: value for key, value in item.items() if value is not None}
+    role = given.pop("role", None) or given.pop("from", None)
+    content = given.pop("content", None) if "content" in given else given.pop("value", None)
+    if not isinstance(role, str):
+        raise _malformed()
+    calls = _listed(given.pop("tool_calls", None) or given.pop("function_call", None) or [])
+    if role.lower() in _CALLERS and not calls and _is_calls(written := _listed(content)):
+        content, calls = "", written
+    role = ROLES.get(role.lower(), role)
+    reasoning = next(filter(None, [given.pop(key, None) for key in REASONING_KEYS]), "")
+    if isinstance(content, list) and all(_kind(part) for part in content):
+        reasoning = reasoning or "".join(p[_kind(p)] for p in content if _kind(p) != "text")
+        content = "".join(part["text"] for part in content if _kind(part) == "text")
+    elif role == "tool" and isinstance(content, Mapping | list | int | float):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    elif content is None and (calls or reasoning):
+        content = ""
+    if not isinstance(content, str) or not isinstance(reasoning, str):
+        raise _malformed()
+    if not _is_calls(calls):
+        raise InputError("a message's tool_calls are malformed; give each a name and arguments")
+    more = dict.fromkeys(REASONING_KEYS, reasoning) if reasoning else {}
+    more |= {"tool_calls": list(map(_call, calls))} if calls else {}
+    return {"role": role, "content": content} | given | more
+
+
+def _malformed() -> InputError:
+    return InputError("a message is malformed; give each a `role` and a text `content`")
+
+
+def _kind(part: Any) -> str | None:
+    """The key under which a part of some content has its text."""
+    keys = ("text", "thinking") if isinstance(part, Mapping) else ()
+    return next((key for key in keys if isinstance(part.get(key), str)), None)
+
+
+def _listed(value: Any) -> list[Any]:
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            return [value]
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def function_of(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Of a tool or a call, in OpenAI's wrapping or without it."""
+    function = tool.get("function")
+    return function if isinstance(function, Mapping) else tool
+
+
+def _is_calls(calls: Sequence[Any]) -> bool:
+    return all(
+        isinstance(c, Mapping) and isinstance(function_of(c).get("name"), str) for c in calls
+    )
+
+
+def _call(call: Mapping[str, Any]) -> dict[str, Any]:
+    function = function_of(call)
+    name, arguments = function["name"], function.get("arguments", function.get("parameters")) or {}
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"an earlier call of {name} is not valid JSON ({error}); mend it"
+        ) from error
+    identity = {"id": call["id"]} if call.get("id") else {}
+    return identity | {"type": "function", "function": {"name": name, "arguments": arguments}}

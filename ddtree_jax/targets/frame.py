@@ -1,0 +1,68 @@
+"""What a chat template writes around a turn, found by rendering a few."""
+
+import os.path
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ddtree_jax.files.conversation import Message
+
+_TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+_QUESTION, _ANSWER = "QUESTIONXQ", "ANSWERXQ"
+
+
+class Frame(NamedTuple):
+    """
+    Attributes:
+        openings: The tags before a conversation's first question.
+        after_question: What ends a user's turn.
+        before_answer: That, and the header which every answer has.
+        after_answer: The tag that ends an answer; empty if there is none.
+        invitations: What follows `after_question` in a prompt: without thinking, and with it.
+    """
+
+    openings: tuple[str, ...]
+    after_question: str
+    before_answer: str
+    after_answer: str
+    invitations: tuple[str, str]
+
+    @classmethod
+    def of(cls, render: Callable[[Sequence[Message], bool, bool], str]) -> "Frame":
+        """`render` takes the messages, whether to think, and whether they are answered."""
+        question = {"role": "user", "content": _QUESTION}
+        exchange = [question, {"role": "assistant", "content": _ANSWER}]
+        start, _, closing = render([question], False, True).partition(_QUESTION)
+        prompts = (render([question], thinks, False) for thinks in (False, True))
+        plain, thinking = (prompt.partition(_QUESTION)[2] for prompt in prompts)
+        earlier = render([*exchange, question], False, False).partition(_QUESTION)[2]
+        end = _TAG.match(render(exchange, False, True).partition(_ANSWER)[2].lstrip())
+        return cls(
+            tuple(_TAG.findall(start)),
+            closing,
+            os.path.commonprefix([plain, thinking, earlier]),  # noqa: RUF071
+            end[0] if end else "",
+            (plain.removeprefix(closing), thinking.removeprefix(closing)),
+        )
+
+    def has_framed(self, text: str) -> bool:
+        """Whether the text has been through the template already."""
+        is_closed = self.after_question.strip() and self.after_question.strip() in text
+        return bool(is_closed and self.before_answer and text.lstrip().startswith(self.openings))
+
+    def answers(self, text: str) -> list[tuple[int, int]]:
+        """Where each lies in framed text, with the tag that ends it."""
+        end = f"{re.escape(self.after_answer)}|" * bool(self.after_answer) + r"\Z"
+        pattern = f"(?<={re.escape(self.before_answer)}).*?(?:{end})"
+        return [found.span() for found in re.finditer(pattern, text, re.DOTALL) if found[0]]
+
+    def question(self, text: str, thinking: bool) -> str:
+        """Framed text as a prompt: without a whole answer at its end, and inviting one."""
+        start, end = [(0, 0), *self.answers(text)][-1]
+        is_whole = self.after_answer and text[start:end].endswith(self.after_answer)
+        if is_whole and not text[end:].strip():
+            text = text[: start - len(self.before_answer)] + self.after_question
+        if text.rstrip().endswith(closing := self.after_question.rstrip()):
+            text = text.rstrip().removesuffix(closing) + self.after_question
+            return text + self.invitations[thinking]
+        return text

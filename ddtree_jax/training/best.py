@@ -1,0 +1,75 @@
+"""A run's best drafter, and the note that says which that is."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from ddtree_jax.drafters import Drafter
+from ddtree_jax.drafters.loading import SHAPES_FILE, read_config, weights_checksum
+from ddtree_jax.errors import InputError
+from ddtree_jax.files.storage import read_json, write_atomically, write_json
+from ddtree_jax.ops.mesh import sharding
+from ddtree_jax.targets.target import Target
+from ddtree_jax.training.export import write_drafter
+from ddtree_jax.training.recipe import Recipe, flatten
+from ddtree_jax.training.run_folder import read_metrics
+
+_NOTE = "best.json"
+
+
+class Best(NamedTuple):
+    """`record` is its line of the metrics; `checksum` is of its weights, if that is known."""
+
+    record: Mapping[str, Any]
+    checksum: str | None = None
+
+    @property
+    def tau(self) -> float:
+        return float(self.record.get("tau_tree", 0))
+
+
+def best_of(run: Path, step: int) -> Best:
+    """Up to `step`. The metrics tell if the note does not, as in format 1."""
+    with contextlib.suppress(InputError, KeyError, TypeError):
+        if (noted := Best(**read_json(run / _NOTE))).record["step"] <= step:
+            return noted
+    earlier = [Best(record) for record in read_metrics(run) if record["step"] <= step]
+    return max(reversed(earlier), key=lambda best: best.tau, default=Best({"step": step}))
+
+
+def keep(
+    target: Target, drafter: Drafter, recipe: Recipe, run: Path, record: Mapping[str, Any]
+) -> None:
+    drafter = jax.device_put(drafter, sharding(target.mesh, ()))
+    if jax.process_index() == 0:
+        write_drafter(run / "drafter", drafter, flatten(recipe), record)
+        write_json(run / _NOTE, Best(record, weights_checksum(run / "drafter"))._asdict())
+
+
+def is_whole(run: Path, best: Best, kind: type[Drafter]) -> bool:
+    """Refuses a whole drafter that is not the run's own, since it may be someone's only copy."""
+    if (found := weights_checksum(run / "drafter")) is None:
+        return False
+    if best.checksum not in (None, found):
+        raise InputError(
+            f"{run / 'drafter/model.safetensors'} is not this run's; move it away, and the run's "
+            "own is written again"
+        )
+    try:
+        read_config(run / "drafter", kind)
+    except InputError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def keeping_shapes(run: Path, is_same_step: bool) -> Iterator[None]:
+    """While the drafter is written again. Shapes that a user fitted suit only the same weights."""
+    path = run / "drafter" / SHAPES_FILE
+    content = path.read_bytes() if jax.process_index() == 0 and path.exists() else None
+    yield
+    if content is not None:
+        write_atomically(path if is_same_step else run / SHAPES_FILE, content)

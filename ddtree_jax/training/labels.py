@@ -1,0 +1,65 @@
+"""Which tokens of a conversation are its answers."""
+
+import numpy as np
+
+from ddtree_jax.engine.prompting import Chat
+from ddtree_jax.files.conversation import is_answer
+from ddtree_jax.targets.frame import Frame
+from ddtree_jax.targets.tokenizer import Tokenizer
+from ddtree_jax.training.corpus import Document
+
+
+def of_conversation(chat: Chat, stop_ids: tuple[int, ...]) -> list[Document]:
+    """Each answer is labelled once, found by what precedes it and never by a search.
+
+    A template may write an earlier answer otherwise than a last one. If that changes the answer,
+    as by dropping its reasoning, the conversation up to there becomes a document of its own.
+    """
+    messages = list(chat.messages)
+    documents = [_unlabelled(chat.ids(messages, answered=True))]
+    for turn in reversed(range(1, len(messages))):
+        if not is_answer(messages[turn]) or not messages[turn].get("weight", 1):
+            continue
+        as_last = chat.ids(messages[: turn + 1], answered=True)
+        start = _agreeing(as_last, chat.ids(messages[:turn]))
+        stops = np.flatnonzero(np.isin(as_last[start:], stop_ids))
+        answer = as_last[start:][: stops[0] + 1 if len(stops) else None]
+        document = next((d for d in documents if _holds(d, 0, as_last)), None)
+        if document is None and _holds(documents[0], moved := _start(chat, turn), answer):
+            document, start = documents[0], moved
+        if document is None:
+            documents.append(document := _unlabelled(as_last))
+        document.is_answer[start : start + len(answer)] = True
+    return [document for document in reversed(documents) if document.is_answer.any()]
+
+
+def of_framed_text(tokenizer: Tokenizer, frame: Frame, text: str) -> Document:
+    """Here only the headers can tell."""
+    document = _unlabelled(ids := tokenizer.encode_framed(text))
+    for span in frame.answers(text):
+        start, end = (_agreeing(ids, tokenizer.encode_framed(text[:place])) for place in span)
+        document.is_answer[start:end] = True
+    return document
+
+
+def _start(chat: Chat, turn: int) -> int:
+    """Of a turn's content in the whole conversation: where two that differ only in that part."""
+    messages = list(chat.messages)
+    variants = (
+        [*messages[:turn], {**messages[turn], "content": content}, *messages[turn + 1 :]]
+        for content in "ab"
+    )
+    return _agreeing(*(chat.ids(variant, answered=True) for variant in variants))
+
+
+def _unlabelled(ids: list[int]) -> Document:
+    return Document(np.array(ids, np.int32), np.zeros(len(ids), bool))
+
+
+def _holds(document: Document, start: int, ids: list[int]) -> bool:
+    return bool(document.tokens[start : start + len(ids)].tolist() == ids)
+
+
+def _agreeing(one: list[int], other: list[int]) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((n for n, (a, b) in pairs if a != b), min(len(one), len(other)))

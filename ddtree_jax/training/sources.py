@@ -1,0 +1,109 @@
+"""From rows of prompt files to questions for the target, or documents that bring their answers."""
+
+import collections
+import dataclasses
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ddtree_jax.engine.prompting import Chat
+from ddtree_jax.engine.request import Request, checked_ids, prepare
+from ddtree_jax.errors import InputError
+from ddtree_jax.files.conversation import REASONING_KEYS, is_answer, is_message
+from ddtree_jax.files.prompts import Row
+from ddtree_jax.progress import log
+from ddtree_jax.targets.target import Target
+from ddtree_jax.training import labels
+from ddtree_jax.training.corpus import Document
+from ddtree_jax.training.recipe import CorpusRecipe
+
+Source = Request | Document
+
+_ROWS_BETWEEN_LINES = 50_000
+_REASONS_SHOWN = 8
+
+
+def read_sources(
+    target: Target, rows: Iterable[Row], recipe: CorpusRecipe, max_length: int
+) -> list[Source]:
+    """Checks and tokenises every row, before any long work. Reports those that it leaves out."""
+    sources: list[Source] = []
+    skipped: collections.Counter[str] = collections.Counter()
+    first: dict[str, str] = {}
+    max_length, count, unshown = min(max_length, target.config.context_length), 0, 0
+    for count, row in enumerate(rows, 1):
+        try:
+            made = _sources(target, row, recipe, max_length)
+        except InputError as error:
+            skipped[str(error)] += 1
+            first.setdefault(str(error), row.where)
+        else:
+            sources += made
+            unshown += isinstance(made[0], Document) and _loses_reasoning(target, row)
+        if count % _ROWS_BETWEEN_LINES == 0:
+            log.info("Read %d rows", count)
+    reasons = skipped.most_common(_REASONS_SHOWN)
+    if not sources:
+        raise InputError(f"no row is left to learn from; {first[reasons[0][0]]}: {reasons[0][0]}")
+    for reason, times in reasons:
+        log.warning("left out %d of %d rows, first %s: %s", times, count, first[reason], reason)
+    if others := skipped.total() - sum(times for _, times in reasons):
+        log.warning("left out %d of %d rows for other reasons", others, count)
+    if unshown:
+        log.warning("the template leaves out the reasoning of %d of %d rows", unshown, count)
+    return sources
+
+
+def _sources(target: Target, row: Row, recipe: CorpusRecipe, max_length: int) -> list[Source]:
+    if row.fault:
+        raise InputError(row.fault)
+    too_long = InputError(f"no room for an answer in {max_length} tokens; raise row_length")
+    if (documents := _documents(target, row, recipe)) is not None:
+        if not any(document.is_answer.sum() > 1 for document in documents):
+            raise InputError("it has no answer of two tokens to learn from")
+        cut = (Document(*(x[:max_length] for x in document)) for document in documents)
+        if kept := [document for document in cut if document.is_answer.sum() > 1]:
+            return [*kept]
+        raise too_long
+    request = Request(row.prompt, system=recipe.system, thinking=recipe.thinking, raw=recipe.raw)
+    endless = target.replace(config=dataclasses.replace(target.config, context_length=2**31))
+    ids = np.array(prepare(endless, request).prompt_ids, np.int32)
+    if len(ids) + 2 > max_length:
+        raise too_long
+    # Not cut to `max_length`, so that runs with other row lengths can share the answer.
+    limit = min(recipe.max_new_tokens, target.config.context_length - len(ids))
+    settings = {"temperature": recipe.temperature, "seed": recipe.seed}
+    return [Request(ids, max_new_tokens=limit, **settings)]  # type: ignore[arg-type]
+
+
+def _documents(target: Target, row: Row, recipe: CorpusRecipe) -> list[Document] | None:
+    """None if the target is to answer."""
+    if row.labelled:
+        ids, mask = row.labelled
+        return [Document(np.array(checked_ids(target, ids, "the row"), np.int32), np.array(mask))]
+    tokenizer, messages = target.tokenizer, _messages(row)
+    if messages and all(message["role"] in ("system", "developer") for message in messages):
+        raise InputError("it has no question")
+    if not recipe.keep_answers or tokenizer is None:
+        return None
+    if any(map(is_answer, messages)):
+        chat = Chat.of(tokenizer, messages, recipe.system, recipe.thinking)
+        return labels.of_conversation(chat, target.stop_ids)
+    frame, text = tokenizer.frame, row.prompt
+    if isinstance(text, str) and frame and frame.has_framed(text):
+        document = labels.of_framed_text(tokenizer, frame, text)
+        is_open = frame.question(text, recipe.thinking) == text
+        return None if is_open or not document.is_answer.any() else [document]
+    return None
+
+
+def _messages(row: Row) -> list[Any]:
+    return list(row.prompt) if row.prompt and is_message(row.prompt[0]) else []
+
+
+def _loses_reasoning(target: Target, row: Row) -> bool:
+    template = str(target.tokenizer and target.tokenizer.chat_template)
+    has_reasoning = any(REASONING_KEYS[0] in message for message in _messages(row))
+    return has_reasoning and not any(re.search(rf"\b{key}\b", template) for key in REASONING_KEYS)

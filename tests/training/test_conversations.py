@@ -1,0 +1,172 @@
+"""From a file's row to the template and the labels."""
+
+import dataclasses
+import functools
+import json
+import random
+import re
+
+import pytest
+
+import ddtree_jax as dd
+from ddtree_jax.engine.request import prepare
+from ddtree_jax.files.prompts import stream_prompts
+from ddtree_jax.training import Document
+from ddtree_jax.training.recipe import CorpusRecipe
+from ddtree_jax.training.sources import read_sources
+from tests import toys
+from tests.grammar import kit
+
+PLAIN = (
+    "{% for m in messages %}<go>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}<go>assistant\n{% endif %}"
+)
+# As Qwen3's, it skips unknown roles, and keeps reasoning only after the last question.
+THINKER = """\
+{%- set last = namespace(question=0) %}
+{%- for m in messages %}{% if m.role == 'user' %}{% set last.question = loop.index0 %}{% endif %}
+{%- endfor %}
+{%- for tool in tools or [] %}[{{ tool.function.name }}]{% endfor %}
+{%- for m in messages if m.role in ('system', 'user', 'assistant', 'tool') %}
+{{- '<go>' + m.role + '\n' }}
+{%- set is_recent = m.role == 'assistant' and loop.index0 > last.question %}
+{%- if is_recent and (loop.last or m.reasoning_content) %}
+{{- '<think>' + (m.reasoning_content or '') + '</think>' }}
+{%- endif %}
+{{- m.content }}
+{%- for call in m.tool_calls or [] %}({{ call.function.name }} {{ call.function.arguments.x }})
+{%- endfor %}
+{{- '</s>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<go>assistant\n<think>' + '</think>' * (not enable_thinking) }}
+{%- endif %}"""
+ASKED = "<go>user\nq</s>\n<go>assistant\n"
+
+
+@functools.cache
+def target(template):
+    toy = toys.pair()[0]
+    config = dataclasses.replace(toy.config, vocab_size=300)
+    return toy.replace(tokenizer=kit.tokenizer(template, ("<go>",)), config=config, stop_ids=(0,))
+
+
+def said(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+@pytest.fixture
+def learnt(tmp_path):
+    """Each document's text with its labels in braces, or each question."""
+
+    def read(template, *rows, **settings):
+        (path := tmp_path / "rows.jsonl").write_text("".join(json.dumps(r) + "\n" for r in rows))
+        recipe = CorpusRecipe(**{"keep_answers": True} | settings)
+        return list(map(shown, read_sources(target(template), stream_prompts(path), recipe, 1024)))
+
+    def shown(source):
+        decode = target(PLAIN).tokenizer.decode
+        if not isinstance(source, Document):
+            return decode(source.prompt.tolist())
+        pieces = (f"«{decode([t])}»" if a else decode([t]) for t, a in zip(*source, strict=True))
+        return "".join(pieces).replace("»«", "")
+
+    return read
+
+
+def labels(documents):
+    return re.findall("«(.*?)»", "".join(documents), re.DOTALL)
+
+
+@pytest.mark.parametrize("template", [PLAIN, THINKER], ids=["plain", "thinker"])
+@pytest.mark.parametrize("seed", range(12))
+def test_a_conversation_survives_being_read_templated_and_labelled(template, seed, learnt):
+    rng, thinking, messages, answers = random.Random(seed), seed % 2 == 0, [], []
+    role, content = rng.choice([("role", "content"), ("from", "value")])
+
+    def add(names, **more):
+        text = "".join(rng.choices(["yes", "no", " assistant\n", "2"], k=rng.randint(1, 2)))
+        messages.append({role: rng.choice(names), content: text, **more})
+        return text
+
+    for _ in range(rng.randint(1, 3)):
+        add(["user", "human", "Human"])
+        for calls in reversed(range(rng.randint(1, 3))):
+            call = {"function": {"name": "f", "arguments": json.dumps({"x": len(messages)})}}
+            more = {"tool_calls": [call]} if calls else {}
+            thought = f"hm{len(messages)}" * (thinking and template == THINKER)
+            more[rng.choice(["reasoning_content", "reasoning", "thinking"])] = thought
+            answers.append((thought, add(["assistant", "gpt", "model"], **more), calls, call))
+            if calls:
+                add(["tool", "observation"])
+    row = {"system": "Be brief.", rng.choice(["messages", "conversations"]): messages}
+    documents = learnt(template, row, thinking=thinking)
+    assert all(document.startswith("<go>system\nBe brief.</s>") for document in documents)
+    assert len(documents) == 1 or (thinking and template == THINKER)
+    for label, (thought, text, calls, call) in zip(labels(documents), answers, strict=True):
+        x = json.loads(call["function"]["arguments"])["x"]
+        written = f"(f {x})"
+        if template == PLAIN:
+            written = f'\n<tool_call>\n{{"name": "f", "arguments": {{"x": {x}}}}}\n</tool_call>'
+        assert label == f"{thought}</think>" * bool(thought) + text + written * bool(calls) + "</s>"
+
+
+def test_an_answer_with_no_weight_is_context(learnt):
+    turns = [
+        said("user", "q"),
+        said("assistant", "bad"),
+        said("user", "r"),
+        said("assistant", "ok"),
+    ]
+    assert labels(learnt(PLAIN, {"messages": turns, "loss_mask": [0, 0, 0, 1]})) == ["ok</s>"]
+    turns[3]["weight"] = 0
+    assert labels(learnt(THINKER, {"messages": turns})) == ["bad</s>"]
+
+
+@pytest.mark.parametrize("keep_answers", [False, True])
+def test_a_loss_mask_is_obeyed(keep_answers, learnt):
+    ids = target(PLAIN).tokenizer.encode_framed("qrstv")
+    row = {"input_ids": ids, "loss_mask": [0, 1, 1, 0, 1]}
+    assert learnt(PLAIN, row, keep_answers=keep_answers) == ["q«rs»t«v»"]
+
+
+def test_templated_text_is_not_wrapped_again(learnt):
+    answered = f"{ASKED}one</s>\n{ASKED}two</s>\n"
+    assert learnt(PLAIN, {"text": answered}) == [f"{ASKED}«one</s>»\n{ASKED}«two</s>»\n"]
+    assert learnt(PLAIN, {"text": answered}, keep_answers=False) == [f"{ASKED}one</s>\n{ASKED}"]
+    for text in (ASKED, "<go>user\nq</s>", "q"):
+        assert learnt(PLAIN, {"text": text}) == [ASKED]
+    assert learnt(THINKER, {"text": f"{ASKED}<think>"}) == [f"{ASKED}<think>"]
+    quoting = f"What is {ASKED}?"
+    assert learnt(PLAIN, {"text": quoting}) == [ASKED.replace("q", quoting, 1)]
+
+
+def test_the_recipes_system_message_and_a_rows_tools_are_shown(learnt):
+    row = {"messages": [said("user", "q"), said("assistant", "ok")], "tools": [{"name": "f"}]}
+    assert learnt(THINKER, row, system="Hush.")[0].startswith("[f]<go>system\nHush.</s>")
+    assert '{"name": "f"}' in learnt(PLAIN, row, keep_answers=False)[0]
+
+
+def test_rows_that_cannot_be_used_are_counted(learnt, caplog):
+    chats = [
+        [],
+        [said("gpt", "ok")],
+        [said("system", "x")],
+        [said("oracle", "x")],
+        [{"role": "user"}],
+    ]
+    rows = [{"prompt": "q"}, {"id": 1}, *({"messages": chat} for chat in chats)]
+    assert learnt(PLAIN, *rows, keep_answers=False) == [ASKED]
+    assert sum(int(n) for n in re.findall(r"left out (\d) of 7 rows", caplog.text)) == 6
+    assert "line 6: it has the role 'oracle'" in caplog.text
+
+
+def test_python_reads_a_conversation_as_a_file_does():
+    def text(template, *messages):
+        job = prepare(target(template), dd.Request(list(messages)))
+        return target(template).tokenizer.decode(job.prompt_ids)
+
+    assert text(PLAIN, {"from": "human", "value": "q"}, said("assistant", "dropped")) == ASKED
+    assert text(PLAIN, said("developer", "x"), said("user", "q")).startswith("<go>system\nx")
+    assert text(PLAIN, said("oracle", "x"), said("user", "q")).startswith("<go>oracle\nx")
+    with pytest.raises(dd.InputError, match="leaves out a message with the role 'oracle'"):
+        text(THINKER, said("oracle", "x"), said("user", "q"))
