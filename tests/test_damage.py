@@ -15,6 +15,7 @@ from ddtree_jax.evaluation import Experiment, Recording, evaluate, read_trace, r
 from ddtree_jax.evaluation.baseline import read_baseline
 from ddtree_jax.files.storage import locked
 from ddtree_jax.training import loop, read_recipe, train
+from ddtree_jax.training.corpus import read_documents
 from tests import cases
 
 CASE = "qwen2-sliding-target"
@@ -77,6 +78,15 @@ def test_what_a_run_can_make_again_is_made_again(name, runs, caplog):
             else:
                 assert path.read_bytes() == whole, damage
             assert len(warnings(caplog)) == (damage != "deleted" or not is_shard), damage
+
+
+def test_fitting_counts_no_damaged_corpus(runs):
+    target, _ = cases.pair(CASE)
+    [path], [foreign] = (list(run.glob("corpus/*.safetensors")) for run in runs)
+    assert len(list(read_documents(runs[0], target))) == len(load(path.read_bytes())["lengths"])
+    for _ in damaged(path, foreign, deleted=False):
+        with pytest.raises(dd.InputError, match=path.name):
+            list(read_documents(runs[0], target))
 
 
 def test_another_runs_drafter_is_neither_reported_nor_overwritten(runs, tmp_path):

@@ -1,19 +1,14 @@
 """`ddtree fit`."""
 
 import dataclasses
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from tyro.conf import OmitArgPrefixes, arg
 
 from ddtree_jax.cli.console import check_new, start_jax, write
 from ddtree_jax.cli.pair import Pair, Wording
 from ddtree_jax.errors import InputError
-
-if TYPE_CHECKING:
-    from ddtree_jax.targets.target import Target
-    from ddtree_jax.training import Document
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +54,7 @@ class Fit:
         from ddtree_jax.engine.shaping import write_fitted
         from ddtree_jax.evaluation import fit, record
         from ddtree_jax.evaluation.data_sets import read_data_set
+        from ddtree_jax.training.corpus import read_documents
 
         path = Path(self.models.drafter).expanduser() / SHAPES_FILE
         if not path.exists():
@@ -69,7 +65,7 @@ class Fit:
         target, drafter = self.models.load()
         if self.shortlist and not drafter.metadata.shortlist:
             raise InputError("this drafter has no shortlist; leave out --shortlist")
-        corpus = list(_documents(self.corpus, target)) if self.corpus else []
+        corpus = list(read_documents(self.corpus, target)) if self.corpus else []
         recordings = [
             record(
                 *(target, drafter, prompts),
@@ -86,20 +82,3 @@ class Fit:
         write_fitted(path, fitted)
         write(f"{path}\n")
         return 0
-
-
-def _documents(folder: Path, target: "Target") -> Iterator["Document"]:
-    import numpy as np
-
-    from ddtree_jax.files.storage import read_manifest
-    from ddtree_jax.targets.tokenizer import tokenizer_identity
-    from ddtree_jax.training.corpus import CORPUS_VERSION, Document, read_part
-
-    folder = folder / "corpus" if (folder / "corpus").is_dir() else folder
-    _, made_with = read_manifest(folder, "corpus", CORPUS_VERSION)
-    if made_with.get("tokenizer") != tokenizer_identity(target.tokenizer):
-        raise InputError(f"{folder} was made with another tokenizer; use this target's own corpus")
-    for shard in sorted(folder.glob("*.safetensors")):
-        ends = read_part(shard, "lengths").cumsum()[:-1]
-        columns = (np.split(read_part(shard, name), ends) for name in ("tokens", "is_answer"))
-        yield from map(Document, *columns)

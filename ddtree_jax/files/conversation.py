@@ -73,7 +73,7 @@ def _message(item: Any) -> Message:
         raise _malformed()
     if not _is_calls(calls):
         raise InputError("a message's tool_calls are malformed; give each a name and arguments")
-    more = dict.fromkeys(REASONING_KEYS, reasoning) if reasoning else {}
+    more: dict[str, Any] = dict.fromkeys(REASONING_KEYS, reasoning) if reasoning else {}
     more |= {"tool_calls": list(map(_call, calls))} if calls else {}
     return {"role": role, "content": content} | given | more
 

@@ -195,7 +195,8 @@ def _prompt(value: Any, key: str) -> Prompt:
         messages = conversation_of(value)
         if unknown := next((m["role"] for m in messages if m["role"] not in ROLES), None):
             raise InputError(f"it has the role {unknown!r}; use system, user, assistant or tool")
-        return [{key: x for key, x in message.items() if key in KEYS} for message in messages]
+        known: list[Message] = [{key: x for key, x in m.items() if key in KEYS} for m in messages]
+        return known
     raise InputError("it holds no text, messages or token ids; mend or remove it")
 
 

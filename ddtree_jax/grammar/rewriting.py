@@ -11,7 +11,7 @@ from typing import Any
 from ddtree_jax.grammar import strings
 from ddtree_jax.grammar.keywords import ANNOTATIONS, ENFORCED, Schema, resolve, types_of
 
-_ANYTHING = (True, {})
+_ANYTHING: tuple[Any, ...] = (True, {})
 # The values with which a keyword that llguidance lacks forbids nothing.
 _IDLE: dict[str, tuple[Any, ...]] = {
     "uniqueItems": (False,),

@@ -5,7 +5,7 @@ file and another run all reuse the shards that exist.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -85,6 +85,22 @@ def arrays_of(documents: Sequence[Document]) -> dict[str, np.ndarray]:
         "is_answer": np.concatenate([d.is_answer for d in documents]),
         "lengths": np.array([len(d.tokens) for d in documents], np.int32),
     }
+
+
+def read_documents(folder: Path, target: Target) -> Iterator[Document]:
+    """Of a corpus or a run. Any target with the same tokenizer may have written them."""
+    folder = folder / "corpus" if (folder / "corpus").is_dir() else folder
+    manifest = _, made_with = read_manifest(folder, "corpus", VERSION)
+    if made_with.get("tokenizer") != tokenizer_identity(target.tokenizer):
+        raise InputError(f"{folder} was made with another tokenizer; use this target's own corpus")
+    for path in sorted(folder.glob("*.safetensors")):
+        try:
+            read_header(path).verify(digest(manifest) + path.stem)
+        except DamagedError as error:
+            raise InputError(f"{path} is damaged ({error}); run its training again") from error
+        ends = read_part(path, "lengths").cumsum()[:-1]
+        columns = (np.split(read_part(path, name), ends) for name in ("tokens", "is_answer"))
+        yield from map(Document, *columns)
 
 
 def has_answers(path: Path, documents: int) -> bool:

@@ -113,7 +113,8 @@ class FeatureCache:
         with progress("Features", len(missing)) as show:
             for done, number in enumerate(missing, 1):
                 name, documents = corpus.shards[number], np.flatnonzero(corpus.shard == number)
-                features = [features_of(target, corpus[d].tokens, self.layers) for d in documents]
+                texts = (corpus[int(document)].tokens for document in documents)
+                features = [features_of(target, tokens, self.layers) for tokens in texts]
                 self.write(name, corpus.tokens_of(name), features)
                 show(done, "shards")
 
