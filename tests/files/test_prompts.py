@@ -14,6 +14,7 @@ from ddtree_jax.files.prompts import read_prompts, stream_prompts
 
 WANTED = ["Café, or tea?", "2; 3\u2028 4"]
 LINES = "".join(json.dumps({"id": 1, "Question": p}, ensure_ascii=False) + "\n" for p in WANTED)
+GZIPPED = gzip.compress(LINES.encode(), mtime=0)  # A test's name holds its parameters.
 TABLE = f'id,prompt\n1,"{WANTED[0]}"\n\n,\n2,{WANTED[1]}\n'
 HI = {"role": "user", "content": "hi"}
 
@@ -34,7 +35,7 @@ def short(value):
         ("a.jsonl", LINES),
         ("a.jsonl", "\ufeff\n" + LINES.replace("\n", "\r\n")),
         ("a.jsonl", LINES.encode("utf-16")),
-        ("a.jsonl.gz", gzip.compress(LINES.encode())),
+        ("a.jsonl.gz", GZIPPED),
         ("no-suffix", LINES),
         ("a.txt", LINES),
         ("a.json", LINES),
@@ -151,7 +152,7 @@ def test_a_folder_of_shards_is_read_in_order_and_its_splits_are_not_mixed(tmp_pa
     assert [row.prompt for row in read_prompts(str(refusal.value).split("'")[1])] == ["9", "10"]
 
 
-@pytest.mark.parametrize("content", [LINES.encode(), TABLE.encode(), gzip.compress(LINES.encode())])
+@pytest.mark.parametrize("content", [LINES.encode(), TABLE.encode(), GZIPPED])
 def test_standard_input(content, tmp_path, monkeypatch):
     (tmp_path / "a").write_bytes(content)
     with (tmp_path / "a").open() as file:
@@ -186,7 +187,7 @@ def test_a_large_file_is_streamed(name, tmp_path):
         ("a.jsonl", "\n", "holds no prompts"),
         ("a.txt", b"ok\ncaf\xe9", "line 2, is not UTF-8"),
         ("a.txt", "My prompts\n" + TABLE, "csv:.*a.txt or txt:"),
-        ("a.gz", gzip.compress(b"prompt")[:-5], "damaged gzip"),
+        ("a.gz", gzip.compress(b"prompt", mtime=0)[:-5], "damaged gzip"),
         ("a.parquet", b"PAR1 cut short", "as Parquet"),
         ("a.csv", "question_text,category\nWhy?,text\nWho?,history", "has question_text, category"),
         ("a.csv", "question_text\nWhy?\ntext\nWho?", "has question_text"),
