@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import load
 
 import ddtree_jax as dd
 from ddtree_jax.engine.estimates import Costs
@@ -15,7 +14,7 @@ from ddtree_jax.evaluation import Experiment, Recording, evaluate, read_trace, r
 from ddtree_jax.evaluation.baseline import read_baseline
 from ddtree_jax.files.storage import locked
 from ddtree_jax.training import loop, read_recipe, train
-from ddtree_jax.training.corpus import read_documents
+from ddtree_jax.training.corpus import read_documents, read_part
 from tests import cases
 
 CASE = "qwen2-sliding-target"
@@ -70,10 +69,11 @@ def test_what_a_run_can_make_again_is_made_again(name, runs, caplog):
     run, other = runs
     for path, foreign in zip(sorted(run.glob(name)), sorted(other.glob(name)), strict=True):
         whole, is_shard = path.read_bytes(), path.parent.name != "drafter"
+        before = read_part(path, "features").astype("f") if name.startswith("features") else None
         for damage in damaged(path, foreign if is_shard else None):
             train(recipe(), run)
-            if path.parent.name == "features":  # now from whole documents, which rounds otherwise
-                made, before = (load(x)["features"].astype("f") for x in (path.read_bytes(), whole))
+            if before is not None:  # now from whole documents, which rounds otherwise
+                made = read_part(path, "features").astype("f")
                 np.testing.assert_allclose(made, before, rtol=0.01, atol=1e-3)
             else:
                 assert path.read_bytes() == whole, damage
@@ -83,7 +83,7 @@ def test_what_a_run_can_make_again_is_made_again(name, runs, caplog):
 def test_fitting_counts_no_damaged_corpus(runs):
     target, _ = cases.pair(CASE)
     [path], [foreign] = (list(run.glob("corpus/*.safetensors")) for run in runs)
-    assert len(list(read_documents(runs[0], target))) == len(load(path.read_bytes())["lengths"])
+    assert len(list(read_documents(runs[0], target))) == len(read_part(path, "lengths"))
     for _ in damaged(path, foreign, deleted=False):
         with pytest.raises(dd.InputError, match=path.name):
             list(read_documents(runs[0], target))

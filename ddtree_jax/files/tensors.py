@@ -101,7 +101,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Any], label: str = "", **met
     for name, x in _ordered(tensors):
         start, end = end, end + math.prod(x.shape) * x.dtype.itemsize
         entries[name] = {"dtype": _NAMES[x.dtype], "shape": x.shape, "data_offsets": [start, end]}
-    header = json.dumps(entries).encode()
+    header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
     start_of_file = [len(header).to_bytes(8, "little"), header]
     write_atomically(path, itertools.chain(start_of_file, _contents(tensors)))

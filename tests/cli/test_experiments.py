@@ -11,6 +11,7 @@ from ddtree_jax.cli import main
 from ddtree_jax.drafters.loading import SHAPES_FILE
 from ddtree_jax.engine.shaping import fitted_of, write_fitted
 from ddtree_jax.evaluation import diagnosis
+from ddtree_jax.evaluation.parts import Parts
 from ddtree_jax.evaluation.recording import answer
 from ddtree_jax.tree import NGram
 from ddtree_jax.tree.fitted import Fitted
@@ -49,9 +50,10 @@ def test_eval_reports_the_reference_rounds_and_resumes(ddtree, tmp_path):
     assert out == (tmp_path / "report.md").read_text()
 
     first, second, third = sorted((tmp_path / "answers").iterdir())
-    unit = json.loads(first.read_text())
+    parts, name = Parts.of(tmp_path), f"answers/{first.name}"
+    unit = parts.read(name, dict)
     unit["best-first 3"][0]["token_ids"][5] += 1
-    first.write_text(json.dumps(unit))
+    parts.write(name, unit)
     third.unlink()
     assert "2 of 3 parts" in ddtree(*command)[2]
     resumed = json.loads((tmp_path / "results.json").read_text())["results"][1]

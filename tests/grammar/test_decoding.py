@@ -280,7 +280,7 @@ def test_the_command(tmp_path, capsys):
 def test_the_command_refuses_before_it_loads_a_model(flags, message, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "broken.json").write_text("{")
-    (tmp_path / "not.json").write_text('{"not": {}}')
+    (tmp_path / "not.json").write_text('{"not": {"type": "string"}}')
     assert main(["generate", "hi", "--target", "./absent", *flags]) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert message in line
