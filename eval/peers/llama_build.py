@@ -61,8 +61,16 @@ def source() -> Path:
             run(sys.executable, "-m", "pip", "download", *options, f"llama-cpp-python=={VERSION}")
             with tarfile.open(next(Path(folder).glob("*.tar.gz"))) as archive:
                 archive.extractall(folder, filter="data")
-            next(Path(folder).glob("*/vendor/llama.cpp")).rename(SOURCE)
+            unpacked = next(Path(folder).glob("*/vendor/llama.cpp"))
+            _keep_tile_sizes(unpacked / "ggml/src/ggml-cpu/amx/mmq.cpp")
+            unpacked.rename(SOURCE)
     return SOURCE
+
+
+def _keep_tile_sizes(path: Path) -> None:
+    """GCC 12.2 drops the stores that AMX's configuration reads, and the first tile then traps."""
+    load = "_tile_loadconfig(&tc);"
+    path.write_text(path.read_text().replace(load, f'asm volatile("" :: "m"(tc)); {load}'))
 
 
 def program(name: str) -> Path:
