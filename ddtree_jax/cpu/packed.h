@@ -6,17 +6,16 @@
 
 #include <optional>
 
-#include "arithmetic.h"
+#include "amx.h"
 #include "norm.h"
+#include "tiles.h"
 
 namespace packed {
 
 using arithmetic::kGroup;
+using tiles::InVectors, tiles::kPanel, tiles::kStepBytes, tiles::Reading;
 
-constexpr int kPanel = 16, kParts = kPanel / kLanes;  // outputs; vectors
-constexpr int64_t kStepBytes = 4 * kPanel;
-// A tile's sums, two vectors for each token, must fit in the registers beside its operands.
-constexpr int kTokens = kRegisters / 4;
+constexpr int kParts = kPanel / kLanes;  // vectors
 constexpr int64_t kCachedBytes = 1 << 18, kPrefetchBytes = 4096;
 
 // A task takes one panel from each half of the weight, so a gate meets the output that it gates.
@@ -31,57 +30,13 @@ struct Product {
   std::optional<norm::Norm> norm;
 };
 
-// `ahead` is prefetched, `pace` bytes further at each step.
-struct Reading {
-  const char *weight, *ahead;
-  int64_t half_bytes, groups, pace;
-};
-
-using Sums = Floats[kTokens][2];
-
-// `x` is [groups, kTokens], of which the first `width` tokens count.
-template <typename Kind, int kWidth = kTokens>
-void Tile(const Reading& reading, const typename Kind::Group* x, int64_t width, Sums& sums) {
-  if constexpr (kWidth > 1) {
-    if (width < kWidth) return Tile<Kind, kWidth - 1>(reading, x, width, sums);
-  }
-  const char *weight = reading.weight, *ahead = reading.ahead;
-  const int64_t half_bytes = reading.half_bytes, groups = reading.groups, pace = reading.pace;
-  for (int token = 0; token < kWidth; ++token) sums[token][0] = sums[token][1] = Floats{};
-  for (int64_t group = 0; group < groups; ++group, x += kTokens) {
-    decltype(Kind::Start(*x)) partial[kWidth][2];
-#pragma GCC unroll 16
-    for (int token = 0; token < kWidth; ++token) {
-      partial[token][0] = partial[token][1] = Kind::Start(x[token]);
-    }
-#pragma GCC unroll 2
-    for (int step = 0; step < Kind::kSteps; ++step, weight += kStepBytes, ahead += pace) {
-      Words weights[2];
-      for (int half = 0; half < 2; ++half) {
-        __builtin_prefetch(ahead + half * half_bytes);
-        std::memcpy(&weights[half], weight + half * half_bytes, sizeof(Words));
-      }
-#pragma GCC unroll 16
-      for (int token = 0; token < kWidth; ++token) {
-        partial[token][0] = Kind::Add(partial[token][0], weights[0], x[token], step);
-        partial[token][1] = Kind::Add(partial[token][1], weights[1], x[token], step);
-      }
-    }
-#pragma GCC unroll 16
-    for (int token = 0; token < kWidth; ++token) {
-      sums[token][0] += Kind::Finish(partial[token][0], x[token]);
-      sums[token][1] += Kind::Finish(partial[token][1], x[token]);
-    }
-  }
-}
-
 inline Floats Silu(Floats x) {
   const Floats small = Exp(x < 0 ? x : -x);
   return (x < 0 ? x * small : x) / (1 + small);
 }
 
 // One copy of the code, so that every tile rounds alike.
-__attribute__((noinline)) inline void Write(const Product& product, const Sums& sums,
+__attribute__((noinline)) inline void Write(const Product& product, const Floats (*sums)[2],
                                             int64_t first_token, int64_t width,
                                             int64_t first_output) {
   const Product p = product;  // no store can change a copy, so it stays in registers
@@ -103,7 +58,7 @@ __attribute__((noinline)) inline void Write(const Product& product, const Sums& 
 }
 
 // Sets every kTokens-th of `groups`.
-template <typename Group>
+template <int kTokens, typename Group>
 void Prepare(const Product& p, int64_t token, Group* groups) {
   Numbers x = p.x + token * p.inputs;
   if (p.norm) {
@@ -124,6 +79,7 @@ void Prepare(const Product& p, int64_t token, Group* groups) {
 template <typename Kind>
 void Run(Team& team, const Product& p) {
   using Group = typename Kind::Group;
+  constexpr int kTokens = Kind::kTokens;
   const int64_t groups = CeilDiv(p.inputs, kGroup),
                 panel_bytes = groups * Kind::kSteps * kStepBytes;
   // Few enough tokens to stay in the cache, and enough to hide the reading of the weight.
@@ -134,7 +90,7 @@ void Run(Team& team, const Product& p) {
     Group* x = Scratch<Group>(tiles * groups * kTokens);
     team.Share(tiles, [&](int64_t tile) {
       for (int64_t n = 0; n < std::min(width, tokens - tile * width); ++n) {
-        Prepare(p, first + tile * width + n, x + tile * groups * kTokens + n);
+        Prepare<kTokens>(p, first + tile * width + n, x + tile * groups * kTokens + n);
       }
     });
     // Sweeps over a panel share the prefetching of the next, so that memory is never idle.
@@ -147,12 +103,21 @@ void Run(Team& team, const Product& p) {
         const int64_t tile = sweep / kParts, part = sweep % kParts;
         const int64_t some = std::min(width, tokens - tile * width);
         reading.weight = weight + part * sizeof(Words);
-        Sums sums;
-        Tile<Kind>(reading, x + tile * groups * kTokens, some, sums);
+        Floats sums[kTokens][2];
+        Kind::Tile(reading, x + tile * groups * kTokens, some, sums);
         Write(p, sums, first + tile * width, some, panel * kPanel + part * kLanes);
       }
     });
   }
+}
+
+inline auto Choose(bool is_int8, bool is_bfloat16) {
+  if (is_int8) return Run<InVectors<arithmetic::Int8>>;
+  if (!is_bfloat16) return Run<InVectors<arithmetic::Float32>>;
+#ifdef DDTREE_AMX
+  if (amx::IsAllowed()) return Run<amx::Bfloat16>;
+#endif
+  return Run<InVectors<arithmetic::Bfloat16>>;
 }
 
 // `vmap` gives every operand the same number of leading axes, of size 1 where it is not mapped.
@@ -191,8 +156,7 @@ ffi::Error Multiply(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::AnyBuffer weigh
   const bool shared = map.Items(weight) * map.Items(scales) * map.Items(norm_weight) == 1 &&
                       map.Items(x) == items && (!has_residual || map.Items(residual) == items);
   const int64_t together = shared ? items : 1;
-  const auto floats = Numbers(x).is_bfloat16 ? Run<arithmetic::Bfloat16> : Run<arithmetic::Float32>;
-  const auto run = is_int8 ? Run<arithmetic::Int8> : floats;
+  const auto run = Choose(is_int8, Numbers(x).is_bfloat16);
   for (int64_t item = 0; item < items; item += together) {
     Product p{map.Part(x, item),
               map.Part(weight, item).data,

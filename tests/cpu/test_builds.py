@@ -59,16 +59,16 @@ def assert_the_arithmetic_passes(**variables):
 
 
 @on_x86
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "compiler",
     [
-        pytest.param("c++ -mno-avx512f -mno-avxvnni", id="AVX2", marks=pytest.mark.exhaustive),
-        pytest.param("c++ -mno-avx512f", id="AVX-VNNI", marks=pytest.mark.exhaustive),
-        pytest.param(
-            "c++ -mno-avx512vnni -mno-avx512bf16", id="AVX-512F", marks=pytest.mark.exhaustive
-        ),
-        pytest.param("c++ -march=x86-64", id="portable", marks=pytest.mark.exhaustive),
-        pytest.param("clang++", id="Clang", marks=pytest.mark.exhaustive),
+        pytest.param("c++ -mno-amx-bf16", id="AVX-512 with VNNI and BF16"),
+        pytest.param("c++ -mno-avx512vnni -mno-avx512bf16", id="AVX-512F"),
+        pytest.param("c++ -mno-avx512f", id="AVX-VNNI"),
+        pytest.param("c++ -mno-avx512f -mno-avxvnni", id="AVX2"),
+        pytest.param("c++ -march=x86-64", id="portable"),
+        pytest.param("clang++", id="Clang"),
     ],
 )
 def test_other_builds(compiler):
