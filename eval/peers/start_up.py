@@ -29,6 +29,7 @@ def main(checkouts: tuple[Path, ...], /, repeats: int = 5) -> None:
     """
     if repeats < 1 or not checkouts or not all((c / "ddtree_jax").is_dir() for c in checkouts):
         raise SystemExit("give folders that hold ddtree_jax, and at least one repeat")
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Python's own cache is warm too
     folders = [checkout.absolute() for checkout in checkouts]
     turns = [[seconds(folder) for folder in folders] for _ in range(1 + repeats)]
     medians = [statistics.median(times) for times in zip(*turns[1:], strict=True)]
