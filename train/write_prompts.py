@@ -13,10 +13,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import tyro
-from ddtree_jax.training.whole_batches import answer_in_whole_batches
 
 import ddtree_jax as dd
 from ddtree_jax.cli import console
+from ddtree_jax.engine.generation import in_order, updates
 from ddtree_jax.files import write_atomically
 from ddtree_jax.files.prompts import read_prompts
 from ddtree_jax.progress import progress
@@ -97,10 +97,12 @@ class Author:
             dd.Request(ids, max_new_tokens=MOST_INVENTED, temperature=0.8, seed=seed)
             for seed, ids in enumerate(self.encode(openings, whole=False))
         ]
-        endings = []
+        engine, endings = dd.Engine(self._target, batch_size=self._batch_size), []
         with progress("Writing prompts", len(requests)) as show:
-            for document in answer_in_whole_batches(self._target, requests, self._batch_size):
-                endings.append(document.tokens[document.is_answer].tolist())
+            for reply in in_order(updates(engine, requests, MOST_INVENTED)):
+                if reply.error:
+                    raise dd.InputError(reply.error)
+                endings.append(reply.token_ids)
                 show(len(endings), "")
         texts = self._tokenizer.backend_tokenizer.decode_batch(endings, skip_special_tokens=True)
         return [opening + text for opening, text in zip(openings, texts, strict=True)]
