@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import tyro
-from model_sizes import MODELS, drafter_for
+from gpu.models import MODELS, drafter_for
 
 import ddtree_jax as dd
 from ddtree_jax.decode.state import State

@@ -10,8 +10,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from gpu.models import QWEN3_8B, drafter_for
 from gpu_shapes import DTYPE, emit
-from model_sizes import QWEN3_8B, drafter_for
 
 from ddtree_jax.decode.loop import run
 from ddtree_jax.decode.round import build, commit, draft, verify
@@ -52,10 +52,9 @@ def random_models(config: dict[str, Any], attention: str) -> tuple[Target, Draft
             return jnp.full(tensor.shape, jnp.asarray(tensor.fill), DTYPE)
         return _normal(len(tensor.name), tensor.shape[-1] ** -0.5, tensor.shape, DTYPE)
 
-    heads = {key: config[key] for key in ("num_attention_heads", "num_key_value_heads", "head_dim")}
     scope = Scope(make_mesh())
     target = declare_target(config, scope).replace(attention=attention)
-    return jax.tree.map(fill, (target, drafter_for(config, scope, **heads)))
+    return jax.tree.map(fill, (target, drafter_for(config, scope)))
 
 
 def midway(target: Target, drafter: Drafter, context: int) -> State:

@@ -17,7 +17,6 @@ import tempfile
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import topologies
 
 import ddtree_jax as dd
 from ddtree_jax.decode.loop import run
@@ -28,40 +27,8 @@ from ddtree_jax.ops.mesh import DATA, MODEL
 from ddtree_jax.pallas import KeyValues, TreeMask, cards, tree_attention
 from ddtree_jax.pallas.tiling import Sizes
 from ddtree_jax.targets.families import declare_target
+from eval.gpu.absent import absent_device
 from tests.pallas.conditions import QWEN3
-
-
-def absent_device(card):
-    # XLA's GpuTargetConfigProto, as text. Rates only steer the choice of fusions.
-    limits = {
-        "core_count": card.multiprocessors,
-        "shared_memory_per_block_optin": card.shared_bytes,
-        "shared_memory_per_core": card.shared_bytes + 1024,
-        "shared_memory_per_block": 48 << 10,
-        "registers_per_block_limit": 1 << 16,
-        "registers_per_core_limit": 1 << 16,
-        "threads_per_warp": 32,
-        "threads_per_block_limit": 1024,
-        "threads_per_core_limit": 1536,
-        "block_dim_limit_x": 2**31 - 1,
-        "block_dim_limit_y": 2**16 - 1,
-        "block_dim_limit_z": 2**16 - 1,
-        "device_memory_size": 64 << 30,
-        "l2_cache_size": 48 << 20,
-        "memory_bandwidth": 1 << 41,
-        "fpus_per_core": 128,
-        "clock_rate_ghz": 2,
-    }
-    fields = " ".join(f"{name}: {value}" for name, value in limits.items())
-    capability = f"major: {card.major} feature_extension: ACCELERATED_FEATURES"
-    config = (
-        f'platform_name: "CUDA" device_description_str: "{card.name}" '
-        f"gpu_device_info {{ {fields} cuda_compute_capability {{ {capability} }} }}"
-    )
-    topology = topologies.get_topology_desc(
-        "absent", "cuda", target_config=config, topology="1x1x1"
-    )
-    return topology.devices[0]
 
 
 @contextlib.contextmanager

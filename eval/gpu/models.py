@@ -1,0 +1,198 @@
+"""Models with the sizes of published ones and no files: as shapes alone, or with random weights."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from ddtree_jax.decode.state import State, Status
+from ddtree_jax.drafters import Drafter
+from ddtree_jax.drafters.dflash.config import default_feature_layers
+from ddtree_jax.drafters.kinds import declare, parse_config
+from ddtree_jax.engine.request import Request
+from ddtree_jax.engine.rows import new_state
+from ddtree_jax.layers.skeleton import Scope, Tensor, abstract
+from ddtree_jax.ops.mesh import make_mesh, sharding
+from ddtree_jax.targets.families import declare_target
+from ddtree_jax.targets.target import Target
+
+DTYPE = jnp.bfloat16
+
+QWEN3_8B: dict[str, Any] = {
+    "model_type": "qwen3",
+    "vocab_size": 151_936,
+    "hidden_size": 4096,
+    "intermediate_size": 12_288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 40_960,
+}
+MODELS = {
+    "Qwen3-8B": QWEN3_8B,
+    "Qwen3-30B-A3B": QWEN3_8B
+    | {
+        "model_type": "qwen3_moe",
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 48,
+        "num_key_value_heads": 4,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+    },
+    "Qwen3.6-27B": {
+        "model_type": "qwen3_5_text",
+        "vocab_size": 248_320,
+        "hidden_size": 5120,
+        "intermediate_size": 17_408,
+        "num_hidden_layers": 64,  # every fourth has attention
+        "num_attention_heads": 24,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 48,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+        "partial_rotary_factor": 0.25,
+        "max_position_embeddings": 262_144,
+    },
+}
+TINY = QWEN3_8B | {
+    "vocab_size": 128,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+}
+"""For a rehearsal without a GPU."""
+
+NVFP4 = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}
+"""Joined to a config with `|`, it packs the products of every layer."""
+
+SAMPLINGS: dict[str, dict[str, Any]] = {
+    "greedy": {},
+    "sampled": {"temperature": 0.6, "top_k": 20, "top_p": 0.95},  # as Qwen's model cards advise
+}
+
+_HEADS = ("num_attention_heads", "num_key_value_heads", "head_dim")
+_NEVER_PACKED = ("embed_tokens", "lm_head", "gate", "in_proj_a", "in_proj_b")
+
+
+class _PackedCheckpoint:
+    """Answers as the header of an NVFP4 checkpoint from ModelOpt would."""
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        *_, owner, tensor = name.split(".")
+        return () if tensor == "weight_scale_2" and owner not in _NEVER_PACKED else None
+
+    def skip(self, prefixes: tuple[str, ...]) -> None:
+        pass
+
+
+def drafter_for(target: dict[str, Any], scope: Scope, layers: int = 5) -> Drafter:
+    """A skeleton of DFlash with a block of 16. Its heads are Qwen3-8B's, or a tiny target's own."""
+    depth = target["num_hidden_layers"]
+    shared = ["vocab_size", "hidden_size", "intermediate_size", "max_position_embeddings"]
+    if target["hidden_size"] <= TINY["hidden_size"]:
+        shared += _HEADS
+    features = list(default_feature_layers(depth, 5))
+    own = {
+        "architectures": ["DFlashDraftModel"],
+        "num_hidden_layers": min(depth, layers),
+        "num_target_layers": depth,
+        "block_size": 16,
+        "dflash_config": {"mask_token_id": 0, "target_layer_ids": features},
+    }
+    return declare(*parse_config(QWEN3_8B | {key: target[key] for key in shared} | own), scope)
+
+
+def skeletons(
+    config: dict[str, Any], mesh: Mesh, attention: str = "xla", drafter_layers: int = 5
+) -> tuple[Target, Drafter]:
+    checkpoint: Any = _PackedCheckpoint() if "quantization_config" in config else None
+    target = declare_target(config, Scope(mesh, checkpoint)).replace(attention=attention)
+    return target, drafter_for(config, Scope(mesh), drafter_layers)
+
+
+def abstract_pair(
+    config: dict[str, Any], mesh: Mesh, attention: str = "xla", drafter_layers: int = 5
+) -> tuple[Target, Drafter]:
+    """Enough to compile, also for a mesh of devices that are absent."""
+    return abstract(skeletons(config, mesh, attention, drafter_layers), mesh, DTYPE)
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "dtype"))
+def _draw(seed: int, scale: float, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    key = jax.random.key(seed, impl="rbg")
+    if jnp.issubdtype(dtype, jnp.integer):
+        return jax.random.bits(key, shape, dtype)
+    return (scale * jax.random.normal(key, shape)).astype(dtype)
+
+
+def random_pair(
+    config: dict[str, Any], attention: str = "xla", drafter_layers: int = 5
+) -> tuple[Target, Drafter]:
+    """Made on the device: drawing eight billion numbers on the host would take minutes."""
+    mesh = make_mesh()
+    tensors, structure = jax.tree.flatten(skeletons(config, mesh, attention, drafter_layers))
+
+    def values(seed: int, tensor: Tensor) -> Any:
+        dtype = jnp.dtype(tensor.dtype or DTYPE)
+        if tensor.fill is not None:
+            return np.full(tensor.shape, tensor.fill, dtype)
+        if "weight_scale" in tensor.name:  # NVFP4's two scales, whose product suits 4,096 inputs
+            return jnp.full(tensor.shape, 2**-4, dtype)
+        return _draw(seed, tensor.shape[-1] ** -0.5, tensor.shape, dtype)
+
+    arrays = [
+        jax.device_put(values(seed, tensor), tensor.placement(mesh))
+        for seed, tensor in enumerate(tensors)
+    ]
+    pair: tuple[Target, Drafter] = jax.tree.unflatten(structure, arrays)
+    return pair
+
+
+def requests(target: Target, context: int, rows: int, sampling: str) -> Sequence[Request]:
+    """Random prompts, with room for answers as long."""
+    prompts = np.random.default_rng(0).integers(target.config.vocab_size, size=(rows, context))
+    return [Request(ids, max_new_tokens=context, **SAMPLINGS[sampling]) for ids in prompts.tolist()]
+
+
+def abstract_state(
+    target: Target, drafter: Drafter | None, context: int, rows: int = 1, sampling: str = "greedy"
+) -> State:
+    """The shapes of `midway`, on a mesh of one device."""
+    asked, here = requests(target, context, rows, sampling), target.replace(mesh=make_mesh())
+    models = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (here, drafter))
+    state: State = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding(target.mesh, ())),
+        jax.eval_shape(lambda *pair: new_state(*pair, asked), *models),
+    )
+    return state
+
+
+def midway(
+    target: Target, drafter: Drafter | None, context: int, rows: int = 1, sampling: str = "greedy"
+) -> State:
+    """Rows that have read `context` tokens, without the cost of a prefill."""
+    state = new_state(target, drafter, requests(target, context, rows, sampling))
+    cache, drafted = jax.tree.map(
+        lambda x: jax.device_put(_draw(0, 1.0, x.shape, x.dtype), x.sharding),
+        (state.cache, state.drafter_cache),
+    )
+    before = state.sequences
+    sequences = before.replace(
+        length=before.length + context,
+        status=before.status + (Status.RUNNING - Status.PREFILLING),
+    )
+    return state.replace(sequences=sequences, cache=cache, drafter_cache=drafted)
