@@ -6,8 +6,6 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from llguidance import regex_to_lark
-
 from ddtree_jax.errors import InputError
 from ddtree_jax.grammar.refusals import check_text, complaint, json_text, parse_json
 from ddtree_jax.grammar.schema import json_rule
@@ -75,6 +73,8 @@ class Regex(Constraint):
 
 
 def regex_terminal(pattern: str, ascii_classes: str = "dw") -> str:
+    from llguidance import regex_to_lark
+
     return f"/{regex_to_lark(pattern, ascii_classes)}/" if pattern else '""'
 
 

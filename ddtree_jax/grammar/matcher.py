@@ -2,14 +2,16 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from llguidance import LLMatcher
 
 from ddtree_jax.errors import InputError
-from ddtree_jax.grammar.refusals import MAX_FORCED_BYTES, PARSER_LIMITS, definition, one_line
+from ddtree_jax.grammar.refusals import MAX_FORCED_BYTES, definition, one_line, parser_limits
 from ddtree_jax.grammar.vocabulary import Mask, Vocabulary
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 CACHED_GRAMMARS = 64
 
@@ -34,9 +36,11 @@ class Options(NamedTuple):
 
 
 @functools.lru_cache(maxsize=CACHED_GRAMMARS)
-def compiled(vocabulary: Vocabulary, lark: str) -> LLMatcher:
+def compiled(vocabulary: Vocabulary, lark: str) -> "LLMatcher":
     """A parser at the start of its grammar. It is shared: copy it, and never feed it."""
-    parser = LLMatcher(vocabulary.native, definition(lark), log_level=0, limits=PARSER_LIMITS)
+    from llguidance import LLMatcher
+
+    parser = LLMatcher(vocabulary.native, definition(lark), log_level=0, limits=parser_limits())
     # Neither step raises, and an empty language shows only in the first mask.
     if len(parser.compute_ff_bytes()) > MAX_FORCED_BYTES:
         raise InputError(f"{_TOO_LONG}; shorten it")
@@ -85,7 +89,7 @@ class Matcher:
         known = "" if not cause or cause.startswith("NoExtension") else f" ({cause})"
         return Options(nothing, error=f"the constraint allows no next token{known}")
 
-    def _seek(self, tokens: tuple[int, ...]) -> LLMatcher:
+    def _seek(self, tokens: tuple[int, ...]) -> "LLMatcher":
         if self._parser is None or self._parser.is_error():
             self._parser, self._tried = self._start.deep_copy(), ()
             self._feed(self._parser, self._committed)
@@ -98,6 +102,6 @@ class Matcher:
         return self._parser
 
     @staticmethod
-    def _feed(parser: LLMatcher, tokens: Sequence[int]) -> None:
+    def _feed(parser: "LLMatcher", tokens: Sequence[int]) -> None:
         if tokens:
             parser.consume_tokens(list(tokens))

@@ -4,18 +4,21 @@ import json
 import re
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits
-
 from ddtree_jax.errors import InputError
 
 MAX_BYTES = 256 * 1024
 MAX_NESTING = 64
 MAX_FORCED_BYTES = 16 * 1024
-PARSER_LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
 
 _SHOWN = 200
 _REGEX_ERROR = re.compile(r"regex parse error:\n {4}(.*)\n {4}( *)\^+\nerror: (.*)")
 _POSITION = re.compile(r"(?:at )?(\d+)\((\d+)\): ")
+
+
+def parser_limits() -> Any:
+    from llguidance import LLParserLimits
+
+    return LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
 
 
 def check_text(text: Any, what: str) -> None:
@@ -71,7 +74,9 @@ def definition(lark: str) -> str:
 
 def complaint(lark: str, positions: bool = False) -> str | None:
     """What llguidance holds against a grammar. A warning counts: something would be ignored."""
-    _, messages = LLMatcher.validate_grammar_with_warnings(definition(lark), limits=PARSER_LIMITS)
+    from llguidance import LLMatcher
+
+    _, messages = LLMatcher.validate_grammar_with_warnings(definition(lark), limits=parser_limits())
     return one_line(messages[0], positions) if messages else None
 
 

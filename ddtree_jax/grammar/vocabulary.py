@@ -4,14 +4,16 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Bool, Int, UInt32
-from llguidance import LLTokenizer, TokenizerWrapper
 
 from ddtree_jax.errors import InputError
 from ddtree_jax.targets.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
 
 Mask = UInt32[np.ndarray, " words"]
 """A set of tokens: token `t` is bit `t % 32` of word `t // 32`."""
@@ -39,7 +41,7 @@ class Vocabulary:
         template: The chat template's source; empty if there is none.
     """
 
-    native: LLTokenizer
+    native: "LLTokenizer"
     size: int
     pieces: dict[int, bytes]
     template: str
@@ -77,6 +79,8 @@ class Vocabulary:
 
 @functools.lru_cache(maxsize=4)
 def vocabulary_of(tokenizer: Tokenizer, size: int) -> Vocabulary:
+    from llguidance import LLTokenizer, TokenizerWrapper
+
     backend = tokenizer.backend
     if not hasattr(backend, "backend_tokenizer"):
         raise InputError("a constraint needs a tokenizer.json, and the target has none; add one")
