@@ -8,11 +8,11 @@ import jax.numpy as jnp
 
 from ddtree_jax.errors import InputError
 
-HEAD_SIZES = (64, 128, 256)
+WIDEST_HEAD = 256
 _OLDEST_JAX = (0, 11, 2)
 
-# The major compute capabilities that run each kernel. Only 10 has tensor memory.
-KERNELS = {"sm100": (10,), "sm120": (9, 10, 12)}
+# The major compute capabilities that run each attention kernel, which `auto` tries in this order.
+KERNELS = {"sm90": (9,), "sm100": (10,), "sm120": (9, 10, 12)}
 
 
 class Card(NamedTuple):
@@ -50,7 +50,8 @@ def current_card() -> Card | None:
 
 def interpreted_card(kernel: str) -> Card:
     """The kernel's own card, cut down: the interpreter runs blocks in turn, so splits only cost."""
-    return (B200 if kernel == "sm100" else RTX_PRO_6000)._replace(multiprocessors=1)
+    card = {"sm90": H100, "sm100": B200, "sm120": RTX_PRO_6000}[kernel]
+    return card._replace(multiprocessors=1)
 
 
 def require_support(
@@ -63,8 +64,8 @@ def require_support(
     elif card and card.major not in KERNELS[kernel]:
         capabilities = " or ".join(f"{major}.x" for major in KERNELS[kernel])
         need = f"compute capability {capabilities}, not the {card.name}'s {card.major}.x; use one"
-    elif head_size > HEAD_SIZES[-1]:
-        need = f"heads of at most {HEAD_SIZES[-1]}, not {head_size}; use another model"
+    elif head_size > WIDEST_HEAD:
+        need = f"heads of at most {WIDEST_HEAD}, not {head_size}; use another model"
     elif jnp.dtype(dtype).name not in dtypes:
         need = f"16-bit operands, not {jnp.dtype(dtype).name}; pass --dtype bfloat16"
     else:

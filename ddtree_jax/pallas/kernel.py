@@ -16,9 +16,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from ddtree_jax.pallas.mask import KeyValues, TreeMask
-from ddtree_jax.pallas.pipeline import ALIGNMENT, Ring, load_key_blocks, swizzled
+from ddtree_jax.pallas.merge import NODES_AT_ONCE, merge_splits
+from ddtree_jax.pallas.pipeline import Ring, aligned, fetch, load_key_blocks, swizzled
 from ddtree_jax.pallas.schedule import Schedule, Steps, hide, make_schedule
-from ddtree_jax.pallas.softmax import Softmax, merge_splits
+from ddtree_jax.pallas.softmax import Softmax
 from ddtree_jax.pallas.tiling import Tiling, ceil_div
 
 _GRID = ("row", "kv_head", "split", "tile")
@@ -31,7 +32,7 @@ class Work(NamedTuple):
 
     Attributes:
         warpgroup, warpgroups: Its index among those that compute, and their count.
-        tile: Its queries, in shared memory. The output takes their place.
+        tile, output: Its queries, in shared memory, and the part that the output then takes.
         steps: How many key blocks it must acquire from each ring; perhaps none.
         weigh: Masks a step's scores and absorbs them: see `Softmax.absorb`.
         interpreted: Whether this is the interpreter, which lacks some instructions.
@@ -40,6 +41,7 @@ class Work(NamedTuple):
     warpgroup: Array
     warpgroups: int
     tile: Any
+    output: Any
     keys: Ring
     values: Ring
     steps: Array
@@ -53,7 +55,7 @@ class Architecture(NamedTuple):
     Attributes:
         layout: Of the scores in registers.
         scratch: The types of the memory and barriers that `attend` needs.
-        attend: Runs all steps, and leaves the normalised output in `Work.tile`.
+        attend: Runs all steps, and leaves the normalised output in `Work.output`.
         sums_in_registers: If so, two computing warpgroups take the loader's registers.
     """
 
@@ -62,6 +64,7 @@ class Architecture(NamedTuple):
     scratch: Callable[[Tiling, Any], Any]
     attend: Callable[[Work, Any], Softmax]
     sums_in_registers: bool = False
+    early: int = 0
 
 
 class _Scratch(NamedTuple):
@@ -87,6 +90,10 @@ def _thread_block(
     scale: float,
     interpreted: bool,
 ) -> None:
+    if architecture.early and not interpreted:
+        plgpu.griddepcontrol_wait()
+        if architecture.early > 1:
+            plgpu.griddepcontrol_launch_dependents()
     row, kv_head, split, tile = map(lax.axis_index, _GRID)
     warpgroup = lax.axis_index("warpgroup")
     head = row * lax.axis_size("kv_head") + kv_head
@@ -104,7 +111,7 @@ def _thread_block(
             plgpu.set_max_registers(_COMPUTING_REGISTERS, action="increase")
         queries = pl.ds((tile * tiling.warpgroups + warpgroup) * tiling.queries, tiling.queries)
         mine, filled = scratch.tiles.at[warpgroup], scratch.tiles_filled.at[warpgroup]
-        plgpu.copy_gmem_to_smem(query.at[head, queries], mine, filled)
+        fetch(query.at[head, queries], mine, filled)
         plgpu.barrier_wait(filled)
         visible = schedule._replace(
             first_slots=schedule.first_slots.at[row, queries],
@@ -114,15 +121,16 @@ def _thread_block(
         def weigh(softmax: Softmax, scores: Array, step: Array) -> tuple[Softmax, Array, Array]:
             return softmax.absorb(hide(scores, step, steps, visible, architecture.layout), scale)
 
-        rings = (scratch.keys, scratch.values)
-        work = Work(warpgroup, tiling.warpgroups, mine, *rings, steps.length, weigh, interpreted)
+        output = mine.at[:, : tiling.value_size] if tiling.value_size < tiling.head_size else mine
+        memory = (mine, output, scratch.keys, scratch.values)
+        work = Work(warpgroup, tiling.warpgroups, *memory, steps.length, weigh, interpreted)
         softmax = architecture.attend(work, scratch.architecture)
 
         part = split * query.shape[0] + head
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(mine, outputs.at[part, queries])
         log_totals[part, queries] = softmax.log_total()
-        plgpu.wait_smem_to_gmem(0)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     lax.cond(warpgroup < tiling.warpgroups, compute, load)
 
@@ -132,34 +140,40 @@ def kernel_attention(
     own: KeyValues,
     context: KeyValues,
     mask: TreeMask,
+    sinks: Array | None = None,
     *,
     architecture: Architecture,
     tiling: Tiling,
+    scale: float | None = None,
     interpret: Any = None,
 ) -> Array:
     """`tree_attention` for one block a row. `interpret` takes `plgpu.InterpretGPUParams`."""
     rows, heads, _, nodes, head_size = query.shape
-    kv_heads = context.keys.shape[1]
+    _, kv_heads, _, value_size = context.values.shape
     queries = heads // kv_heads * nodes
     tiles = ceil_div(queries, tiling.tile)
 
-    def by_head(operand: Array) -> Array:
+    def by_head(operand: Array, width: int) -> Array:
         # Free for a cache whose capacity and head size already fit.
-        length = operand.size // (rows * kv_heads * head_size)
-        padding = (max(length, 1) + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT - length
+        size = operand.shape[-1]
+        length = operand.size // (rows * kv_heads * size)
         return jnp.pad(
-            operand.reshape(rows * kv_heads, length, head_size),
-            [(0, 0), (0, padding), (0, tiling.head_size - head_size)],
+            operand.reshape(rows * kv_heads, length, size),
+            [(0, 0), (0, aligned(length) - length), (0, width - size)],
         )
 
-    packed, own, context = jax.tree.map(by_head, (query, own, context))
-    parts = tiling.splits * rows * kv_heads
-    ring = Ring.scratch(tiling, query.dtype)
+    packed = by_head(query, tiling.head_size)
+    own, context = (
+        KeyValues(by_head(seen.keys, tiling.head_size), by_head(seen.values, tiling.value_size))
+        for seen in (own, context)
+    )
+    parts, merges = tiling.splits * rows * kv_heads, tiling.splits > 1 or sinks is not None
+    room = aligned(queries + (-nodes % NODES_AT_ONCE if merges else 0))
     scratch = _Scratch(
         tiles=swizzled((tiling.warpgroups, tiling.queries, tiling.head_size), query.dtype),
         tiles_filled=plgpu.Barrier(num_barriers=tiling.warpgroups),
-        keys=ring,
-        values=ring,
+        keys=Ring.scratch(tiling, tiling.head_size, query.dtype),
+        values=Ring.scratch(tiling, tiling.value_size, query.dtype),
         landed=plgpu.Barrier(),
         architecture=architecture.scratch(tiling, query.dtype),
     )
@@ -168,12 +182,12 @@ def kernel_attention(
             _thread_block,
             architecture=architecture,
             tiling=tiling,
-            scale=math.log2(math.e) / math.sqrt(head_size),
+            scale=math.log2(math.e) * (scale or head_size**-0.5),
             interpreted=interpret is not None,
         ),
         out_type=(
-            jax.ShapeDtypeStruct((parts, *packed.shape[1:]), query.dtype),
-            jax.ShapeDtypeStruct((parts, tiles * tiling.tile), jnp.float32),
+            jax.ShapeDtypeStruct((parts, room, tiling.head_size), query.dtype),
+            jax.ShapeDtypeStruct((parts, max(tiles * tiling.tile, room)), jnp.float32),
         ),
         scratch_types=[scratch],
         # Tiles vary fastest: those that read the same keys run together, and meet in L2.
@@ -185,11 +199,23 @@ def kernel_attention(
         compiler_params=plgpu.CompilerParams(
             approx_math=True,
             lowering_semantics=plgpu.LoweringSemantics.Warpgroup,
-            reduction_scratch_bytes=0,  # No reduction crosses warps.
+            reduction_scratch_bytes=16,  # The least. No reduction crosses warps.
         ),
         interpret=interpret,
     )(packed, own, context, make_schedule(mask, heads // kv_heads, tiling))
-    return merge_splits(
-        outputs[:, :queries, :head_size].reshape(tiling.splits, *query.shape),
-        log_totals[:, :queries].reshape(tiling.splits, *query.shape[:-1]),
+    if not merges:
+        attended = outputs[:, :queries].reshape(*query.shape[:-1], -1)
+        return attended[..., :value_size]
+    partial = (
+        x.reshape(tiling.splits, rows, kv_heads, *x.shape[1:]) for x in (outputs, log_totals)
     )
+    merged = merge_splits(
+        *partial,
+        sinks,
+        heads=heads,
+        nodes=nodes,
+        width=tiling.value_size,
+        interpret=interpret,
+        early=architecture.early,
+    )
+    return merged.swapaxes(1, 2)[:, :, None, :, :value_size]

@@ -32,6 +32,7 @@ class TreeMask(struct.PyTreeNode):
         bits: Node `i` sees node `j` of its own block if bit `j % 32` of word `j // 32` is set.
         window: If set, a key is also hidden unless its position is less than this far from
             the query's, on either side.
+        finite: A promise that the hidden slots hold no NaN or infinity, which spares XLA a copy.
     """
 
     start: Int[Array, "rows blocks"]
@@ -39,6 +40,7 @@ class TreeMask(struct.PyTreeNode):
     positions: Int[Array, "rows blocks nodes"]
     bits: UInt32[Array, "rows blocks nodes words"]
     window: int | None = struct.field(pytree_node=False, default=None)
+    finite: bool = struct.field(pytree_node=False, default=False)
 
 
 def pack_bits(visible: Bool[Array, "*queries keys"]) -> UInt32[Array, "*queries words"]:

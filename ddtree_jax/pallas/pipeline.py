@@ -13,17 +13,26 @@ from ddtree_jax.pallas.mask import KeyValues
 from ddtree_jax.pallas.schedule import Steps
 from ddtree_jax.pallas.tiling import Tiling
 
-# Shared memory is tiled by this many vectors. TMA counts in whole tiles, so an operand's length
-# and a copy's offset are multiples of it. Past the end, loads give zeros and stores are dropped.
-ALIGNMENT = 8
+# Shared memory is tiled by this many vectors. TMA counts in whole tiles, so a copy's offset is a
+# multiple of it. Past the end, loads give zeros and stores are dropped.
+_ALIGNMENT = 8
 _SCRUBBED_AT_ONCE = 32
+
+
+def aligned(length: int) -> int:
+    """The least length that TMA takes for an operand: whole tiles, or a part of just one."""
+    return max(length, 1) if length < _ALIGNMENT else length + -length % _ALIGNMENT
 
 
 def swizzled(shape: tuple[int, ...], dtype: jax.typing.DTypeLike) -> Any:
     """Shared memory in the arrangement that TMA writes and the tensor cores read."""
-    tile = (ALIGNMENT, 128 // jnp.dtype(dtype).itemsize)
+    tile = (_ALIGNMENT, 128 // jnp.dtype(dtype).itemsize)
     transforms = (plgpu.TilingTransform(tile), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def fetch(source: Any, block: Any, barrier: Any) -> None:
+    plgpu.copy_gmem_to_smem(source, block, barrier, oob_mode=plgpu.OOBFillMode.ZEROS)
 
 
 class Ring(NamedTuple):
@@ -38,9 +47,9 @@ class Ring(NamedTuple):
     freed: Any
 
     @classmethod
-    def scratch(cls, tiling: Tiling, dtype: jax.typing.DTypeLike) -> Self:
+    def scratch(cls, tiling: Tiling, width: int, dtype: jax.typing.DTypeLike) -> Self:
         return cls(
-            swizzled((tiling.stages, tiling.keys, tiling.head_size), dtype),
+            swizzled((tiling.stages, tiling.keys, width), dtype),
             plgpu.Barrier(num_barriers=tiling.stages),
             plgpu.Barrier(num_arrivals=tiling.warpgroups, num_barriers=tiling.stages),
         )
@@ -76,8 +85,8 @@ def load_key_blocks(
         span = pl.ds(pl.multiple_of(steps.offset(step), steps.keys), steps.keys)
         lax.cond(
             steps.is_own(step),
-            lambda: plgpu.copy_gmem_to_smem(own_ref.at[span], block, barrier),
-            lambda: plgpu.copy_gmem_to_smem(context_ref.at[span], block, barrier),
+            lambda: fetch(own_ref.at[span], block, barrier),
+            lambda: fetch(context_ref.at[span], block, barrier),
         )
 
     def load_values(step: Array) -> None:

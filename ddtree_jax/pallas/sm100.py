@@ -20,16 +20,20 @@ from ddtree_jax.pallas.tiling import Tiling
 # A thread holds one query's whole row, so the softmax needs no shuffles.
 _ROW_PER_THREAD = plgpu.Layout.TCGEN05_TMEM_NATIVE
 
+# Every warp holds the whole vector, so it can reduce it alone.
+_IN_EACH_WARP = plgpu.Layout.WGMMA.reduce(0)
+
 
 class _Scratch(NamedTuple):
-    """Tensor memory, with the warpgroups' columns side by side, and two barriers for each.
+    """Tensor memory, with the warpgroups' columns side by side; each one's decays and barriers.
 
-    A warpgroup takes `1.5 * keys + head_size` of the 512 columns.
+    A warpgroup takes `1.5 * keys + value_size` of the 512 columns.
     """
 
     scores: Any
     weights: Any
     weighted: Any
+    decays: Any
     scored: Any
     added: Any
 
@@ -40,7 +44,8 @@ def _scratch(tiling: Tiling, dtype: jax.typing.DTypeLike) -> _Scratch:
     return _Scratch(
         scores=plgpu.TMEM(by_key, jnp.float32),
         weights=plgpu.TMEM(by_key, dtype, packed=jnp.dtype(dtype).itemsize < 4),
-        weighted=plgpu.TMEM((tiling.queries, tiling.warpgroups * tiling.head_size), jnp.float32),
+        weighted=plgpu.TMEM((tiling.queries, tiling.warpgroups * tiling.value_size), jnp.float32),
+        decays=plgpu.SMEM((tiling.warpgroups, tiling.queries), jnp.float32),
         scored=done,
         added=done,
     )
@@ -58,11 +63,12 @@ def _read(ref: Any) -> Array:
 
 
 def _attend(work: Work, scratch: _Scratch) -> Softmax:
-    (queries, head_size), dtype = work.tile.shape, work.tile.dtype
+    (queries, value_size), dtype = work.output.shape, work.output.dtype
     keys = work.keys.blocks.shape[1]
     scores_ref = scratch.scores.at[:, pl.ds(work.warpgroup * keys, keys)]
     weights_ref = scratch.weights.at[:, pl.ds(work.warpgroup * keys, keys)]
-    weighted_ref = scratch.weighted.at[:, pl.ds(work.warpgroup * head_size, head_size)]
+    weighted_ref = scratch.weighted.at[:, pl.ds(work.warpgroup * value_size, value_size)]
+    decays_ref = scratch.decays.at[work.warpgroup]
     scored, added = scratch.scored.at[work.warpgroup], scratch.added.at[work.warpgroup]
 
     def start_scoring(step: Array) -> None:
@@ -78,17 +84,22 @@ def _attend(work: Work, scratch: _Scratch) -> Softmax:
         start_scoring(step + 1)
         softmax, weights, decay = work.weigh(softmax, scores, step)
 
+        # The four warps reach tensor memory together, so they must agree on whether to decay.
+        decays_ref[...] = decay
+        peak_moved = plgpu.load(decays_ref, layout=_IN_EACH_WARP, optimized=False).min() < 1
+
         # Until the last product is done, the tensor core owns the weights, the values and the sum.
         pl.when(step > 0)(lambda: plgpu.barrier_wait(added))
         for chunk in _chunks(keys, 32):
             plgpu.async_store_tmem(weights_ref.at[:, chunk], weights[:, chunk].astype(dtype))
 
-        @pl.when(step > 0)
+        pl.when(step > 0)(lambda: work.values.release(step - 1, work.steps))
+
+        @pl.when((step > 0) & peak_moved)
         def _() -> None:
-            work.values.release(step - 1, work.steps)
-            for chunk in _chunks(head_size, 32):
+            for chunk in _chunks(value_size, 64):
                 part = weighted_ref.at[:, chunk]
-                plgpu.async_store_tmem(part, _read(part) * across(decay, 32))
+                plgpu.async_store_tmem(part, _read(part) * across(decay, 64))
 
         plgpu.commit_tmem()
         values = work.values.acquire(step)
@@ -98,10 +109,10 @@ def _attend(work: Work, scratch: _Scratch) -> Softmax:
     start_scoring(jnp.int32(0))
     softmax = lax.fori_loop(0, work.steps, take_step, Softmax.empty(queries, _ROW_PER_THREAD))
     pl.when(work.steps > 0)(lambda: plgpu.barrier_wait(added))
-    for chunk in _chunks(head_size, 64):
+    for chunk in _chunks(value_size, 64):
         output = softmax.normalise(_read(weighted_ref.at[:, chunk])).astype(dtype)
         # 16 bytes a thread, which the swizzle spreads over all the banks.
-        work.tile[:, chunk] = plgpu.layout_cast(output, _ROW_PER_THREAD(8))
+        work.output[:, chunk] = plgpu.layout_cast(output, _ROW_PER_THREAD(8))
     return softmax
 
 

@@ -37,6 +37,7 @@ def _as_left_operand(weights: Array, dtype: jnp.dtype) -> Array:
 
 def _attend(work: Work, _: None) -> Softmax:
     (queries, head_size), dtype = work.tile.shape, work.tile.dtype
+    value_size = work.output.shape[1]
 
     def zeros(width: int) -> Array:
         return plgpu.layout_cast(jnp.zeros((queries, width), jnp.float32), _SUM)
@@ -60,14 +61,15 @@ def _attend(work: Work, _: None) -> Softmax:
 
         softmax, weights, decay = work.weigh(softmax, scores, step)
         left = weights.astype(dtype) if work.interpreted else _as_left_operand(weights, dtype)
-        weighted = add_product(weighted * across(decay, head_size), left, work.values.acquire(step))
+        weighted *= across(decay, value_size)
+        weighted = add_product(weighted, left, work.values.acquire(step))
         plgpu.commit_smem()
         work.values.release(step, work.steps)
         return softmax, weighted
 
-    start = (Softmax.empty(queries, _SUM), zeros(head_size))
+    start = (Softmax.empty(queries, _SUM), zeros(value_size))
     softmax, weighted = lax.fori_loop(0, work.steps, take_step, start)
-    work.tile[...] = softmax.normalise(weighted).astype(dtype)
+    work.output[...] = softmax.normalise(weighted).astype(dtype)
     return softmax
 
 

@@ -1,4 +1,4 @@
-"""The kernels' online softmax, in base 2, and the merging of their splits."""
+"""The kernels' online softmax, in base 2."""
 
 from typing import Any, NamedTuple, Self
 
@@ -9,6 +9,9 @@ from jaxtyping import Array, Float
 
 # Finite, so that a query that has seen nothing subtracts no infinity from another.
 _NO_PEAK = -1e30
+# A peak stays until a score is this far above it (FlashAttention-4), so most steps decay nothing.
+# Weights then reach 256, which float16 holds.
+_SLACK = 8
 
 
 def across(by_query: Float[Array, " queries"], width: int) -> Float[Array, "queries width"]:
@@ -17,7 +20,11 @@ def across(by_query: Float[Array, " queries"], width: int) -> Float[Array, "quer
 
 
 class Softmax(NamedTuple):
-    """For each query, the greatest scaled score so far and the sum of weights relative to it."""
+    """For each query, about the greatest scaled score so far, and the sum of weights against it.
+
+    A peak is a whole number. So decays are exact, and a weight is rounded to 16 bits alike in
+    whatever block or split its key comes.
+    """
 
     peak: Float[Array, " queries"]
     total: Float[Array, " queries"]
@@ -30,7 +37,9 @@ class Softmax(NamedTuple):
 
     def absorb(self, scores: Array, scale: float) -> tuple[Self, Array, Array]:
         """Returns the next state, these keys' weights, and the decay of all earlier weights."""
-        peak = jnp.maximum(self.peak, scores.max(axis=1) * scale)
+        greatest = scores.max(axis=1) * scale
+        whole = lax.round(greatest, lax.RoundingMethod.TO_NEAREST_EVEN)
+        peak = jnp.where(greatest > self.peak + _SLACK, whole, self.peak)
         weights = jnp.exp2(scores * scale - across(peak, scores.shape[1]))
         decay = jnp.exp2(self.peak - peak)
         return type(self)(peak, self.total * decay + weights.sum(axis=1)), weights, decay
@@ -45,14 +54,3 @@ class Softmax(NamedTuple):
     def log_total(self) -> Array:
         """The logarithm of the sum of `2 ** scaled score`: a split's weight in the merge."""
         return self.peak + jnp.log2(jnp.where(self.total == 0, 1, self.total))
-
-
-def merge_splits(
-    outputs: Float[Array, "splits *queries head_size"], log_totals: Float[Array, "splits *queries"]
-) -> Float[Array, "*queries head_size"]:
-    """Averages the splits' normalised outputs, each by its share of the softmax. Runs in XLA."""
-    if len(outputs) == 1:
-        return outputs[0]
-    weights = jnp.exp2(log_totals - log_totals.max(0))[..., None]
-    merged = (outputs.astype(jnp.float32) * weights).sum(0) / weights.sum(0)
-    return merged.astype(outputs.dtype)

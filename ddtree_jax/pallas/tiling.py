@@ -12,11 +12,12 @@ from typing import NamedTuple, Self
 
 from jaxtyping import Array
 
-from ddtree_jax.pallas.cards import HEAD_SIZES, Card
+from ddtree_jax.pallas.cards import Card
 from ddtree_jax.pallas.mask import KeyValues, TreeMask
 
 _OPERAND_BYTES = 2
-_RESERVED_BYTES = 2048  # For the barriers, and for aligning the rest to 1,024 bytes.
+_WIDTH_STEP = 64  # The 128 bytes that shared memory is swizzled by.
+_RESERVED_BYTES = 3072  # For the barriers and votes, and for aligning the rest to 1,024 bytes.
 _MOST_STAGES = 4
 _BLOCK_OVERHEAD_KEYS = 256  # An estimate: starting and ending a thread block, as keys read.
 
@@ -31,12 +32,14 @@ class Sizes(NamedTuple):
     capacity: int
     head_size: int
     window: int | None = None
+    value_size: int | None = None  # If it is not the head size.
 
     @classmethod
     def of(cls, query: Array, context: KeyValues, mask: TreeMask) -> Self:
         rows, heads, _, nodes, head_size = query.shape
-        _, kv_heads, capacity, _ = context.keys.shape
-        return cls(rows, heads, kv_heads, nodes, capacity, head_size, mask.window)
+        _, kv_heads, capacity, value_size = context.values.shape
+        other = None if value_size == head_size else value_size
+        return cls(rows, heads, kv_heads, nodes, capacity, head_size, mask.window, other)
 
     @property
     def queries(self) -> int:
@@ -50,7 +53,7 @@ class Tiling(NamedTuple):
         queries: Of one computing warpgroup; fixed by the matrix instruction.
         warpgroups: That compute. They share the key blocks that one more warpgroup loads.
         keys: In a key block.
-        head_size: After padding.
+        head_size, value_size: After padding. Values are no wider than keys.
         stages: Key blocks held in shared memory. Fewer than two would deadlock.
         splits: Of each tile's key blocks.
     """
@@ -59,6 +62,7 @@ class Tiling(NamedTuple):
     warpgroups: int
     keys: int
     head_size: int
+    value_size: int
     stages: int
     splits: int
 
@@ -68,8 +72,8 @@ class Tiling(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        vectors = self.tile + 2 * self.stages * self.keys
-        return vectors * self.head_size * _OPERAND_BYTES + _RESERVED_BYTES
+        rings = self.stages * self.keys * (self.head_size + self.value_size)
+        return (self.tile * self.head_size + rings) * _OPERAND_BYTES + _RESERVED_BYTES
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -78,19 +82,22 @@ def ceil_div(count: int, size: int) -> int:
 
 def choose_tiling(kernel: str, shape: Sizes, card: Card) -> Tiling:
     """The largest tiles that spill no registers, in as many blocks as keep the card busy."""
-    head_size = min(size for size in HEAD_SIZES if size >= shape.head_size)
+    value_size = ceil_div(shape.value_size or shape.head_size, _WIDTH_STEP) * _WIDTH_STEP
+    head_size = max(ceil_div(shape.head_size, _WIDTH_STEP) * _WIDTH_STEP, value_size)
     queries = 128 if kernel == "sm100" else 64
 
     # A second warpgroup halves the reads of the cache, and its softmax overlaps the first one's
     # products. With 1 or 3 warpgroups' worth of queries, too much of it would be padding; at the
     # widest head, two accumulators fit neither the registers nor tensor memory.
-    paired = ceil_div(shape.queries, queries) not in (1, 3) and head_size < 256
+    paired = ceil_div(shape.queries, queries) not in (1, 3) and head_size <= 128
 
     # A second accumulator, or a wide one, leaves room for only half as many scores. Only for
     # an H100 does the compiler fit two with all their scores, which is a fifth faster there.
-    keys = queries // 2 if (paired and card.major != 9) or head_size == 256 else queries
+    keys = queries // 2 if (paired and card.major != 9) or head_size > 128 else queries
+    if kernel == "sm90":
+        keys = 128 if head_size <= 128 else 64
 
-    tiling = Tiling(queries, 2 if paired else 1, keys, head_size, stages=0, splits=0)
+    tiling = Tiling(queries, 2 if paired else 1, keys, head_size, value_size, stages=0, splits=0)
     return fill_card(tiling, shape, card)
 
 

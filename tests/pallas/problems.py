@@ -42,8 +42,10 @@ def make_problem(shape, dtype, ends, *, starts=0, live_nodes=None, two_sided=Fal
     padded = np.pad(visible, [(0, 0), (0, 0), (0, -nodes % 32)])
     bits = np.packbits(padded, axis=-1, bitorder="little").view(np.uint32)
 
-    def normal(*sizes):
-        return rng.standard_normal((rows, *sizes, shape.head_size), np.float32)
+    widths = (shape.head_size, shape.value_size or shape.head_size)
+
+    def normal(*sizes, width=shape.head_size):
+        return rng.standard_normal((rows, *sizes, width), np.float32)
 
     def rounded(array):
         return array.astype(jnp.dtype(dtype))
@@ -53,22 +55,22 @@ def make_problem(shape, dtype, ends, *, starts=0, live_nodes=None, two_sided=Fal
     return Problem(
         # Sharp enough that a single wrong key moves some output past the tolerance.
         rounded(2 * normal(shape.heads, 1, nodes)),
-        KeyValues(*(rounded(normal(shape.kv_heads, 1, nodes)) for _ in range(2))),
+        KeyValues(*(rounded(normal(shape.kv_heads, 1, nodes, width=w)) for w in widths)),
         KeyValues(
             *(
-                rounded(np.where(live, normal(shape.kv_heads, shape.capacity), np.nan))
-                for _ in range(2)
+                rounded(np.where(live, normal(shape.kv_heads, shape.capacity, width=w), np.nan))
+                for w in widths
             )
         ),
         TreeMask(starts, ends, (ends + depth)[:, None], bits[:, None], shape.window),
     )
 
 
-def brute_force(problem):
+def brute_force(problem, scale=None, sinks=None):
     """One softmax for each node, in float64, over just the keys that it sees."""
     query, own, context, mask = problem
     rows, heads, _, nodes, head_size = query.shape
-    output = np.zeros(query.shape)
+    output = np.zeros((*query.shape[:-1], own.values.shape[-1]))
     for row, node in np.ndindex(rows, nodes):
         positions = mask.positions[row, 0]
         slots = np.arange(mask.start[row, 0], mask.end[row, 0])
@@ -84,7 +86,10 @@ def brute_force(problem):
             for far, near in ((context.keys, own.keys), (context.values, own.values))
         )
         grouped = query[row, :, 0, node].astype(float).reshape(len(keys), -1, head_size)
-        scores = grouped @ keys.swapaxes(1, 2) / np.sqrt(head_size)
+        scores = grouped @ keys.swapaxes(1, 2) * (scale or head_size**-0.5)
+        if sinks is not None:
+            scores = np.concatenate([scores, sinks.reshape(len(keys), -1, 1)], axis=-1)
+            values = np.pad(values, [(0, 0), (0, 1), (0, 0)])
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         output[row, :, 0, node] = (weights @ values / weights.sum(-1, keepdims=True)).reshape(
             heads, -1
@@ -92,25 +97,25 @@ def brute_force(problem):
     return output
 
 
-def assert_solves(attend, problem):
-    output = attend(*problem)
+def assert_solves(attend, problem, **options):
+    output = attend(*problem, **options)
     assert output.dtype == problem.query.dtype
     np.testing.assert_allclose(
         np.asarray(output).astype(float),
-        brute_force(problem),
+        brute_force(problem, **options),
         rtol=0,
         atol=TOLERANCE[output.dtype.name],
     )
 
 
-def interpret_watching_for_races(kernel, tiling, operands):
+def interpret_watching_for_races(kernel, tiling, operands, scale=None):
     """For the worker. jax 0.11.2 only records a race, in a private module; later versions raise."""
     from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call as interpreter
 
     from ddtree_jax.pallas.launch import interpret
 
     interpreter.reset_gpu_interpret_mode_state()
-    output = interpret(kernel, tiling, operands, detect_races=True)
+    output = interpret(kernel, tiling, operands, scale, detect_races=True)
     if interpreter.get_races().races_found:
         raise RuntimeError("RACE DETECTED")
     return output

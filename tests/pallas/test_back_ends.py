@@ -79,15 +79,35 @@ class Suite:
         assert_solves(self.attend, problem)
 
 
-class KernelSuite(Suite):
-    def attend(self, query, own, context, mask):
+class WideSuite(Suite):
+    """For those that take all of the entry's arguments."""
+
+    @pytest.mark.parametrize(("head_size", "value_size"), [(192, 128), (32, 80)])
+    def test_a_scale_sinks_and_values_of_their_own_width(self, head_size, value_size):
+        shape = Sizes(2, 4, 2, 3, 64, head_size, window=40, value_size=value_size)
+        sinks = np.array([-30, 0, 2, 5], np.float32)
+        problem = make_problem(shape, "float16", (50, 0), live_nodes=(3, 2))
+        assert_solves(self.attend, problem, scale=0.1, sinks=sinks)
+
+
+class KernelSuite(WideSuite):
+    def attend(self, query, own, context, mask, scale=None, sinks=None):
         if CARD:
-            return tree_attention(query, own, context, mask, implementation=self.kernel)
+            options = {"implementation": self.kernel, "scale": scale, "sinks": sinks}
+            return tree_attention(query, own, context, mask, **options)
         shape = Sizes.of(query, context, mask)
         card = interpreted_card(self.kernel)._replace(multiprocessors=4)  # So that keys are split.
         tiling = choose_tiling(self.kernel, shape, card)
-        operands = (query, own, context, mask)
-        return call_in_worker(interpret_watching_for_races, self.kernel, tiling, operands)
+        operands = (query, own, context, mask, sinks)
+        return call_in_worker(interpret_watching_for_races, self.kernel, tiling, operands, scale)
+
+    def test_scores_that_keep_rising_far_above_the_first_peak(self):
+        """Random scores never move a peak after the first block, and so decay nothing."""
+        # So many rows that each one's keys stay in one split.
+        shape = Sizes(CARD.multiprocessors if CARD else 4, 1, 1, 2, 384, 64)
+        problem = make_problem(shape, "float16", 380)
+        problem.query[..., 0], problem.context.keys[..., 0] = 8, np.arange(384) / 16
+        assert_solves(self.attend, problem)
 
     def test_blocks_behind_the_window_are_not_read(self):
         problem = make_problem(PLAIN_STEP, WIDEST, 512 + 199)
@@ -105,8 +125,8 @@ class KernelSuite(Suite):
         np.testing.assert_allclose(np.asarray(output, float), brute_force(problem), atol=3e-3)
 
 
-class TestXla(Suite):
-    attend = staticmethod(jax.jit(tree_attention))
+class TestXla(WideSuite):
+    attend = staticmethod(jax.jit(tree_attention, static_argnames="scale"))
 
 
 class TestPrefill(Suite):
@@ -129,6 +149,11 @@ class TestCpu(Suite):
     def attend(query, own, context, mask):
         wide = jax.tree.map(lambda x: x.astype("float32"), (query, own, context))
         return tree_attention(*wide, mask, implementation="cpu").astype(query.dtype)
+
+
+@needs_kernel("sm90")
+class TestSm90(KernelSuite):
+    kernel = "sm90"
 
 
 @needs_kernel("sm100")

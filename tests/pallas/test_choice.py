@@ -9,15 +9,15 @@ import pytest
 
 from ddtree_jax.cpu import library
 from ddtree_jax.errors import InputError
-from ddtree_jax.ops.attention import choice, entry, measure, prefill
-from ddtree_jax.ops.attention.reference import xla_attention
+from ddtree_jax.ops import guard
+from ddtree_jax.ops.attention import entry, prefill
 from ddtree_jax.pallas import resolve_implementation, tree_attention
 from ddtree_jax.pallas.cards import B200, H100, RTX_PRO_6000
-from ddtree_jax.pallas.tiling import Sizes, choose_tiling
+from ddtree_jax.pallas.tiling import Sizes
 from tests.pallas.conditions import needs_kernels, needs_no_gpu
 from tests.pallas.problems import assert_solves, make_problem
 
-GOOD = {"error": 0.004, "seconds": 1.0, "xla_seconds": 3.0}
+GOOD = {"error": 0.004, "repeatable": True, "seconds": 1.0, "xla_seconds": 3.0}
 TINY = Sizes(2, 2, 1, 3, 64, 64)
 
 
@@ -27,7 +27,7 @@ def resolve(name="auto", head_size=128, dtype="bfloat16"):
 
 def forget():
     """As a new process would."""
-    for cached in (choice._remembered_trial, choice._say_once, entry._announce_interpreter):
+    for cached in (guard._remembered, guard.say_once, entry._announce_interpreter):
         cached.cache_clear()
 
 
@@ -38,7 +38,7 @@ def pretend(monkeypatch, tmp_path):
     def on(card, trial=GOOD):
         script = trial if isinstance(trial, str) else f"print({json.dumps(trial)!r})"
         monkeypatch.setattr(entry, "current_card", lambda: card)
-        monkeypatch.setattr(choice, "_TRIAL_COMMAND", [sys.executable, "-S", "-c", script])
+        monkeypatch.setattr(guard, "_COMMAND", [sys.executable, "-S", "-c", script])
         forget()
 
     return on
@@ -71,30 +71,39 @@ def test_a_kernel_refuses_operands_that_it_cannot_take():
         tree_attention(query.astype(jnp.bfloat16), own, context, mask, implementation="sm120")
 
 
-@pytest.mark.parametrize(("kernel", "card"), [("sm100", B200), ("sm120", RTX_PRO_6000)])
-def test_the_trial_meets_every_tiling_that_decoding_can(kernel, card):
-    heads = [(28, 4, 128), (16, 16, 64)]
-
-    def tilings(shapes):
-        return {choose_tiling(kernel, shape, card)._replace(splits=1) for shape in shapes}
-
-    met = [Sizes(1, q, kv, nodes, 512, size) for q, kv, size in heads for nodes in range(1, 300)]
-    assert tilings(met) == tilings(choice._trial_shapes(heads, 16))
+@needs_kernels
+@pytest.mark.parametrize(
+    ("card", "kernel"), [(H100, "sm90"), (B200, "sm100"), (RTX_PRO_6000, "sm120")]
+)
+def test_a_card_gets_its_own_kernel_after_one_trial(pretend, card, kernel):
+    pretend(card)
+    assert resolve() == kernel
+    pretend(card, "raise SystemExit(1)")
+    assert resolve() == kernel
 
 
 @needs_kernels
-@pytest.mark.parametrize("forgets_own", [False, True])
-def test_the_trial_times_only_a_right_answer(monkeypatch, forgets_own):
-    from ddtree_jax.ops.attention import trial
+@pytest.mark.parametrize(
+    ("trial", "fault"),
+    [
+        (GOOD | {"error": 0.2}, "wrong answer"),
+        (GOOD | {"repeatable": False}, "two answers"),
+        (GOOD | {"seconds": 6.0}, "2.00 times as long"),
+        ("raise SystemExit(3)", "status 3"),
+    ],
+)
+def test_a_kernel_that_fails_its_trial_is_passed_over_with_the_reason(
+    pretend, caplog, trial, fault
+):
+    pretend(RTX_PRO_6000, trial)
+    assert (resolve(), resolve()) == ("xla", "xla")
+    assert caplog.text.count(fault) == 1
 
-    def stand_in(query, own, context, mask, kernel):
-        return xla_attention(query, own, context, mask.replace(bits=mask.bits * (not forgets_own)))
 
-    monkeypatch.setattr(trial, "run_kernel", jax.jit(stand_in, static_argnames="kernel"))
-    monkeypatch.setattr(measure, "_MOST_LAYERS", 2)
-    result = trial.try_kernel("sm120", [TINY], "bfloat16")
-    assert (result["error"] > measure.MOST_ERROR) == forgets_own
-    assert ("seconds" in result) != forgets_own
+@needs_kernels
+def test_hopper_tries_the_older_instructions_before_xla(pretend):
+    pretend(H100, f"import sys; assert 'sm90' not in sys.argv[1]; print({json.dumps(GOOD)!r})")
+    assert resolve() == "sm120"
 
 
 @needs_no_gpu

@@ -28,11 +28,12 @@ SHAPES = {
         ("bfloat16", Sizes(1, 16, 2, 1, 32_768, 256)),
     ],
 }
-MODELS = ["Qwen3-8B", "Qwen3.6"]
+USUAL = ["Qwen3-8B", "Qwen3.6", "plain step", "heads of 64"]
 BUILDS = {
-    "B200": ("sm100", "sm_100a", "tcgen05.mma"),
-    "RTX_PRO_6000": ("sm120", "sm_120a", "mma.sync"),
-    "H100": ("sm120", "sm_90a", "mma.sync"),
+    ("B200", "sm100"): ("sm_100a", "tcgen05.mma"),
+    ("RTX_PRO_6000", "sm120"): ("sm_120a", "mma.sync"),
+    ("H100", "sm90"): ("sm_90a", "wgmma.mma"),
+    ("H100", "sm120"): ("sm_90a", "mma.sync"),
 }
 
 
@@ -51,17 +52,17 @@ def run_absent(*arguments):
 
 @needs_compiler
 @pytest.mark.parametrize(
-    ("card", "names"),
+    ("card", "kernel", "names"),
     [
-        ("B200", [*MODELS, "plain step", "heads of 64"]),
-        ("RTX_PRO_6000", [*MODELS, "plain step", "heads of 64"]),
-        ("H100", MODELS),
-        pytest.param("H100", ["plain step", "heads of 64"], marks=slow_without_gpu),
-        *(pytest.param(card, ["others"], marks=slow_without_gpu) for card in BUILDS),
+        ("B200", "sm100", USUAL),
+        ("RTX_PRO_6000", "sm120", USUAL),
+        ("H100", "sm90", USUAL),
+        pytest.param("H100", "sm120", USUAL, marks=slow_without_gpu),
+        *(pytest.param(*build, ["others"], marks=slow_without_gpu) for build in BUILDS),
     ],
 )
-def test_each_kernel_compiles_to_a_cubin_that_fits(card, names):
-    kernel, target, product = BUILDS[card]
+def test_each_kernel_compiles_to_a_cubin_that_fits(card, kernel, names):
+    target, product = BUILDS[card, kernel]
     cases = [case for name in names for case in SHAPES[name]]
     reports = run_absent(card, kernel, *(json.dumps([dtype, *shape]) for dtype, shape in cases))
     for (_, shape), report in zip(cases, reports, strict=True):
@@ -77,9 +78,12 @@ def test_each_kernel_compiles_to_a_cubin_that_fits(card, names):
 
 
 @needs_compiler
-@pytest.mark.parametrize("card", ["B200", pytest.param("RTX_PRO_6000", marks=slow_without_gpu)])
-def test_the_decode_loop_holds_the_kernel_and_never_calls_the_host(card):
-    [report] = run_absent(card, BUILDS[card][0], "loop")
+@pytest.mark.parametrize(
+    ("card", "kernel"),
+    [("B200", "sm100"), pytest.param("RTX_PRO_6000", "sm120", marks=slow_without_gpu)],
+)
+def test_the_decode_loop_holds_the_kernel_and_never_calls_the_host(card, kernel):
+    [report] = run_absent(card, kernel, "loop")
     assert report["named"]
     assert sum("mosaic_gpu" in call for call in report["custom_calls"]) >= 2  # Target and drafter.
     assert not [call for call in report["custom_calls"] if "callback" in call]

@@ -10,11 +10,12 @@ from tests.pallas.conditions import CARD, EACH_KERNEL, QWEN3, needs_kernel, slow
 DTYPE = "bfloat16" if CARD else "float32"
 
 
-# The test of gpu_check.py runs the loop through sm120.
+# The test of gpu_check.py runs the loop through sm90.
 @pytest.mark.parametrize(
     "kernel",
     [
         pytest.param("sm100", marks=needs_kernel("sm100")),
+        pytest.param("sm90", marks=[needs_kernel("sm90"), slow_without_gpu]),
         pytest.param("sm120", marks=[needs_kernel("sm120"), slow_without_gpu]),
     ],
 )

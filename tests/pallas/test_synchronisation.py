@@ -21,9 +21,10 @@ WAITS = {
         *["kernel:queries", "pipeline:first keys", "sm100:scored", "pipeline:keys"],
         *["sm100:added", "pipeline:values", "sm100:last added", *LOADER],
     ],
+    "sm90": ["kernel:queries", "pipeline:keys", "pipeline:values", *LOADER],
     "sm120": ["kernel:queries", "pipeline:keys", "pipeline:values", *LOADER],
 }
-QUICK = {"sm100": ["sm100:scored", "sm100:added"], "sm120": ["pipeline:values freed"]}
+QUICK = {"sm90": [], "sm100": ["sm100:scored", "sm100:added"], "sm120": ["pipeline:values freed"]}
 
 
 def attend_without(kernel, dropped):
@@ -39,13 +40,12 @@ def attend_without(kernel, dropped):
             wait(barrier)
         files.append(Path(inspect.currentframe().f_back.f_code.co_filename).stem)
 
-    tiling = Tiling(128 if kernel == "sm100" else 64, 1, 64, 64, stages=2, splits=1)
+    tiling = Tiling(128 if kernel == "sm100" else 64, 1, 64, 64, 64, stages=2, splits=1)
     # A function of its own, so that jit neither finds nor keeps a trace.
     afresh = functools.partial(launch.kernel_attention)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plgpu, "barrier_wait", wait_unless_dropped)
-        static = ("architecture", "tiling", "interpret")
-        patch.setattr(launch, "_kernel", jax.jit(afresh, static_argnames=static))
+        patch.setattr(launch, "_kernel", jax.jit(afresh, static_argnames=launch._STATIC))
         problem = make_problem(Sizes(1, 1, 1, 3, 128, 64), "float32", 100)
         assert_solves(
             lambda *operands: interpret_watching_for_races(kernel, tiling, operands), problem

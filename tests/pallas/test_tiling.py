@@ -5,8 +5,10 @@ import pytest
 from ddtree_jax.pallas.cards import B200, H100, RTX_PRO_6000
 from ddtree_jax.pallas.tiling import Sizes, ceil_div, choose_tiling
 
-PAIRINGS = [("sm100", B200), ("sm120", RTX_PRO_6000), ("sm120", H100)]
-pytestmark = pytest.mark.parametrize(("kernel", "card"), PAIRINGS, ids=["B200", "RTX", "H100"])
+PAIRINGS = [("sm100", B200), ("sm120", RTX_PRO_6000), ("sm120", H100), ("sm90", H100)]
+pytestmark = pytest.mark.parametrize(
+    ("kernel", "card"), PAIRINGS, ids=["B200", "RTX", "H100", "sm90"]
+)
 
 
 def thread_blocks(shape, tiling):

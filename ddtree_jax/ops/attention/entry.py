@@ -57,10 +57,16 @@ def _announce_interpreter(kernel: str) -> None:
 
 
 def _kernel_attention(
-    kernel: str, query: Array, own: KeyValues, context: KeyValues, mask: TreeMask
+    kernel: str,
+    query: Array,
+    own: KeyValues,
+    context: KeyValues,
+    mask: TreeMask,
+    sinks: Array | None = None,
+    scale: float | None = None,
 ) -> Array:
     *_, blocks, _, head_size = query.shape
-    require_support(kernel, current_card(), head_size, query.dtype)
+    require_support(kernel, current_card(), max(head_size, own.values.shape[-1]), query.dtype)
     if blocks != 1:
         raise InputError(f"attention {kernel!r} takes one block a row, not {blocks}; use 'xla'")
     if others := {x.dtype.name for x in jax.tree.leaves((own, context))} - {query.dtype.name}:
@@ -71,7 +77,7 @@ def _kernel_attention(
     # Mosaic GPU is slow to import, and older versions of it lack what the kernels use.
     from ddtree_jax.pallas.launch import run_kernel
 
-    return run_kernel(query, own, context, mask, kernel=kernel)
+    return run_kernel(query, own, context, mask, sinks, kernel=kernel, scale=scale)
 
 
 _IMPLEMENTATIONS: dict[str, Callable[..., Array]] = {
@@ -101,29 +107,28 @@ def tree_attention(
         context: Committed keys and values, `[rows, kv_heads, capacity, head_size]`. In both,
             values may have another width than keys.
         mask: What each query sees, and the window.
-        implementation: `xla`, `cpu`, `sm100`, `sm120`, or `prefill` for a chunk of a prompt. Only
-            `xla` can be differentiated, and the GPU kernels take one block a row.
+        implementation: `xla`, `cpu`, `sm90`, `sm100`, `sm120`, or `prefill` for a chunk of a
+            prompt. Only `xla` can be differentiated, and the GPU kernels take one block a row.
         mesh: Of two axes. Each device attends for its own rows (first axis) and heads (second).
         scale: Of the scores; one over the square root of the head size if None.
         sinks: For each head, one more score in its softmax, which has no value.
 
-    A kernel refuses sinks and a value width of its own, and one for a GPU a scale too.
-    `prefill` leaves all three to XLA.
+    `cpu` refuses sinks, and values of another width. `prefill` leaves those and a scale to XLA.
     """
     if implementation not in _IMPLEMENTATIONS:
         cure = did_you_mean(implementation, _IMPLEMENTATIONS)
         raise InputError(f"unknown attention {implementation!r}; {cure}")
     attend = _IMPLEMENTATIONS[implementation]
-    beyond_kernels = {
-        "a scale": scale is not None and implementation != "cpu",
+    unusual = {
         "sinks": sinks is not None,
         "values of another width than the keys": own.values.shape[-1] != query.shape[-1],
     }
-    if asked := [what for what, is_asked in beyond_kernels.items() if is_asked]:
-        if implementation not in ("xla", "prefill"):
-            raise InputError(f"attention {implementation!r} does not take {asked[0]}; use 'xla'")
-        attend = functools.partial(xla_attention, scale=scale)
-    elif scale is not None:
+    asked = [what for what, is_asked in unusual.items() if is_asked]
+    if asked and implementation == "cpu":
+        raise InputError(f"attention 'cpu' does not take {asked[0]}; use 'xla'")
+    if implementation == "prefill" and (asked or scale is not None):
+        attend = xla_attention
+    if scale is not None:
         attend = functools.partial(attend, scale=scale)
     by_head = () if sinks is None else (sinks,)
     if mesh is None or mesh.size == 1:

@@ -18,10 +18,9 @@ from ddtree_jax.pallas.tiling import Sizes, ceil_div
 Operands = tuple[Array, KeyValues, KeyValues, TreeMask]
 Attend = Callable[..., Array]
 
-# Rounding to bfloat16 gives under 0.01; a wrong mask, layout or merge gives tenths.
-MOST_ERROR = 0.03
 _BEYOND_L2_BYTES = 256 << 20
 _MOST_LAYERS = 32
+_LEAST_LINKS = 16  # Fewer would time the host.
 
 
 def random_tree_mask(shape: Sizes, lengths: Sequence[int]) -> TreeMask:
@@ -85,21 +84,35 @@ def median_seconds(call: Callable[[], Any], wait: Callable[[Any], Any]) -> float
     return statistics.median(batch(calls) for _ in range(5))
 
 
-def seconds_per_call(attend: Attend, query: Array, cache: Any, rest: Any) -> float:
-    """Times `attend(query, cache, rest)` in a chain of layers, each with a copy of `cache`."""
+def stopwatch(attend: Attend, query: Array, cache: Any, rest: Any) -> Callable[[], float]:
+    """Compiles a chain of `attend(query, cache, rest)`, and returns what times one link of it.
+
+    As in a model, the layers have a cache each, and share the work on `rest`.
+    """
     layers = layers_to_time(sum(x.nbytes for x in jax.tree.leaves(cache)))
-    caches = [cache, *(jax.tree.map(jnp.copy, cache) for _ in range(layers - 1))]
+    links = max(layers, _LEAST_LINKS)
 
     @jax.jit
     def chain(query: Array, caches: list[Any], rest: Any) -> Array:
-        for cache in caches:
-            query = attend(query, cache, rest)
+        for link in range(links):
+            query = attend(query, caches[link % layers], rest)
         return query
 
-    return median_seconds(lambda: chain(query, caches, rest), jax.block_until_ready) / layers
+    compiled = chain.lower(query, [cache] * layers, rest).compile()
+
+    def seconds() -> float:
+        caches = [cache, *(jax.tree.map(jnp.copy, cache) for _ in range(layers - 1))]
+        return median_seconds(lambda: compiled(query, caches, rest), jax.block_until_ready) / links
+
+    return seconds
 
 
-def seconds_of(attend: Attend, operands: Operands) -> float:
-    """`seconds_per_call` for a function with the arguments of `tree_attention`."""
+def stopwatch_of(attend: Attend, operands: Operands) -> Callable[[], float]:
+    """For a function with the arguments of `tree_attention`."""
+
+    def link(query: Array, cache: tuple[KeyValues, KeyValues], mask: TreeMask) -> Array:
+        # A layer reads the output node by node, so any transposition to that order is timed.
+        return jnp.moveaxis(attend(query, *cache, mask), 1, -2).reshape(query.shape)
+
     query, own, context, mask = operands
-    return seconds_per_call(lambda q, kv, mask: attend(q, *kv, mask), query, (own, context), mask)
+    return stopwatch(link, query, (own, context), mask)
