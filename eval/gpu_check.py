@@ -1,6 +1,6 @@
-"""Tests and times the attention kernels on this machine's GPU, in under 8 minutes, offline.
+"""Tests and times the kernels and the round on this machine's GPU, in under 8 minutes, offline.
 
-With no GPU it runs the same stages on tiny shapes in the interpreter, and times nothing.
+With no GPU it rehearses every stage on tiny shapes, and times nothing.
 """
 
 import argparse
@@ -11,127 +11,149 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(1, str(ROOT))  # The package need not be installed.
 
-import gpu_report  # noqa: E402
-
 from ddtree_jax.files import write_atomically  # noqa: E402
-from ddtree_jax.pallas.cards import KERNELS  # noqa: E402
+from ddtree_jax.pallas.cards import KERNELS, current_card  # noqa: E402
+from eval.gpu import report  # noqa: E402
+from eval.gpu.stage import LOCK_VARIABLE, MARK, Record  # noqa: E402
+
+USUAL = ["tests", "round", "attention", "products", "answers", "torch"]
+_LOG_LINES = 200
 
 
-class Stage(NamedTuple):
-    """A process of its own, so that a fault, a hang or PyTorch's memory touches no other stage.
+class Job(NamedTuple):
+    """A process of its own, so that a fault, a hang or PyTorch's memory touches no other job.
 
     Attributes:
-        arguments: Of Python.
-        share: Of the time. What a stage leaves goes to the later ones.
+        function: In `eval.gpu`. It takes `rehearsal` and `options`, and yields records.
     """
 
-    arguments: list[str]
-    share: int
-    environment: dict[str, str]
+    stage: str
+    function: str
+    options: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return f"{self.stage} {self.options.get('name', '')}".strip()
 
 
-def installed(module: str) -> bool:
-    return importlib.util.find_spec(module) is not None
+def all_jobs(models: dict[str, Any]) -> list[Job]:
+    peers = ("sdpa", "sdpa-cudnn", "flex") if importlib.util.find_spec("torch") else ()
+    ours = [*KERNELS, "xla", "cudnn"]
+    return [
+        Job("machine", "machine:describe", {}),
+        Job("tests", "machine:run_tests", {}),
+        Job("round", "round:measure", {}),
+        *(Job("attention", "attention:measure_one", {"name": name}) for name in ours),
+        Job("products", "products:measure", {}),
+        Job("answers", "answers:measure", models),
+        *(Job("torch", "torch_peers:measure_one", {"name": name}) for name in peers),
+        Job("tune", "attention:tune", {}),
+    ]
 
 
-def all_stages() -> dict[str, Stage]:
-    # The suite's conftest.py is for simulated CPU devices.
-    tests = ["-m", "pytest", "-q", "--noconftest", "-m", "not hub and not exhaustive"]
-    tests += ["tests/pallas/test_back_ends.py", "tests/pallas/test_decoding.py"]
-    if installed("xdist") and (os.cpu_count() or 1) >= 8:
-        tests += ["-n", "6"]  # Nearly all of their time is compilation.
-    return {
-        "tests": Stage(tests, 4, {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}),
-        "attention": Stage(["eval/gpu_attention.py"], 6, {}),
-        "round": Stage(["eval/gpu_round.py"], 5, {}),
-        "torch": Stage(["eval/gpu_torch.py"], 3, {"JAX_PLATFORMS": "cpu"}),
-        "tune": Stage(["eval/gpu_attention.py", "--tune"], 6, {}),
-    }
+def run_process(
+    arguments: list[str], stop: threading.Event, on_record: Callable[[Record], None]
+) -> Record:
+    """Runs Python until it ends or `stop` is set. Returns how it ended, and the rest it printed."""
+    process = subprocess.Popen(
+        [sys.executable, "-u", *arguments],
+        cwd=ROOT,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        process_group=0,
+    )
+
+    def end_when_told() -> None:
+        stop.wait()
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)  # With any workers that it started.
+
+    threading.Thread(target=end_when_told, daemon=True).start()
+    log = []
+    for line in process.stdout or ():
+        if line.startswith(MARK):
+            on_record(json.loads(line.removeprefix(MARK)))
+        else:
+            log.append(line.rstrip())
+    ending = "finished" if not process.wait() else "ran out of time" if stop.is_set() else "failed"
+    return {"ending": ending, "log": log[-_LOG_LINES:]}
 
 
-def run_stage(stage: Stage, seconds: float) -> tuple[str, list[str]]:
-    """Returns how it ended, and the lines that it had printed by then."""
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | stage.environment | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1"}
-    with tempfile.TemporaryFile("w+") as output:
-        command = [sys.executable, "-u", *stage.arguments]
-        process = subprocess.Popen(
-            command, cwd=ROOT, env=environment, stdout=output, process_group=0
-        )
+def run_jobs(jobs: list[Job], seconds: float, rehearsal: bool, output: Path) -> report.Results:
+    """Side by side. `output` is written again with every record, so an interruption loses none."""
+    results = report.Results({}, [])
+    stop, writing = threading.Event(), threading.Lock()
+
+    def save() -> None:
+        with writing:
+            write_atomically(output, json.dumps(results._asdict(), indent=1) + "\n")
+            write_atomically(output.with_suffix(".txt"), report.text(results))
+
+    def run(job: Job) -> None:
+        def on_record(record: Record) -> None:
+            with writing:
+                results.records.append({"stage": job.stage, **record})
+            save()
+
+        call = [f"eval.gpu.{job.function}", json.dumps({"rehearsal": rehearsal, **job.options})]
+        ended = {"ending": "had no time", "log": []}
+        if not stop.is_set():
+            ended = run_process(["-m", "eval.gpu.stage", *call], stop, on_record)
+        with writing:
+            results.jobs[job.name] = ended
+        save()
+        print(f"{job.name} {ended['ending']} ({len(results.jobs)}/{len(jobs)})", file=sys.stderr)
+
+    alarm = threading.Timer(seconds, stop.set)
+    alarm.start()
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
         try:
-            ending = "failed" if process.wait(seconds) else "finished"
-        except subprocess.TimeoutExpired:
-            ending = "ran out of time"
+            list(pool.map(run, jobs))
         finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)  # With any workers that it started.
-                process.wait()
-        output.seek(0)
-        return ending, output.read().splitlines()
-
-
-def run_stages(stages: dict[str, Stage], seconds: float) -> tuple[dict, list[gpu_report.Record]]:
-    deadline, shares = time.monotonic() + seconds, sum(stage.share for stage in stages.values())
-    endings, records = {}, []
-    for name, stage in stages.items():
-        print(f"{name} ...", file=sys.stderr)
-        ending, lines = run_stage(stage, (deadline - time.monotonic()) * stage.share / shares)
-        shares -= stage.share
-        records += [json.loads(line) for line in lines if line.startswith('{"kind"')]
-        log = [line for line in lines if not line.startswith('{"kind"')]
-        endings[name] = {"ending": ending, "log": log[-200:]}
-        print(
-            *log[-1 if ending == "finished" else -40 :],
-            f"{name} {ending}",
-            sep="\n",
-            file=sys.stderr,
-        )
-    return endings, records
+            alarm.cancel()
+            stop.set()
+    return results
 
 
 def main() -> int:
-    stages = all_stages()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=ROOT / "eval/results/gpu_check.json")
-    parser.add_argument("--only", nargs="+", choices=list(stages), help="run just these stages")
+    parser.add_argument("--only", nargs="+", choices=[*USUAL, "tune"], help="run just these stages")
     parser.add_argument("--tune", action="store_true", help="time other tilings, and nothing else")
     parser.add_argument("--minutes", type=float, default=7.5, help="for all stages together")
+    parser.add_argument("--target", help="for the stage `answers`; SmolLM2-135M by default")
+    parser.add_argument("--drafter", help="for it; the bundled one by default")
+    parser.add_argument("--prompts", default=str(ROOT / "examples/prompts.txt"), help="for it")
+    parser.add_argument("--count", type=int, default=16, help="of those prompts")
     options = parser.parse_args()
-    usual = ["tests", "attention", "round", *(["torch"] if installed("torch") else [])]
-    names = ["tune"] if options.tune else options.only or usual
-    endings, records = run_stages({name: stages[name] for name in names}, 60 * options.minutes)
+    stages = ["machine", *(["tune"] if options.tune else options.only or USUAL)]
+    models = {key: getattr(options, key) for key in ("target", "drafter", "prompts", "count")}
+    jobs = [job for job in all_jobs(models) if job.stage in stages]
 
-    def of_kind(kind: str) -> list[gpu_report.Record]:
-        return [record for record in records if record["kind"] == kind]
-
-    machine = next(iter(of_kind("machine")), {})
-    results = {
-        "attention": gpu_report.compare(of_kind("attention"), machine.get("bandwidth")),
-        "round": of_kind("round"),
-        "best_tilings": gpu_report.best_tilings(of_kind("tuning")),
-    }
-    report = {"machine": machine, "stages": endings, **results, "tuning": of_kind("tuning")}
-    write_atomically(options.output, json.dumps(report, indent=1) + "\n")
-    for section in results.values():
-        for record in section:
-            print(gpu_report.describe(record))
-    if results["attention"] and installed("matplotlib"):
-        title = machine["card"]["name"] if machine.get("card") else "No GPU: nothing was timed"
-        image = gpu_report.plot(results["attention"], title)
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ |= {
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+            "HF_HUB_OFFLINE": "1",
+            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        }
+        os.environ.setdefault(LOCK_VARIABLE, str(Path(folder) / "card"))
+        results = run_jobs(jobs, 60 * options.minutes, current_card() is None, options.output)
+    print(report.text(results), end="")
+    if importlib.util.find_spec("matplotlib") and (image := report.plot(results)):
         write_atomically(options.output.with_suffix(".png"), image)
-    if machine and not machine["card"]:
-        print("JAX found no NVIDIA GPU: the kernels were interpreted, and nothing was timed")
-    print(f"wrote {options.output}", file=sys.stderr)
-
-    wrong = any(r.get("name") in KERNELS and not gpu_report.is_right(r) for r in records)
-    return int(wrong or any(stage["ending"] != "finished" for stage in endings.values()))
+    print(f"wrote {options.output.with_suffix('.txt')}, and the logs beside it", file=sys.stderr)
+    return int(not report.all_is_well(results))
 
 
 if __name__ == "__main__":

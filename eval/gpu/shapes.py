@@ -1,41 +1,26 @@
-"""The shapes that gpu_check.py measures, and what each must cost at least.
+"""The shapes that `make gpu-check` measures, and what each must cost at least.
 
 Run alone, it prints the table of calculated bytes and operations in docs/kernels.md.
 """
-
-import json
-from typing import Any
 
 from ddtree_jax.pallas.cards import B200, RTX_PRO_6000
 from ddtree_jax.pallas.tiling import Sizes, Tiling, ceil_div, choose_tiling
 
 DTYPE, _OPERAND_BYTES = "bfloat16", 2
 
-# Nodes, context and rows, with Qwen3-8B's heads. Most telling first, in case time runs out.
+# Nodes, context and rows, with Qwen3-8B's heads.
 _SIZES = [
     (64, 8192, 1),
     (1, 8192, 1),
     (16, 8192, 1),
     (256, 8192, 1),
-    (1024, 8192, 1),
     (64, 1024, 1),
     (64, 32_768, 1),
     (64, 8192, 8),
-    (64, 8192, 32),
-    (1, 32_768, 32),
+    (1, 8192, 32),
 ]
 SHAPES = [Sizes(rows, 32, 8, nodes, context, 128) for nodes, context, rows in _SIZES]
 TINY_SHAPES = [Sizes(1, 2, 1, 5, 64, 64)]
-
-
-def emit(kind: str, shape: Sizes | None = None, **fields: Any) -> None:
-    """Hands one record to gpu_check.py at once, so that a later crash does not lose it."""
-    sizes = {"nodes": shape.nodes, "context": shape.capacity, "rows": shape.rows} if shape else {}
-    print(json.dumps({"kind": kind, **sizes, **fields}), flush=True)
-
-
-def first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0][:300]
 
 
 def least_bytes(shape: Sizes) -> int:
@@ -47,6 +32,11 @@ def least_bytes(shape: Sizes) -> int:
 def least_operations(shape: Sizes) -> int:
     """Two products, for queries that see the context and themselves."""
     return 4 * shape.rows * shape.heads * shape.nodes * (shape.capacity + 1) * shape.head_size
+
+
+def fields_of(shape: Sizes) -> dict[str, int]:
+    sizes = {"nodes": shape.nodes, "context": shape.capacity, "rows": shape.rows}
+    return sizes | {"least_bytes": least_bytes(shape), "least_operations": least_operations(shape)}
 
 
 def requested_bytes(shape: Sizes, tiling: Tiling) -> int:
