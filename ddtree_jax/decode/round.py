@@ -1,10 +1,11 @@
 """The round: draft, build, verify, commit. Pure functions over a batch of rows."""
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Int, UInt32
 
 from ddtree_jax.decode.sampling import choose
@@ -17,6 +18,8 @@ from ddtree_jax.targets.target import Pass, Target
 from ddtree_jax.tree import Draft, Shape, Tree, accepted_path
 from ddtree_jax.tree.draft import each_row, recent
 from ddtree_jax.tree.rules import broken_rule, malformation
+
+Arrays = TypeVar("Arrays")
 
 Allowed = UInt32[Array, "rows nodes words"]
 """The tokens that may follow each node: token `t` is bit `t % 32` of word `t // 32`."""
@@ -67,8 +70,13 @@ def build(shape: Shape, drafts: Draft) -> Tree:
             raise InputError(impossible(shape.name, rule))
         return tree
 
-    trees: Tree = each_row(one_row, drafts)
-    return trees
+    return _settled(each_row(one_row, drafts))
+
+
+def _settled(arrays: Arrays) -> Arrays:
+    """Computed once. The compiler would repeat a chain of small steps in each of their readers."""
+    settled: Arrays = lax.optimization_barrier(arrays)
+    return settled
 
 
 def impossible(shape: str, rule: str) -> str:
@@ -83,15 +91,16 @@ def verify(target: Target, state: State, tree: Tree, allowed: Allowed | None = N
 def read(target: Target, state: State, tree: Tree) -> Pass:
     """The half of `verify` that needs no masks."""
     mask = block_mask(_live_length(state.sequences), tree.depth, jax.vmap(Tree.ancestors)(tree))
-    return target(tree.token, state.cache, mask)
+    return target(tree.token, state.cache, _settled(mask))
 
 
 def judge(
     target: Target, state: State, tree: Tree, passed: Pass, allowed: Allowed | None
 ) -> Verdict:
     sequences = state.sequences
-    choice = choose_tokens(target, state, tree, passed.outputs[-1], sequences.length, allowed)
-    nodes, count = jax.vmap(accepted_path)(tree, choice)
+    hidden = passed.outputs[-1]
+    choice = _settled(choose_tokens(target, state, tree, hidden, sequences.length, allowed))
+    nodes, count = _settled(jax.vmap(accepted_path)(tree, choice))
     return Verdict(choice, AcceptedPath(nodes, count, sequences.length), passed)
 
 
@@ -102,7 +111,7 @@ def commit(
     before = _end_if_impossible(state.sequences, tree, target.config.vocab_size)
     offered = jnp.where(before.running, verdict.path.count, 0)
     after = append(before, verdict.path.gather(verdict.choice), offered)
-    count = after.length - before.length
+    count = _settled(after.length - before.length)
     entry = AcceptedPath(jnp.zeros_like(count)[:, None], jnp.minimum(count, 1), before.round_count)
     after = after.replace(
         rounds=entry.write(before.rounds, count[:, None]),

@@ -4,6 +4,8 @@ Sampling is Gumbel-max, with noise that is a function of the request's key, the 
 answer and the token id. So every tree, and plain decoding, draw the same tokens.
 """
 
+import math
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import jax
@@ -15,18 +17,30 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from ddtree_jax.ops.rank import rank
 from ddtree_jax.tree import Tree
 from ddtree_jax.tree.noise import Noise, gumbel, uniform
+from ddtree_jax.tree.ranking import first_best, top_k
 
 Logits = Float[Array, "nodes vocab"]
 
 
 class Stages(NamedTuple):
-    """The work that some row of a batch needs. The rest is not compiled."""
+    """The work that some row of a batch needs. The rest is not compiled.
+
+    Attributes:
+        candidates: If not 0, every row that filters has a `top_k` of at most this.
+    """
 
     noise: bool = False
     top_k: bool = False
     top_p: bool = False
     penalties: bool = False
     thresholds: bool = False
+    candidates: int = 0
+
+
+def candidates_for(top_ks: Iterable[int]) -> int:
+    """`Stages.candidates`, given the `top_k` of each row that filters. Few values, few programs."""
+    most = max((k or math.inf for k in top_ks), default=math.inf)
+    return next((count for count in (32, 64) if most <= count), 0)
 
 
 class Sampling(struct.PyTreeNode):
@@ -65,40 +79,76 @@ def choose(
 ) -> Int[Array, " nodes"]:
     """The token that follows each node of one row's tree; -1 where the logits allow none."""
     stages = sampling.stages
-    first_best = _first_best_by_kernel if on_kernels else _first_best
-    usable = jnp.isfinite(first_best(logits)[0])
+    first = _first_best_by_kernel if on_kernels else first_best
+    given = logits
     if stages.penalties:
         logits = _penalise(logits, sampling, tree, tokens, prompt_length, root_position)
     if stages.noise:
-        sampled = sampling.temperature > 0
-        # Shifted first, so that a tiny temperature overflows only downwards.
-        shifted = logits - logits.max(-1, keepdims=True)
-        scaled = shifted / jnp.where(sampled, jnp.maximum(sampling.temperature, 1e-30), 1)
-        if stages.top_k:
-            kept = _best_until(scaled, jnp.ones_like(scaled), sampling.top_k)
-            scaled = jnp.where(kept | (sampling.top_k == 0), scaled, -jnp.inf)
-        if stages.top_p:
-            kept = _best_until(scaled, jax.nn.softmax(scaled), sampling.top_p)
-            scaled = jnp.where(kept | (sampling.top_p >= 1), scaled, -jnp.inf)
+        scaled = _filtered(logits, sampling, _top_k_by_kernel if on_kernels else top_k)
         positions = root_position + 1 - prompt_length + jnp.arange(tree.max_depth + 1)
         if stages.thresholds:
             scaled = jnp.where(sampling.lossy, _relax(scaled, sampling, tree, positions), scaled)
         ids = jnp.broadcast_to(jnp.arange(logits.shape[-1]), (len(positions), logits.shape[-1]))
         noise = gumbel(sampling.key, positions, ids)[tree.depth]
-        logits = jnp.where(sampled, scaled + noise, logits)
-    return jnp.where(usable, first_best(logits)[1], -1)
-
-
-def _first_best(logits: Logits) -> tuple[Array, Int[Array, " nodes"]]:
-    """`max` and `argmax`, in two plain reductions, which a CPU does several times faster."""
-    # As floats, which hold every id exactly.
-    ids, best = jnp.arange(logits.shape[-1], dtype=jnp.float32), logits.max(-1)
-    return best, jnp.where(logits == best[:, None], ids, ids[-1]).min(-1).astype(jnp.int32)
+        logits = jnp.where(sampling.temperature > 0, scaled + noise, logits)
+    peak, token = first(logits)
+    # The other stages leave the peak finite just if it was.
+    if stages.penalties or stages.thresholds:
+        peak, _ = first(given)
+    return jnp.where(jnp.isfinite(peak), token, -1)
 
 
 def _first_best_by_kernel(logits: Logits) -> tuple[Array, Int[Array, " nodes"]]:
     best, index, _ = rank(logits, 1, with_total=False)
     return best[:, 0], index[:, 0]
+
+
+def _top_k_by_kernel(logits: Logits, k: int) -> tuple[Array, Array]:
+    return rank(logits, k, with_total=False)[:2]
+
+
+def _scaled(logits: Array, peak: Array, temperature: Array) -> Array:
+    """Shifted first, so that a tiny temperature overflows only downwards."""
+    return (logits - peak) / jnp.where(temperature > 0, jnp.maximum(temperature, 1e-30), 1)
+
+
+def _filtered(
+    logits: Logits, sampling: Sampling, best_few: Callable[[Logits, int], tuple[Array, Array]]
+) -> Logits:
+    """Over the temperature, and -inf where top-k and then top-p leave a token out."""
+    stages = sampling.stages
+    if stages.candidates:
+        # Computed once, since each pass over them must see the same bits.
+        logits = lax.optimization_barrier(logits)
+        best, _ = best_few(logits, min(stages.candidates, logits.shape[-1]))
+        scaled = _scaled(logits, best[:, :1], sampling.temperature)
+        return jnp.where(logits < _cut_off(logits, best, sampling), -jnp.inf, scaled)
+    scaled = _scaled(logits, logits.max(-1, keepdims=True), sampling.temperature)
+    if stages.top_k:
+        kept = _best_until(scaled, jnp.ones_like(scaled), sampling.top_k)
+        scaled = jnp.where(kept | (sampling.top_k == 0), scaled, -jnp.inf)
+    if stages.top_p:
+        kept = _best_until(scaled, jax.nn.softmax(scaled), sampling.top_p)
+        scaled = jnp.where(kept | (sampling.top_p >= 1), scaled, -jnp.inf)
+    return scaled
+
+
+def _cut_off(
+    logits: Logits, best: Float[Array, "nodes candidates"], sampling: Sampling
+) -> Float[Array, "nodes 1"]:
+    """The least logit that both filters keep, given the `best` ones in falling order.
+
+    Every token that ties with it is kept, and may be no candidate.
+    """
+    peak, cut = best[:, :1], best.take(sampling.top_k[None] - 1, axis=1, mode="clip")
+    if sampling.stages.top_p:
+        above = jnp.where(best > cut, jnp.exp(_scaled(best, peak, sampling.temperature)), 0)
+        tied = jnp.exp(_scaled(cut, peak, sampling.temperature))
+        total = above.sum(-1, keepdims=True) + tied * (logits == cut).sum(-1, keepdims=True)
+        ahead = jnp.where(best[:, None] > best[..., None], above[:, None], 0).sum(-1)
+        is_kept = (best >= cut) & ((ahead / total < sampling.top_p) | (sampling.top_p >= 1))
+        cut = jnp.where(is_kept, best, peak).min(-1, keepdims=True)
+    return jnp.where(sampling.top_k > 0, cut, -jnp.inf)
 
 
 def _relax(scaled: Logits, sampling: Sampling, tree: Tree, positions: Array) -> Logits:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import jax
 import numpy as np
 
-from ddtree_jax.decode.sampling import Sampling, Stages
+from ddtree_jax.decode.sampling import Sampling, Stages, candidates_for
 from ddtree_jax.decode.state import State, allocate, capacity_for
 from ddtree_jax.drafters import Drafter
 from ddtree_jax.engine.request import MAX_STOP_IDS, Job, Prompt, Request, prepare
@@ -39,18 +39,24 @@ def state_of(
     capacity: int,
     kept_layers: tuple[int, ...] = (),
 ) -> State:
-    def padded(lists: Sequence[Sequence[int]], width: int, fill: int) -> np.ndarray:
-        return np.array([[*ids, *[fill] * (width - len(ids))] for ids in lists], np.int32)
+    placed = replicate((columns_of(jobs, capacity), sampling_of(jobs)), target.mesh)
+    state: State = _allocate(target, drafter, *placed, kept_layers)
+    return state
 
-    columns = {
+
+def columns_of(jobs: Sequence[Job], capacity: int) -> dict[str, np.ndarray]:
+    def padded(lists: Sequence[Sequence[int]], width: int, fill: int) -> np.ndarray:
+        table = np.full((len(lists), width), fill, np.int32)
+        for row, ids in zip(table, lists, strict=True):
+            row[: len(ids)] = ids
+        return table
+
+    return {
         "tokens": padded([job.prompt_ids for job in jobs], capacity, 0),
         "prompt_length": np.array([len(job.prompt_ids) for job in jobs], np.int32),
         "limit": np.array([job.limit for job in jobs], np.int32),
         "stop_ids": padded([job.stop_ids for job in jobs], MAX_STOP_IDS, -1),
     }
-    placed = replicate((columns, sampling_of(jobs)), target.mesh)
-    state: State = _allocate(target, drafter, *placed, kept_layers)
-    return state
 
 
 def sampling_of(jobs: Sequence[Job]) -> Sampling:
@@ -62,6 +68,8 @@ def sampling_of(jobs: Sequence[Job]) -> Sampling:
 
 
 def stages_of(requests: Iterable[Request]) -> Stages:
+    requests = list(requests)
+    filtering = [r for r in requests if r.temperature > 0 and (r.top_k > 0 or r.top_p < 1)]
     needs = [
         (
             r.temperature > 0,
@@ -72,7 +80,8 @@ def stages_of(requests: Iterable[Request]) -> Stages:
         )
         for r in requests
     ]
-    return Stages(*map(any, zip(*needs, strict=True)))
+    candidates = candidates_for(r.top_k for r in filtering)
+    return Stages._make([*map(any, zip(*needs, strict=True)), candidates])
 
 
 def request_key(job: Job) -> np.ndarray:

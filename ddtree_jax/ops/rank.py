@@ -1,4 +1,4 @@
-"""The best few logits through the kernel, in one pass. `tree.draft.rank` is its reference."""
+"""The best few logits through the kernel, in one pass. `tree.ranking.rank` is its reference."""
 
 import jax
 import jax.numpy as jnp

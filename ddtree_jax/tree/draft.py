@@ -7,39 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jax import lax
 from jaxtyping import Array, Float, Int
 
 from ddtree_jax.tree.growth import Children
 from ddtree_jax.tree.noise import Noise
+from ddtree_jax.tree.ranking import rank, top_k
 
 CONTEXT_TOKENS = 2048
-_GROUP = 64
-
-
-def top_k(scores: Float[Array, "*batch vocab"], k: int) -> tuple[Array, Array]:
-    """As `lax.top_k`, which sorts the whole vocabulary on a CPU once it is mapped over rows.
-
-    The `k` best entries lie in the `k` groups with the greatest maxima, so only those are sorted.
-    """
-    *batch, vocab = scores.shape
-    if k == 0:
-        return scores[..., :0], jnp.zeros((*batch, 0), jnp.int32)
-    if 2 * k * _GROUP > vocab:
-        best, index = lax.top_k(scores, k)
-        return best, index
-    padding = [(0, 0)] * len(batch) + [(0, -vocab % _GROUP)]
-    groups = jnp.pad(scores, padding, constant_values=-jnp.inf).reshape(*batch, -1, _GROUP)
-    # In their first order, so that a tie still goes to the lower token.
-    chosen = jnp.sort(lax.top_k(groups.max(-1), k)[1])
-    members = jnp.take_along_axis(groups, chosen[..., None], axis=-2)
-    best, index = lax.top_k(members.reshape(*batch, -1), k)
-    return best, jnp.take_along_axis(chosen, index // _GROUP, axis=-1) * _GROUP + index % _GROUP
-
-
-def rank(logits: Float[Array, "*batch vocab"], kept: int) -> tuple[Array, Array, Array]:
-    """The `kept` best, their indices, and the log of the softmax's denominator."""
-    return *top_k(logits, kept), jax.nn.logsumexp(logits, axis=-1)
 
 
 class PathScorer(struct.PyTreeNode):

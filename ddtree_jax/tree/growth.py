@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from ddtree_jax.tree.ranking import top_k
 from ddtree_jax.tree.record import Tree
 
 
@@ -48,9 +49,7 @@ def _deepen(
     shared = tokens.ndim == 1
     path, child = _pairs(len(frontier.log_prob), tokens.shape[-1], keep, shared)
     pair = child if shared else (path, child)
-    log_prob, best = lax.top_k(
-        frontier.log_prob[path] + _steps(log_probs)[pair], min(keep, len(path))
-    )
+    log_prob, best = top_k(frontier.log_prob[path] + _steps(log_probs)[pair], min(keep, len(path)))
     source = jnp.asarray(path, jnp.int32)[best]
     paths = jnp.column_stack([frontier.tokens[source], tokens[pair][best]])
     return Frontier(paths, log_prob), source
@@ -79,6 +78,35 @@ def _looped(root: Array, children: Children, keeps: list[int]) -> list[_Level]:
     )
     _, columns = lax.scan(step, first, jnp.arange(len(keeps)))
     return list(zip(*columns, strict=True))
+
+
+def _depth_by_depth(
+    root: Array, children: Children, budget: int, depth: int, beam: int | None, loop: bool
+) -> Tree:
+    # A node shares the budget with its ancestors.
+    keeps = [min(beam or budget, budget - level) for level in range(depth)]
+    zero = jnp.zeros(1, jnp.int32)
+    levels = [(root[None], zero, zero, jnp.zeros(1, jnp.float32))]
+    offset = 0  # of the level above, in the concatenation of all levels
+    for tokens, source, scores in (_looped if loop else _unrolled)(root, children, keeps):
+        above = len(levels[-1][0])
+        levels.append((tokens, offset + source, jnp.full_like(source, len(levels)), scores))
+        offset += above
+
+    token, parent, depths, log_prob = map(jnp.concatenate, zip(*levels, strict=True))
+    padding = max(0, budget + 1 - len(token))
+    log_prob, chosen = top_k(jnp.pad(log_prob, (0, padding), constant_values=-jnp.inf), budget + 1)
+    valid = log_prob > -jnp.inf
+    chosen = jnp.where(valid, chosen, 0)
+    new_parent = jnp.argmax(parent[chosen][:, None] == chosen, axis=1)
+    return Tree(
+        token=token[chosen],
+        parent=new_parent.at[0].set(-1),
+        depth=jnp.where(valid, depths[chosen], 1),
+        log_prob=log_prob,
+        valid=valid,
+        max_depth=depth,
+    )
 
 
 def _node_by_node(root: Array, children: Children, budget: int, depth: int) -> Tree:
@@ -154,32 +182,12 @@ def grow(
     if depth == 0:
         return Tree.root_only(root)
 
-    if loop and beam is None and jax.default_backend() == "cpu":
-        return _node_by_node(root, children, budget, depth)
+    def by_depth() -> Tree:
+        return _depth_by_depth(root, children, budget, depth, beam, loop)
 
-    # A node shares the budget with its ancestors.
-    keeps = [min(beam or budget, budget - level) for level in range(depth)]
-    zero = jnp.zeros(1, jnp.int32)
-    levels = [(root[None], zero, zero, jnp.zeros(1, jnp.float32))]
-    offset = 0  # of the level above, in the concatenation of all levels
-    for tokens, source, scores in (_looped if loop else _unrolled)(root, children, keeps):
-        above = len(levels[-1][0])
-        levels.append((tokens, offset + source, jnp.full_like(source, len(levels)), scores))
-        offset += above
-
-    token, parent, depths, log_prob = map(jnp.concatenate, zip(*levels, strict=True))
-    padding = max(0, budget + 1 - len(token))
-    log_prob, chosen = lax.top_k(
-        jnp.pad(log_prob, (0, padding), constant_values=-jnp.inf), budget + 1
+    if not loop or beam is not None:
+        return by_depth()
+    tree: Tree = lax.platform_dependent(
+        cpu=lambda: _node_by_node(root, children, budget, depth), default=by_depth
     )
-    valid = log_prob > -jnp.inf
-    chosen = jnp.where(valid, chosen, 0)
-    new_parent = jnp.argmax(parent[chosen][:, None] == chosen, axis=1)
-    return Tree(
-        token=token[chosen],
-        parent=new_parent.at[0].set(-1),
-        depth=jnp.where(valid, depths[chosen], 1),
-        log_prob=log_prob,
-        valid=valid,
-        max_depth=depth,
-    )
+    return tree

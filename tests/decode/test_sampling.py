@@ -5,7 +5,10 @@ import numpy as np
 import pytest
 
 import ddtree_jax as dd
-from ddtree_jax.decode.sampling import _best_until
+from ddtree_jax.decode.sampling import _best_until, choose
+from ddtree_jax.engine.request import prepare
+from ddtree_jax.engine.rows import sampling_of, stages_of
+from ddtree_jax.tree import Tree
 from ddtree_jax.tree.noise import gumbel
 from tests import cases, toys
 
@@ -86,6 +89,42 @@ def test_the_cut_off_equals_a_sort():
         np.testing.assert_array_equal(cut(scores, np.ones_like(scores), float(k)), rank < k)
     for p in (1e-6, 0.5, 0.95):
         np.testing.assert_array_equal(cut(scores, mass, p), better < p)
+
+
+@pytest.mark.parametrize("levels", [3, 40, 10**6], ids=["many ties", "some ties", "no ties"])
+def test_candidates_give_the_tokens_of_a_search_of_the_whole_vocabulary(levels):
+    """With three levels, a hundred tokens tie at the cut, and most of them are no candidates."""
+    random, (target, _) = np.random.default_rng(levels), toys.pair(toys.constant([0, 0]))
+    settings = [(0, 0, 1), (1, 0, 1), (0.6, 20, 0.95), (1, 1, 0.5), (2, 32, 1), (0.3, 7, 0.6)] * 60
+    requests = [
+        dd.Request([0], temperature=t, top_k=k, top_p=p, seed=seed)
+        for seed, (t, k, p) in enumerate(settings)
+    ]
+    sampling = sampling_of([prepare(target, request) for request in requests])
+    logits = (4 * random.integers(levels, size=(len(requests), 1, 300)) / levels).astype("f")
+    logits[6:12, :, 4:], logits[12:18], logits[18:24, :, 9] = -np.inf, -np.inf, np.inf
+    logits[24:30, :, 9] = np.nan
+
+    def tokens(sampling):
+        def one_row(logits, sampling):
+            return choose(logits, sampling, Tree.root_only(np.zeros((), "i")), None, 1, 0)
+
+        return jax.jit(jax.vmap(one_row))(logits, sampling)
+
+    assert sampling.stages.candidates == 32
+    found = tokens(sampling)
+    whole = tokens(sampling.replace(stages=sampling.stages._replace(candidates=0)))
+    np.testing.assert_array_equal(found, whole)
+    np.testing.assert_array_equal(np.flatnonzero(found < 0), np.arange(12, 30))
+
+
+@pytest.mark.parametrize(
+    ("filters", "wanted"),
+    [([(20, 0.9), (0, 1)], 32), ([(20, 1), (64, 1)], 64), ([(65, 1)], 0), ([(20, 1), (0, 0.9)], 0)],
+)
+def test_candidates_serve_only_if_they_suffice_for_every_row(filters, wanted):
+    requests = [dd.Request([0], temperature=1, top_k=k, top_p=p) for k, p in filters]
+    assert stages_of([*requests, dd.Request([0], top_p=0.5)]).candidates == wanted
 
 
 def penalised(logits, prompt, length, repetition, frequency, presence):

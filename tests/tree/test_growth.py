@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from ddtree_jax.tree import BestFirst, Chain, Draft, Selector, grow
-from ddtree_jax.tree.draft import top_k
+from ddtree_jax.tree.growth import _depth_by_depth
 
 ROOT = 3
 
@@ -111,16 +111,8 @@ def test_a_beam_bounds_each_depth():
     assert np.bincount(tree.depth[tree.valid]).tolist() == [1, 2, 2, 2]
 
 
-def test_grouped_top_k_equals_a_stable_sort():
-    scores = np.random.default_rng(0).integers(0, 400, (20, 3, 1999)).astype(np.float32)
-    scores[0, 0, 3:] = -np.inf
-    best, index = jax.jit(top_k, static_argnums=1)(scores, 7)
-    np.testing.assert_array_equal(index, np.argsort(-scores, kind="stable")[..., :7])
-    np.testing.assert_array_equal(best, -np.sort(-scores)[..., :7])
-
-
 @pytest.mark.parametrize(("budget", "depth"), [(1, 1), (6, 2), (20, 5), (50, 3)])
-def test_a_looped_rule_gives_the_unrolled_tree_on_any_platform(budget, depth, monkeypatch):
+def test_a_looped_rule_gives_the_unrolled_tree_on_any_platform(budget, depth):
     """Scores tie often, some are impossible, and 50 nodes are more than there are paths."""
     random = np.random.default_rng(budget)
     table = jnp.asarray(random.choice([0, -0.5, -1, -np.inf, np.nan], (depth, 7, 3)), "f")
@@ -134,7 +126,7 @@ def test_a_looped_rule_gives_the_unrolled_tree_on_any_platform(budget, depth, mo
             lambda: grow(jnp.int32(2), children, budget=budget, depth=depth, loop=loop)
         )()
 
-    unrolled, node_by_node = grown(False), grown(True)
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    for tree in (node_by_node, grown(True)):
+    on_a_gpu = jax.jit(lambda: _depth_by_depth(jnp.int32(2), children, budget, depth, None, True))
+    unrolled = grown(False)
+    for tree in (grown(True), on_a_gpu()):
         jax.tree.map(np.testing.assert_array_equal, tree, unrolled)

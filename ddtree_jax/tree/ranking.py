@@ -1,0 +1,104 @@
+"""The best few of many scores, without sorting them all.
+
+Every way here gives what `lax.top_k` gives: a tie goes to the lower index. Which one is compiled
+depends on the device that the program is for.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+Ranked = tuple[Float[Array, "*batch k"], Int[Array, "*batch k"]]
+
+_GROUP = 64  # on a CPU
+_BRANCHES = 16  # elsewhere, at each level of groups
+_MOST_COUNTED = 4096  # Counting compares every pair; beyond this a sort is quicker.
+
+
+@functools.partial(jax.jit, static_argnames="k")
+def top_k(scores: Float[Array, "*batch n"], k: int) -> Ranked:
+    """As `lax.top_k`, which for all but the smallest `k` sorts the whole vocabulary."""
+    if k == 0:
+        return scores[..., :0], jnp.zeros((*scores.shape[:-1], 0), jnp.int32)
+    ranked: Ranked = lax.platform_dependent(
+        scores, cpu=lambda x: by_sorting(x, k), default=lambda x: by_counting(x, k)
+    )
+    return ranked
+
+
+def rank(logits: Float[Array, "*batch vocab"], kept: int) -> tuple[Array, Array, Array]:
+    """The `kept` best, their indices, and the log of the softmax's denominator."""
+    best, index = top_k(logits, kept)
+    return best, index, jax.nn.logsumexp(logits, axis=-1)
+
+
+def first_best(scores: Float[Array, "*batch n"]) -> tuple[Array, Int[Array, " *batch"]]:
+    """`max` and `argmax`."""
+
+    def in_two_passes(scores: Array) -> tuple[Array, Array]:
+        """Plain reductions, which a CPU does several times faster. Floats hold every id exactly."""
+        ids, best = jnp.arange(scores.shape[-1], dtype=jnp.float32), scores.max(-1)
+        return best, jnp.where(scores == best[..., None], ids, ids[-1]).min(-1).astype(jnp.int32)
+
+    found: tuple[Array, Array] = lax.platform_dependent(
+        scores, cpu=in_two_passes, default=in_one_pass
+    )
+    return found
+
+
+def in_one_pass(scores: Array) -> tuple[Array, Array]:
+    def better(one: tuple[Array, Array], other: tuple[Array, Array]) -> tuple[Array, Array]:
+        wins = (one[0] > other[0]) | (one[0] == other[0]) & (one[1] < other[1])
+        return lax.max(one[0], other[0]), lax.select(wins, one[1], other[1])
+
+    axis = scores.ndim - 1
+    ids = lax.broadcasted_iota(jnp.int32, scores.shape, axis)
+    start = (jnp.array(-jnp.inf, scores.dtype), jnp.int32(scores.shape[-1] - 1))
+    best, index = lax.reduce((scores, ids), start, better, [axis])
+    return best, index
+
+
+def _grouped(scores: Array, size: int) -> Float[Array, "*batch groups size"]:
+    padding = [(0, 0)] * (scores.ndim - 1) + [(0, -scores.shape[-1] % size)]
+    return jnp.pad(scores, padding, constant_values=-jnp.inf).reshape(*scores.shape[:-1], -1, size)
+
+
+def by_sorting(scores: Float[Array, "*batch n"], k: int) -> Ranked:
+    """The `k` best lie in the `k` groups with the greatest maxima, so only those are sorted."""
+    if 2 * k * _GROUP > scores.shape[-1]:
+        best, index = lax.top_k(scores, k)
+        return best, index
+    groups = _grouped(scores, _GROUP)
+    # In their first order, so that a tie still goes to the lower token.
+    chosen = jnp.sort(lax.top_k(groups.max(-1), k)[1])
+    members = jnp.take_along_axis(groups, chosen[..., None], axis=-2)
+    best, index = lax.top_k(members.reshape(*scores.shape[:-1], -1), k)
+    return best, jnp.take_along_axis(chosen, index // _GROUP, axis=-1) * _GROUP + index % _GROUP
+
+
+def by_counting(scores: Float[Array, "*batch n"], k: int) -> Ranked:
+    """A score's place is how many beat it. A GPU counts that on all its cores, and sorts on one.
+
+    Long rows are narrowed through groups, and groups of groups, as in `by_sorting`.
+    """
+    *batch, size = scores.shape
+    narrows = size > 2 * max(k, _BRANCHES) * _BRANCHES
+    if (k * _BRANCHES if narrows else size) > _MOST_COUNTED:
+        return by_sorting(scores, k)
+    members, ids = scores, jnp.arange(size)
+    if narrows:
+        groups = _grouped(scores, _BRANCHES)
+        chosen = by_counting(groups.max(-1), k)[1][..., None]
+        ids = (chosen * _BRANCHES + jnp.arange(_BRANCHES)).reshape(*batch, -1)
+        members = jnp.take_along_axis(groups, chosen, axis=-2, mode="clip").reshape(ids.shape)
+    # As integers, which put NaN and -0.0 in order too. Computed once, or one might beat itself.
+    bits = lax.stop_gradient(members).astype(jnp.float32).view(jnp.int32)
+    members, order = lax.optimization_barrier((members, bits ^ (bits >> 31 & 0x7FFFFFFF)))
+    mine, theirs = order[..., None], order[..., None, :]
+    beaten = (theirs > mine) | (theirs == mine) & (ids[..., None, :] < ids[..., None])
+    is_here = beaten.sum(-1)[..., None, :] == jnp.arange(k)[:, None]
+    best, index = (jnp.where(is_here, x[..., None, :], 0).sum(-1) for x in (members, ids))
+    return best, jnp.minimum(index, size - 1)
