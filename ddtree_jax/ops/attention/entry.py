@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 from ddtree_jax.errors import InputError, did_you_mean
 from ddtree_jax.ops.attention import cpu_kernel
 from ddtree_jax.ops.attention.choice import choose_for_card
+from ddtree_jax.ops.attention.dense import dense_attention
 from ddtree_jax.ops.attention.prefill import prefill_attention
 from ddtree_jax.ops.attention.reference import xla_attention
 from ddtree_jax.pallas.cards import KERNELS, current_card, require_support
@@ -84,6 +85,7 @@ _IMPLEMENTATIONS: dict[str, Callable[..., Array]] = {
     "xla": xla_attention,
     "cpu": cpu_kernel.cpu_attention,
     "prefill": prefill_attention,
+    "dense": dense_attention,
     **{kernel: functools.partial(_kernel_attention, kernel) for kernel in KERNELS},
 }
 
@@ -107,8 +109,9 @@ def tree_attention(
         context: Committed keys and values, `[rows, kv_heads, capacity, head_size]`. In both,
             values may have another width than keys.
         mask: What each query sees, and the window.
-        implementation: `xla`, `cpu`, `sm90`, `sm100`, `sm120`, or `prefill` for a chunk of a
-            prompt. Only `xla` can be differentiated, and the GPU kernels take one block a row.
+        implementation: `xla`, `cpu`, `sm90`, `sm100`, `sm120`, `prefill` for a chunk of a
+            prompt, or `dense` for training in 16 bits. Only that and `xla` can be differentiated,
+            and the GPU kernels take one block a row.
         mesh: Of two axes. Each device attends for its own rows (first axis) and heads (second).
         scale: Of the scores; one over the square root of the head size if None.
         sinks: For each head, one more score in its softmax, which has no value.
@@ -126,7 +129,7 @@ def tree_attention(
     asked = [what for what, is_asked in unusual.items() if is_asked]
     if asked and implementation == "cpu":
         raise InputError(f"attention 'cpu' does not take {asked[0]}; use 'xla'")
-    if implementation == "prefill" and (asked or scale is not None):
+    if implementation in ("prefill", "dense") and (asked or scale is not None):
         attend = xla_attention
     if scale is not None:
         attend = functools.partial(attend, scale=scale)
