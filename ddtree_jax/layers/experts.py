@@ -1,5 +1,7 @@
 """A mixture of experts, whose work is proportional to the experts chosen."""
 
+import functools
+import operator
 from typing import Any
 
 import jax
@@ -13,11 +15,12 @@ from jaxtyping import Array, Float, Int
 from ddtree_jax.layers.layer import Hidden, Mlp
 from ddtree_jax.layers.linear import Linear, Projections
 from ddtree_jax.layers.norm import RmsNorm
-from ddtree_jax.layers.skeleton import Scope, select, stack, static
-from ddtree_jax.layers.storage.weight import Dense
+from ddtree_jax.layers.skeleton import Scope, each_part, select, stack, static
+from ddtree_jax.layers.storage.weight import Chosen, Dense, Weight
 from ddtree_jax.ops.mesh import DATA, constrain, row_groups
 from ddtree_jax.ops.platform import platform_of
 from ddtree_jax.ops.product import sum_in_pairs
+from ddtree_jax.pallas.products.tiling import TILES
 
 # Bounds the expert weights that are gathered at one time.
 _TILES_AT_ONCE = 32
@@ -76,37 +79,86 @@ class Experts(struct.PyTreeNode):
             jnp.exp(x - best[..., :1]) for x in (best, best if self.normalise else scores)
         )
         weights /= sum_in_pairs(rivals, -1)[..., None]
-        outputs = jax.vmap(self._grouped)(tokens, chosen)
+        outputs = self._through_experts(tokens, chosen)
         mixed = sum_in_pairs(outputs * weights[..., None], -2).reshape(x.shape).astype(x.dtype)
         if self.shared is not None and self.shared_gate is not None:
             mixed += jax.nn.sigmoid(self.shared_gate(x)) * self.shared(x)
         return mixed if residual is None else residual + mixed
 
-    def _grouped(
-        self, x: Float[Array, "tokens hidden"], chosen: Int[Array, "tokens chosen"]
-    ) -> Float[Array, "tokens chosen hidden"]:
-        """Deals the (token, expert) pairs into tiles of one expert each: a product for each tile.
+    def _through_experts(
+        self, x: Float[Array, "groups tokens hidden"], chosen: Int[Array, "groups tokens chosen"]
+    ) -> Float[Array, "groups tokens chosen hidden"]:
+        count, pairs = self.router.outputs, chosen[0].size
+        linears = (*self.experts.gate_and_up.parts, self.experts.down)
+        in_xla = each_part(self.experts, Weight, lambda weight: weight.replace(kernel=None))
+        if all(linear.weight.kernel_serves(x.dtype) for linear in linears):
+            size, compute = kernel_tile(pairs, count), functools.partial(_in_place, self.experts)
+        elif 3 * pairs > count and x.shape[1] <= platform_of(self.mesh).tokens_for_every_expert:
+            # Gathering an expert would move it three times.
+            outputs = jax.vmap(lambda mlp: mlp(x), out_axes=2)(in_xla)
+            return jnp.take_along_axis(outputs, chosen[..., None], 2)
+        else:
+            size, compute = _power_of_two(pairs, count), functools.partial(_gathered, in_xla)
+        numbers, inputs, places = jax.vmap(functools.partial(deal, size=size, count=count))(
+            x, chosen
+        )
+        outputs = compute(numbers, inputs).reshape(len(x), -1, x.shape[-1])
+        return jax.vmap(operator.getitem)(outputs, places)
 
-        `lax.ragged_dot` would do, but on a CPU it runs every expert on every token.
-        """
-        expert, count, pairs = chosen.ravel(), self.router.outputs, chosen.size
-        size = 1 << (-(-pairs // count) - 1).bit_length()
-        tiles = (pairs + min(count, pairs) * (size - 1)) // size  # at worst
-        is_expert = expert[:, None] == jnp.arange(count)
-        tiles_of = -(-is_expert.sum(0) // size)
-        rank = (is_expert.cumsum(0) * is_expert).sum(1) - 1
-        place = (tiles_of.cumsum() - tiles_of)[expert] * size + rank
-        token = jnp.zeros(tiles * size, jnp.int32).at[place].set(jnp.arange(pairs) // self.chosen)
-        tile_expert = jnp.zeros(tiles, jnp.int32).at[place // size].set(expert)
 
-        def one_tile(tile: tuple[Array, Array]) -> Array:
-            index, inputs = tile
-            mlp: Mlp = jax.tree.map(lambda stacked: stacked[index], self.experts)
-            return mlp(inputs)
+def _power_of_two(pairs: int, count: int) -> int:
+    """The least that is no less than their ratio."""
+    return 1 << (-(-pairs // count) - 1).bit_length()
 
-        inputs = x[token].reshape(tiles, size, -1)
-        outputs = lax.map(one_tile, (tile_expert, inputs), batch_size=min(tiles, _TILES_AT_ONCE))
-        return outputs.reshape(tiles * size, -1)[place].reshape(*chosen.shape, -1)
+
+def kernel_tile(pairs: int, count: int) -> int:
+    """Twice an expert's fair share of the pairs, so that few experts need a second tile."""
+    return min(max(_power_of_two(2 * pairs, count), TILES[0]), TILES[-1])
+
+
+def deal(
+    x: Float[Array, "tokens hidden"], chosen: Int[Array, "tokens chosen"], size: int, count: int
+) -> tuple[Int[Array, " tiles"], Float[Array, "tiles size hidden"], Int[Array, "tokens chosen"]]:
+    """Deals the (token, expert) pairs into tiles of one expert each.
+
+    `lax.ragged_dot` would need no tiles, but it runs every expert on every token.
+
+    Returns:
+        Each tile's expert, or -1 if it is spare; its inputs; and each pair's place among them all.
+    """
+    expert, pairs = chosen.ravel(), chosen.size
+    if len(x) <= size and pairs <= count:
+        # In fewer launches: an expert's first pair has a tile, which holds every token.
+        pair = jnp.arange(pairs)
+        first = (expert[:, None] == expert).argmax(1) if len(x) > 1 else pair
+        inputs = jnp.tile(jnp.pad(x, [(0, size - len(x)), (0, 0)]), (pairs, 1, 1))
+        place = first.reshape(chosen.shape) * size + jnp.arange(len(x))[:, None]
+        return jnp.where(first == pair, expert, -1), inputs, place
+    tiles = (pairs + min(count, pairs) * (size - 1)) // size  # at worst
+    is_expert = expert[:, None] == jnp.arange(count)
+    tiles_of = -(-is_expert.sum(0) // size)
+    ends = tiles_of.cumsum()
+    rank = (is_expert.cumsum(0) * is_expert).sum(1) - 1
+    place = (ends - tiles_of)[expert] * size + rank
+    token = jnp.zeros(tiles * size, jnp.int32).at[place].set(jnp.arange(pairs) // chosen.shape[1])
+    numbers = (ends <= jnp.arange(tiles)[:, None]).sum(1)
+    inputs = x[token].reshape(tiles, size, -1)
+    return jnp.where(numbers < count, numbers, -1), inputs, place.reshape(chosen.shape)
+
+
+def _in_place(experts: Mlp, numbers: Int[Array, "groups tiles"], inputs: Array) -> Array:
+    return each_part(experts, Weight, lambda stack: Chosen(stack, numbers.ravel()))(inputs)
+
+
+def _gathered(experts: Mlp, numbers: Int[Array, "groups tiles"], inputs: Array) -> Array:
+    def one_tile(tile: tuple[Array, Array]) -> Array:
+        number, inputs = tile
+        mlp: Mlp = jax.tree.map(lambda stacked: stacked[number], experts)
+        return mlp(inputs)
+
+    at_once = min(numbers.shape[1], _TILES_AT_ONCE)
+    outputs: Array = jax.vmap(lambda *x: lax.map(one_tile, x, batch_size=at_once))(numbers, inputs)
+    return outputs
 
 
 def _declare_experts(scope: Scope, hidden: int, size: int, count: int) -> Mlp:
@@ -114,12 +166,13 @@ def _declare_experts(scope: Scope, hidden: int, size: int, count: int) -> Mlp:
     if scope.checkpoint is not None and scope.stored_shape("gate_up_proj") is None:
         separate = [Mlp.declare(scope / index, hidden, size) for index in range(count)]
         stacked: Mlp = jax.tree.map(stack, *separate)
-        return stacked
+        return each_part(stacked, Dense, lambda dense: _dense_stack(dense.values, scope))
     fused = scope.tensor("gate_up_proj", count, 2 * size, hidden, split=1)
     gate, up = (select(fused, half, axis=1) for half in np.arange(2 * size).reshape(2, -1))
     down = scope.tensor("down_proj", count, hidden, size, split=2)
+    linears = [Linear(_dense_stack(values, scope)) for values in (gate, up, down)]
+    return Mlp(Projections.of(*linears[:2]), linears[2])
 
-    def linear(values: Any) -> Linear:
-        return Linear(Dense(values, product=platform_of(scope.mesh).product))
 
-    return Mlp(Projections.of(linear(gate), linear(up)), linear(down))
+def _dense_stack(values: Any, scope: Scope) -> Dense:
+    return Dense(values).on(platform_of(scope.mesh), values.split - 1)

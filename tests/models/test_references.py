@@ -91,7 +91,7 @@ def test_nvfp4_weights_stay_packed():
     leaves = jax.tree.leaves(target, is_leaf=lambda x: isinstance(x, Nvfp4))
     packed = [leaf for leaf in leaves if isinstance(leaf, Nvfp4)]
     stored = sum(array.nbytes for array in jax.tree.leaves(packed))
-    assert len(packed) == 13
+    assert len(packed) == 7  # of 13 matrices, once q, k and v, and gate and up, are joined
     assert stored < sum(4 * weight.codes.size for weight in packed) / 3
 
 

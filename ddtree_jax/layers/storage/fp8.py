@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -10,9 +11,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from ddtree_jax.errors import InputError
-from ddtree_jax.layers.skeleton import Index, Scope, Source, Tensor, select, static
+from ddtree_jax.layers.skeleton import Index, Scope, Source, Tensor, concatenate, select, static
 from ddtree_jax.layers.storage.weight import Weight
+from ddtree_jax.ops.in_place import Coded
 from ddtree_jax.ops.platform import platform_of
+from ddtree_jax.pallas.products.formats import BLOCK_FP8, FP8, Codes
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,7 +29,11 @@ class _Grid(Tensor):
 
 
 class Fp8(Weight):
-    """An entry is its code times the scale of its `group` consecutive inputs."""
+    """An entry is its code times the scale of its `group` consecutive inputs.
+
+    Attributes:
+        scales: They may have spare columns at the end.
+    """
 
     codes: Float[Array, "outputs inputs"]
     scales: Float[Array, "outputs groups"]
@@ -53,7 +60,12 @@ class Fp8(Weight):
         grid = _Grid(name, shape, split, dtype=jnp.float32, stored=stored)
         scales: Any = select(grid, np.arange(outputs) // rows)
         codes = scope.tensor("weight", outputs, inputs, split=split, dtype=jnp.float8_e4m3fn)
-        return cls(codes, scales, group, product=platform_of(scope.mesh).product)
+        weight = cls(codes, scales, group).on(platform_of(scope.mesh), split)
+        if weight.kernel and weight.kernel.split != 1 and shape[1] > 1 and group == BLOCK_FP8.step:
+            # The kernel copies scales four at a time.
+            columns = np.arange(shape[1] + -shape[1] % BLOCK_FP8.scale_steps)
+            return weight.replace(scales=select(scales, columns.clip(max=shape[1] - 1), axis=1))
+        return weight
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -64,3 +76,18 @@ class Fp8(Weight):
         if scales.shape[1] > 1:
             scales = jnp.repeat(scales, self.group, axis=1)[:, : self.shape[1]]
         return (self.codes.astype(jnp.float32) * scales).astype(dtype)
+
+    def coded(self) -> Coded | None:
+        if self.scales.shape[-1] == 1:
+            return Coded(FP8, Codes(self.codes), self.scales[..., 0])
+        is_known = self.group == BLOCK_FP8.step
+        return Coded(BLOCK_FP8, Codes(self.codes, self.scales)) if is_known else None
+
+    def joined(self, others: Sequence[Weight]) -> Weight | None:
+        parts: list[Any] = [self, *others]
+        if all(isinstance(weight, Fp8) and weight.group == self.group for weight in parts):
+            return self.replace(
+                codes=concatenate([weight.codes for weight in parts], axis=-2),
+                scales=concatenate([weight.scales for weight in parts], axis=-2),
+            )
+        return None

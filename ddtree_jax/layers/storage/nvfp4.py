@@ -1,7 +1,7 @@
 """NVFP4, as ModelOpt and compressed-tensors store it."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -10,9 +10,11 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, UInt8
 
-from ddtree_jax.layers.skeleton import Index, Scope, Source, Tensor
+from ddtree_jax.layers.skeleton import Index, Scope, Source, Tensor, concatenate
 from ddtree_jax.layers.storage.weight import Weight
+from ddtree_jax.ops.in_place import Coded
 from ddtree_jax.ops.platform import platform_of
+from ddtree_jax.pallas.products.formats import NVFP4, Codes
 
 GROUP = 16
 
@@ -32,16 +34,35 @@ class _Factor(Tensor):
         yield self.name, array**self.power
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _ForEachOutput(Tensor):
+    """A matrix's factor, repeated along a new last dimension."""
+
+    whole: Tensor
+
+    @classmethod
+    def of(cls, whole: Tensor, outputs: int) -> Self:
+        return cls(whole.name, (*whole.shape, outputs), dtype=whole.dtype, whole=whole)
+
+    def read(self, source: Source, index: Index) -> np.ndarray:
+        factors = np.asarray(self.whole.read(source, index[:-1]))
+        return factors[..., None].repeat(self.shape[-1], -1)[..., index[-1]]
+
+    def published(self, array: Any) -> Iterator[tuple[str, Any]]:
+        return self.whole.published(array[..., 0])
+
+
 class Nvfp4(Weight):
     """An entry is its code's value, times the scale of its group of 16 inputs, times `factor`.
 
     Attributes:
         codes: A byte holds two 4-bit floats, the earlier in the low bits.
+        factor: One for each output, once several matrices are joined.
     """
 
     codes: UInt8[Array, "outputs pairs"]
     scales: Float[Array, "outputs groups"]
-    factor: Float[Array, ""]
+    factor: Float[Array, ""] | Float[Array, " outputs"]
 
     @classmethod
     def declare(cls, scope: Scope, outputs: int, inputs: int, split: int | None) -> Self | None:
@@ -55,8 +76,7 @@ class Nvfp4(Weight):
                 scope.tensor(codes, outputs, inputs // 2, split=split, dtype=jnp.uint8),
                 scope.tensor("weight_scale", outputs, groups, split=split, dtype=jnp.float8_e4m3fn),
                 factor,
-                product=platform_of(scope.mesh).product,
-            )
+            ).on(platform_of(scope.mesh), split)
         return None
 
     @property
@@ -69,5 +89,19 @@ class Nvfp4(Weight):
         # whose exponent has a bias of 15, not 1, they read 2 ** 14 times too small.
         wide = nibbles.astype(jnp.uint16)
         small = lax.bitcast_convert_type((wide & 8) << 12 | (wide & 7) << 9, jnp.float16)
-        scales = jnp.repeat(self.scales.astype(jnp.float32) * self.factor, GROUP, axis=1)
+        scales = jnp.repeat(self.scales.astype(jnp.float32) * self.factor[..., None], GROUP, axis=1)
         return (small.astype(jnp.float32) * 2.0**14 * scales).astype(dtype)
+
+    def coded(self) -> Coded:
+        factors = self.factor.reshape(*self.shape[:-2], -1)
+        return Coded(NVFP4, Codes(self.codes, self.scales), factors)
+
+    def joined(self, others: Sequence[Weight]) -> Weight | None:
+        parts: list[Any] = [self, *others]
+        if all(isinstance(weight, Nvfp4) for weight in parts):
+            return self.replace(
+                codes=concatenate([weight.codes for weight in parts], axis=-2),
+                scales=concatenate([weight.scales for weight in parts], axis=-2),
+                factor=concatenate([_ForEachOutput.of(w.factor, w.shape[-2]) for w in parts], -1),
+            )
+        return None

@@ -15,8 +15,10 @@ from ddtree_jax.errors import InputError
 from ddtree_jax.layers.skeleton import Index, Source, Tensor, static
 from ddtree_jax.layers.storage.weight import Around, Dense, Weight
 from ddtree_jax.ops import packed, packing
+from ddtree_jax.ops.in_place import Coded
 from ddtree_jax.ops.packing import PackedWeight
 from ddtree_jax.ops.platform import Platform
+from ddtree_jax.pallas.products.formats import INT8, Codes
 
 
 class Packed(Weight):
@@ -39,7 +41,8 @@ class Packed(Weight):
             details = (whole.name, array.shape, split, None, array.dtype)
             return _Converted(*details, whole=whole, like=like)
 
-        return cls(jax.tree.map(part, like), platform.multiplies_integers, product=dense.product)
+        split = None if whole.split is None else whole.split - (len(whole.shape) - 2)
+        return cls(jax.tree.map(part, like), platform.multiplies_integers).on(platform, split)
 
     @classmethod
     def quantised(cls, weight: Weight) -> Self:
@@ -56,7 +59,16 @@ class Packed(Weight):
     def matrix(self, dtype: DTypeLike) -> Float[Array, "outputs inputs"]:
         return self.stored.matrix(dtype)
 
+    def coded(self) -> Coded | None:
+        stored = self.stored
+        return None if stored.in_panels else Coded(INT8, Codes(stored.values), stored.scales)
+
+    def in_xla(self, x: Array) -> Array:
+        return packed.multiply(x, self.stored, in_integers=self.in_integers)
+
     def apply(self, x: Array, around: Around, dtype: DTypeLike) -> Array:
+        if self.kernel_serves(x.dtype):
+            return super().apply(x, around, dtype)
         multiply = functools.partial(
             packed.multiply, x, self.stored, norm=around.norm, in_integers=self.in_integers
         )

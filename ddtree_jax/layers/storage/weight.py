@@ -13,8 +13,14 @@ from jaxtyping import Array, Float, Int
 
 from ddtree_jax.layers.norm import RmsNorm
 from ddtree_jax.layers.skeleton import Scope, concatenate, static
-from ddtree_jax.ops.platform import platform_of
+from ddtree_jax.ops import guard
+from ddtree_jax.ops.in_place import Coded, Kernel
+from ddtree_jax.ops.platform import Platform, platform_of
 from ddtree_jax.ops.product import Product, xla_product
+from ddtree_jax.pallas.products import formats
+
+# With more, arithmetic outweighs unpacking the weight, and XLA's product is the quicker.
+_MOST_TOKENS_IN_KERNEL = 1024
 
 
 class Around(NamedTuple):
@@ -43,10 +49,17 @@ class Weight(struct.PyTreeNode):
 
     Attributes:
         product: The platform's, for a dense matrix.
+        kernel: The platform's, for a weight that is `coded`.
     """
 
     _: dataclasses.KW_ONLY
     product: Product = static(default=xla_product)
+    kernel: Kernel | None = static(default=None)
+
+    def on(self, platform: Platform, split: int | None) -> Self:
+        """`split` is as in `Linear.declare`."""
+        kernel = platform.kernel and platform.kernel.along(split)
+        return self.replace(product=platform.product, kernel=kernel)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -55,8 +68,28 @@ class Weight(struct.PyTreeNode):
     def matrix(self, dtype: DTypeLike) -> Float[Array, "outputs inputs"]:
         raise NotImplementedError
 
+    def coded(self) -> Coded | None:
+        """The same arrays, if the GPU kernel has a decoder for them."""
+        return None
+
+    def kernel_serves(self, dtype: DTypeLike) -> bool:
+        """For inputs of this type. The first question about a format on a card starts its trial."""
+        kernel, coded = self.kernel, self.kernel and self.coded()
+        if not (
+            kernel and coded and dtype == jnp.bfloat16 and kernel.fits(coded.format, self.shape)
+        ):
+            return False
+        name = coded.format.name
+        trial = guard.Trial(f"{name} product", f"{__package__}.trial:try_kernel", (name,))
+        return not kernel.needs_trial or guard.passes(trial, kernel.card)
+
     def multiply(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
         """In float32."""
+        if len(x) <= _MOST_TOKENS_IN_KERNEL and self.kernel_serves(x.dtype):
+            return _in_kernel(self, x)
+        return self.in_xla(x)
+
+    def in_xla(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
         # Tied to the input, or the compiler would unpack every weight before the loop.
         x, weight = lax.optimization_barrier((x, self))
         return self.product(x, weight.matrix(x.dtype))
@@ -82,8 +115,48 @@ class Weight(struct.PyTreeNode):
         return None
 
 
-class Dense(Weight):
+@jax.custom_jvp
+def _in_kernel(weight: Any, x: Array) -> Array:
+    product: Array = weight.kernel(x, weight.coded())
+    return product
+
+
+@_in_kernel.defjvp
+def _jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    return _in_kernel(*primals), jax.jvp(lambda w, x: w.in_xla(x), primals, tangents)[1]
+
+
+class Chosen(Weight):
+    """A stack of weights that the kernel serves, of which each tile of tokens meets one.
+
+    Attributes:
+        numbers: In the stack. A tile with -1 meets none, and gets zeros.
     """
+
+    stack: Weight
+    numbers: Int[Array, " tiles"]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stack.shape[-2:]
+
+    def coded(self) -> Coded | None:
+        coded = self.stack.coded()
+        return coded and coded.replace(chosen=self.numbers)
+
+    def multiply(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
+        return _in_kernel(self.replace(kernel=self.stack.kernel), x)
+
+    def in_xla(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
+        gathered = jax.tree.map(lambda stacked: stacked[self.numbers], self.stack)
+        tiles = x.reshape(len(self.numbers), -1, x.shape[-1])
+        products = jax.vmap(type(gathered).in_xla)(gathered, tiles)
+        return jnp.where(self.numbers[:, None, None] < 0, 0, products).reshape(len(x), -1)
+
+
+class Dense(Weight):
+    """Its `kernel` is set only in a stack of experts: XLA reads a single matrix as quickly.
+
     Attributes:
         values: They may have fewer bits than the arithmetic.
         delicate: Whether it must not be quantised, as a router must not.
@@ -104,7 +177,11 @@ class Dense(Weight):
     def matrix(self, dtype: DTypeLike) -> Float[Array, "outputs inputs"]:
         return self.values.astype(dtype)
 
-    def multiply(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
+    def coded(self) -> Coded | None:
+        is_known = self.values.dtype == jnp.bfloat16
+        return Coded(formats.BFLOAT16, formats.Codes(self.values)) if is_known else None
+
+    def in_xla(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
         return self.product(x, self.values)
 
     def joined(self, others: Sequence[Weight]) -> Weight | None:

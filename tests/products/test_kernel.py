@@ -1,0 +1,139 @@
+"""The product kernel against float32 products: on a card if there is one, or else interpreted."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from ddtree_jax.layers.storage import trial
+from ddtree_jax.layers.storage.weight import Chosen
+from ddtree_jax.ops.guard import MOST_ERROR
+from ddtree_jax.pallas import cards
+from ddtree_jax.pallas.products.formats import FORMATS, NVFP4, Codes
+from ddtree_jax.pallas.products.tiling import TILES, Tiling, for_matrix, for_stack
+from ddtree_jax.pallas.worker import call_in_worker
+from tests.pallas.conditions import needs_kernels, needs_no_gpu, slow_without_gpu
+
+pytestmark = needs_kernels
+CARDS = [cards.H100, cards.B200, cards.RTX_PRO_6000]
+
+
+def multiply(weight, x):
+    return jax.jit(trial.through(trial.local_kernel()))(weight, x)
+
+
+def decoded(format, codes, scales=0):
+    """One word of each row, through the decoder alone. The weights come back in stored order."""
+    from ddtree_jax.pallas.products.interpreted import _fma
+
+    pairs = jnp.stack(FORMATS[format].decode(codes.view(np.int32), 0, scales, _fma), -1)
+    halves = np.asarray(pairs).view(jnp.bfloat16).reshape(len(codes), -1, 2)
+    return halves.swapaxes(1, 2).reshape(len(codes), -1).astype(np.float64) * FORMATS[format].gain
+
+
+@pytest.mark.parametrize(("format", "dtype"), [("int8", np.int8), ("fp8", jnp.float8_e4m3fn)])
+def test_every_byte_is_decoded_exactly_in_every_place(format, dtype):
+    codes = (np.arange(256)[:, None] + [0, 67, 130, 201]).astype(np.uint8)
+    expected = codes.view(dtype).astype(np.float64)
+    is_number = np.isfinite(expected)
+    np.testing.assert_array_equal(decoded(format, jnp.array(codes))[is_number], expected[is_number])
+
+
+def test_every_nvfp4_code_is_decoded_exactly_with_every_scale():
+    scales, first = (x.ravel() for x in np.meshgrid(np.arange(127), np.arange(16)))
+    nibbles = (first[:, None] + 3 * np.arange(8)) % 16
+    codes = (nibbles[:, ::2] | nibbles[:, 1::2] << 4).astype(np.uint8)
+    values = nibbles.astype(np.uint8).view(jnp.float4_e2m1fn).astype(np.float64)
+    expected = values * scales.astype(np.uint8).view(jnp.float8_e4m3fn).astype(np.float64)[:, None]
+    found = decoded("nvfp4", jnp.array(codes), jnp.array(scales)[:, None])
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_a_block_scale_costs_only_one_rounding():
+    rng = np.random.default_rng(0)
+    codes = rng.integers(127, size=(4096, 4), dtype=np.uint8)
+    scales = (rng.choice([-1, 1], (4096, 1)) * np.exp(rng.uniform(-20, 20, (4096, 1)))).astype("f")
+    found = decoded("block-fp8", jnp.array(codes), jnp.array(scales.view(np.int32)))
+    np.testing.assert_allclose(found, codes.view(jnp.float8_e4m3fn) * scales, rtol=2**-8 + 2**-14)
+
+
+@pytest.mark.parametrize(
+    "format",
+    [pytest.param(name, marks=() if name == "block-fp8" else slow_without_gpu) for name in FORMATS],
+)
+def test_a_matrix(format):
+    weight = trial.random_weight(format, (72, 7 * FORMATS[format].step))
+    x = trial.random_inputs(3, weight.shape[1])
+    most = MOST_ERROR / 2 if format == "block-fp8" else 1e-4  # Only it rounds its weights.
+    assert trial.relative_error(multiply(weight, x), weight, x) < most
+
+
+@pytest.mark.parametrize(
+    "format",
+    [pytest.param(name, marks=() if name == "int8" else slow_without_gpu) for name in FORMATS],
+)
+def test_a_stack(format):
+    stack = trial.random_weight(format, (3, 16, 2 * FORMATS[format].step))
+    weight, x = Chosen(stack, jnp.array([2, -1, 0])), trial.random_inputs(24, stack.shape[-1])
+    assert trial.relative_error(multiply(weight, x), weight, x) < MOST_ERROR / 2
+
+
+def multiply_without(dropped):
+    """For the worker. Two blocks share three panels of three steps, through two stages."""
+    from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call as interpreter
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    from ddtree_jax.pallas.products.kernel import kernel_product
+
+    wait, waits = plgpu.barrier_wait, []
+
+    def wait_unless_dropped(barrier):
+        if len(waits) != dropped:
+            wait(barrier)
+        waits.append(barrier)
+
+    weight, x = trial.random_weight("nvfp4", (264, 3 * 256)), trial.random_inputs(8, 3 * 256)
+    product = functools.partial(
+        kernel_product,
+        format=NVFP4,
+        tiling=Tiling(tokens=8, warpgroups=2, steps=5, stages=2, wgmma=False),
+        interpret=plgpu.InterpretGPUParams(detect_races=True),
+    )
+    interpreter.reset_gpu_interpret_mode_state()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plgpu, "barrier_wait", wait_unless_dropped)
+        sums = jax.jit(product)(x, Codes(weight.codes[None], weight.scales[None]), None)
+    error = trial.relative_error(sums * weight.factor, weight, x)
+    if interpreter.get_races().races_found:  # jax 0.11.2 only records it.
+        raise RuntimeError("RACE DETECTED")
+    return len(waits), error
+
+
+@needs_no_gpu
+def test_blocks_that_cross_panels_and_reuse_stages_have_no_race():
+    waits, error = call_in_worker(multiply_without, None)
+    assert waits == 2
+    assert error < 1e-4
+
+
+@needs_no_gpu
+@slow_without_gpu
+@pytest.mark.parametrize("wait", range(2))
+def test_a_missing_wait_is_noticed(wait):
+    with pytest.raises(RuntimeError, match=r"RACE DETECTED|(?i:barrier.*phase|phase.*barrier)"):
+        call_in_worker(multiply_without, wait)
+
+
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: card.name)
+def test_tilings_fit_the_card_and_split_sums_alike_for_any_number_of_tokens(card):
+    for format in FORMATS.values():
+        for outputs, inputs in [(48, 5120), (34_816, 5120), (5120, 17_408), (2048, 256)]:
+            single = [for_matrix(format, n, outputs, inputs, card) for n in (1, 9, 64, 65, 1024)]
+            stacked = [for_stack(format, size, inputs, card) for size in TILES]
+            assert len({(tiling.panel, tiling.steps) for tiling in single}) == 1
+            assert {tiling.steps for tiling in stacked} == {inputs // format.step}
+            for tiling in single + stacked:
+                assert tiling.stages * tiling.stage_bytes(format) + 2048 <= card.shared_bytes
+                assert tiling.stages >= min(2, tiling.steps)

@@ -1,0 +1,176 @@
+"""Models whose products go through the interpreted kernel, against the same ones through XLA."""
+
+import dataclasses
+import json
+import logging
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import ddtree_jax as dd
+from ddtree_jax.layers.experts import Experts
+from ddtree_jax.layers.linear import Linear
+from ddtree_jax.layers.skeleton import Scope, initialise
+from ddtree_jax.layers.storage import trial
+from ddtree_jax.ops import guard, in_place, platform
+from ddtree_jax.ops.mesh import make_mesh
+from ddtree_jax.pallas import cards
+from ddtree_jax.targets.families import declare_target
+from tests import cases
+from tests.pallas.conditions import needs_kernels, needs_no_gpu
+
+pytestmark = [needs_kernels, needs_no_gpu]
+
+CONFIG = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 16,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "moe_intermediate_size": 512,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "max_position_embeddings": 64,
+}
+SCHEMES = {"nvfp4": "NVFP4", "block-fp8": "FP8_PB_WO", "fp8": "FP8_PER_CHANNEL_PER_TOKEN"}
+
+
+def as_platform(patch, **changes):
+    for name in ("CPU", "CPU_MESH"):
+        changed = dataclasses.replace(platform.CPU_MESH, multiplies_integers=False, **changes)
+        patch.setattr(platform, name, changed)
+
+
+def interpreted(mesh):
+    return in_place.Kernel(
+        make_mesh(mesh), cards.H100._replace(multiprocessors=2), interpreted=True
+    )
+
+
+def write_checkpoint(folder, format):
+    tensors, rng = {}, np.random.default_rng(0)
+    for seed, tensor in enumerate(declare_target(CONFIG, Scope(make_mesh())).names.declared):
+        name, shape = tensor.name, tensor.shape
+        if ".experts." in name:  # Checkpoints that are packed store each expert apart.
+            parts = ["down"] if "down" in name else [("gate", "up")[seed % 2]]
+            stem = name.rpartition(".")[0]
+            names = [f"{stem}.{i}.{part}_proj.weight" for i in range(shape[0]) for part in parts]
+            shape = shape[1:]
+        else:
+            names = [name]
+        for number, name in enumerate(names):
+            if "_proj" not in name or format not in SCHEMES:
+                values = rng.standard_normal(shape) * shape[-1] ** -0.5 + (len(shape) == 1)
+                tensors[name] = values.astype(jnp.bfloat16)
+                continue
+            weight = jax.device_get(trial.random_weight(format, shape, 8 * seed + number))
+            tensors[name], tensors[name + "_scale"] = weight.codes, weight.scales
+            if format == "nvfp4":
+                tensors[name + "_scale_2"] = np.asarray(weight.factor * rng.uniform(1, 3), "f")
+            elif format == "block-fp8":
+                tensors[name + "_scale"] = weight.scales[::128, : shape[1] // 128].copy()
+    scheme = {"quantization_config": {"quant_algo": SCHEMES[format]}} if format in SCHEMES else {}
+    (folder / "config.json").write_text(json.dumps(CONFIG | scheme))
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("format", "mesh", "kernels"),
+    [
+        pytest.param("bfloat16", (2, 2), 3, marks=pytest.mark.slow),
+        *(
+            pytest.param(*case, marks=pytest.mark.exhaustive)
+            for case in [
+                *[(name, (1, 1), 4) for name in SCHEMES],
+                *[("int8", (1, 1), 5)],
+                *[("nvfp4", (2, 2), 7), ("block-fp8", (1, 2), 7), ("int8", (1, 2), 8)],
+            ]
+        ),
+    ],
+)
+def test_a_target_gives_the_logits_that_xla_does(format, mesh, kernels, tmp_path, monkeypatch):
+    write_checkpoint(tmp_path, format)
+    settings = {"dtype": "bfloat16", "mesh": mesh, "weights": "int8" if format == "int8" else None}
+    as_platform(monkeypatch)
+    plain = dd.load_target(tmp_path, **settings)
+    as_platform(monkeypatch, kernel=interpreted(mesh))
+    target = dd.load_target(tmp_path, **settings)
+    tokens = np.arange(10).reshape(2, 5)
+    assert str(jax.make_jaxpr(cases.forward)(target, tokens)).count("pure_callback") == kernels
+    found, expected = (np.asarray(cases.forward(each, tokens)[0]) for each in (target, plain))
+    np.testing.assert_allclose(found, expected, atol=0.03 * np.abs(expected).max())
+    assert target.identity() == plain.identity()
+
+
+def experts_and_inputs(tokens, dtype):
+    mesh = make_mesh()
+    layer = initialise(Experts.declare(Scope(mesh), 64, 64, 6, 2, True), 0, mesh, dtype)
+    return layer, trial.random_inputs(tokens, 64).astype(dtype)[None, None]
+
+
+def one_expert_at_a_time(layer, x):
+    best, chosen = jax.lax.top_k(layer.router.in_float32(x), 2)
+    gate, up, down = (w.astype("f") for w in jax.tree.leaves(layer.experts))
+    shares = (jax.nn.softmax(best)[..., None] * jax.nn.one_hot(chosen, 6)).sum(-2)
+    return sum(
+        shares[..., i, None] * (jax.nn.silu(x @ gate[i].T) * (x @ up[i].T) @ down[i].T)
+        for i in range(6)
+    )
+
+
+@pytest.mark.parametrize("tokens", [2, 20])
+def test_xla_can_run_every_expert_and_copy_none(tokens, monkeypatch):
+    as_platform(monkeypatch, tokens_for_every_expert=20)
+    layer, x = experts_and_inputs(tokens, jnp.float32)
+    program = jax.jit(lambda layer, x: layer(x))
+    one_expert = "64,64]"  # No array but the stacks themselves ends in an expert's shape.
+    shapes = re.findall(r"f32\[([\d,]*)" + one_expert, str(jax.make_jaxpr(program)(layer, x)))
+    assert set(shapes) == {"6,"}
+    np.testing.assert_allclose(program(layer, x), one_expert_at_a_time(layer, x), atol=1e-5)
+
+
+@pytest.mark.parametrize("tokens", [3, pytest.param(40, marks=pytest.mark.exhaustive)])
+def test_experts_in_the_kernel_can_be_differentiated(tokens, monkeypatch):
+    as_platform(monkeypatch, kernel=interpreted((1, 1)))
+    layer, x = experts_and_inputs(tokens, jnp.bfloat16)
+
+    def with_gradients(function):
+        def loss(layer, x):
+            y = function(layer, x).astype("f")
+            return jnp.square(y).sum(), y
+
+        return jax.jit(jax.grad(loss, (0, 1), has_aux=True))
+
+    program = with_gradients(Experts.__call__)
+    assert "pure_callback" in str(jax.make_jaxpr(program)(layer, x))
+    found, expected = program(layer, x), with_gradients(one_expert_at_a_time)(layer, x)
+    for ours, theirs in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
+        ours, theirs = np.asarray(ours, "f"), np.asarray(theirs, "f")
+        np.testing.assert_allclose(ours, theirs, atol=0.04 * np.abs(theirs).max())
+
+
+def test_a_kernel_that_fails_its_trial_gives_way_to_xla(monkeypatch, caplog):
+    monkeypatch.setattr(guard, "_run", lambda trial: {"error": 0.5, "repeatable": True})
+    kernel = dataclasses.replace(interpreted((1, 1)), needs_trial=True)
+    linear = Linear(trial.random_weight("nvfp4", (8, 256)).replace(kernel=kernel))
+    with caplog.at_level(logging.WARNING):
+        programs = [jax.make_jaxpr(linear.__call__)(trial.random_inputs(n, 256)) for n in (1, 2)]
+    assert "pure_callback" not in str(programs)
+    assert caplog.text.count("the nvfp4 product kernel gave a wrong answer") == 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((12, 256), "bfloat16"), ((8, 128), "bfloat16"), ((8, 256), "float32")]
+)
+def test_what_the_kernel_cannot_take_goes_to_xla(shape, dtype):
+    weight = trial.random_weight("nvfp4", shape).replace(kernel=interpreted((1, 1)))
+    x = trial.random_inputs(1, shape[1]).astype(dtype)
+    assert "pure_callback" not in str(jax.make_jaxpr(weight.multiply)(x))
+    assert trial.relative_error(weight.multiply(x), weight, x) < 0.01
