@@ -1,29 +1,35 @@
 """Grouped-query attention with RoPE, and its cache."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax import lax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from ddtree_jax.layers.cache import AcceptedPath, Positional, with_length
+from ddtree_jax.layers.cache import AcceptedPath, PerRow, Positional, with_length
 from ddtree_jax.layers.config import StackConfig
 from ddtree_jax.layers.layer import Block, Hidden, Layer, Mlp
 from ddtree_jax.layers.linear import Linear, Projections
 from ddtree_jax.layers.norm import RmsNorm
 from ddtree_jax.layers.rope import Rope, Rotation
 from ddtree_jax.layers.skeleton import Scope, select, static
+from ddtree_jax.ops import append
 from ddtree_jax.ops.attention.entry import tree_attention
 from ddtree_jax.ops.heads import split_heads
 from ddtree_jax.ops.mesh import DATA, MODEL, constrain
+from ddtree_jax.ops.platform import platform_of
 from ddtree_jax.pallas.mask import KeyValues
 
 
 class KeyValueCache(Positional):
+    """The slots past a row's length hold zeros, so a weight of 0 is enough to hide one."""
+
     keys: Float[Array, "rows kv_heads capacity head_size"]
     values: Float[Array, "rows kv_heads capacity head_size"]
 
@@ -33,11 +39,27 @@ class KeyValueCache(Positional):
 
         return type(self)(write(self.keys, pending.keys), write(self.values, pending.values))
 
+    def keep_prefix(self, length: PerRow) -> Self:
+        kept = jnp.arange(self.keys.shape[2])[:, None] < length[:, None, None, None]
+        return type(self)(*(jnp.where(kept, x, 0) for x in (self.keys, self.values)))
+
     def resize(self, capacity: int) -> Self:
         return type(self)(*(with_length(x, capacity, axis=2) for x in (self.keys, self.values)))
 
     def place(self, mesh: Mesh) -> Self:
         return type(self)(*(constrain(x, mesh, DATA, MODEL) for x in (self.keys, self.values)))
+
+
+def commit_together(
+    caches: Sequence[KeyValueCache], pending: Sequence[KeyValues], path: AcceptedPath, mesh: Mesh
+) -> list[KeyValueCache] | None:
+    """Each one's `commit`, in one launch of a GPU kernel; or None if that cannot serve them."""
+    arrays = jax.tree.leaves(caches)
+    if not append.kernel_serves(mesh, arrays):
+        return None
+    new = jnp.stack([path.gather(x[:, :, 0], axis=2) for x in jax.tree.leaves(pending)])
+    written = append.append(arrays, new.astype(arrays[0].dtype), path.start, path.count)
+    return list(jax.tree.unflatten(jax.tree.structure(caches), written))
 
 
 def repeated_heads(mesh: Mesh, heads: int, size: int) -> np.ndarray:
@@ -53,6 +75,7 @@ class Attention(struct.PyTreeNode):
             half, which gates the head's output.
         scale: Of the scores; one over the root of the head size if None.
         in_one_call: Whether a kernel may split and rotate the heads.
+        in_one_array: Whether XLA normalises and rotates all heads together, in fewer launches.
     """
 
     projections: Projections
@@ -68,6 +91,7 @@ class Attention(struct.PyTreeNode):
     scale: float | None = static(default=None)
     sinks: Float[Array, " heads"] | None = None
     in_one_call: bool = static(default=False)
+    in_one_array: bool = static(default=False)
 
     @classmethod
     def declare(
@@ -109,6 +133,7 @@ class Attention(struct.PyTreeNode):
             window=config.window(layer),
             rope=config.rope,
             mesh=scope.mesh,
+            in_one_array=platform_of(scope.mesh).pays_for_launches and scope.mesh.shape[MODEL] == 1,
         )
 
     @property
@@ -122,19 +147,28 @@ class Attention(struct.PyTreeNode):
     def project(
         self, x: Hidden, rotation: Rotation, norm: RmsNorm | None = None, fused: bool = False
     ) -> tuple[Array, Array | None, KeyValues]:
-        """The queries, their gates, and the keys and values; all but the gates by head first."""
+        """The queries, their gates, and the keys and values; all but the gates by head first.
+
+        `fused` says that all of them are wanted, and no derivative.
+        """
         whole, is_gated = (
             self.projections.whole,
             self.projections.sizes[0] > self.heads * self.head_size,
         )
-        if fused and whole and not (is_gated or self.query_norm):
+        if (fused or whole) and not is_gated and self.in_one_array:
+            return self._project_together(x, rotation, norm)
+        if fused and self.in_one_call and whole and not (is_gated or self.query_norm):
             joined = whole(x, norm=norm).reshape(*x.shape[:-1], -1, self.head_size)
             query, keys, values = split_heads(joined, *rotation, self.kv_heads)
             return query, None, KeyValues(keys, values)
+        projections = self.projections
+        if self.in_one_array:
+            # Or XLA would join the weights of all the layers that project one input, in a copy.
+            x, projections = lax.optimization_barrier((x, projections))
         query, keys, values = (
             projected.reshape(*x.shape[:-1], heads, -1)
             for projected, heads in zip(
-                self.projections(x, norm), (self.heads, self.kv_heads, self.kv_heads), strict=True
+                projections(x, norm), (self.heads, self.kv_heads, self.kv_heads), strict=True
             )
         )
         query, gate = jnp.split(query, [self.head_size], axis=-1)
@@ -142,6 +176,25 @@ class Attention(struct.PyTreeNode):
         keys = rotation(self.key_norm(keys) if self.key_norm else keys)
         query, keys, values = (jnp.moveaxis(each, -2, 1) for each in (query, keys, values))
         return query, gate if is_gated else None, KeyValues(keys, values)
+
+    def _project_together(
+        self, x: Hidden, rotation: Rotation, norm: RmsNorm | None
+    ) -> tuple[Array, None, KeyValues]:
+        """One norm and one rotation over all heads, whose result the values' heads pass by."""
+        whole = self.projections.whole
+        joined = whole(x, norm=norm) if whole else jnp.concatenate(self.projections(x, norm), -1)
+        joined = turned = joined.reshape(*x.shape[:-1], -1, self.head_size)
+        head, ends = jnp.arange(joined.shape[-2])[:, None], (self.heads, self.heads + self.kv_heads)
+        if self.query_norm and self.key_norm:
+            weight = jnp.where(head < self.heads, self.query_norm.weight, self.key_norm.weight)
+            turned = self.key_norm.replace(weight=weight)(joined)
+        joined = jnp.moveaxis(
+            jnp.where(head < ends[1], rotation.elementwise(turned), joined), -2, 1
+        )
+        # The three parts of a single row lie end to end, so a kernel reads them where they are.
+        joined = lax.optimization_barrier(joined) if len(x) == 1 else joined
+        query, keys, values = jnp.split(joined, ends, axis=1)
+        return query, None, KeyValues(keys, values)
 
     def __call__(
         self,
@@ -151,13 +204,13 @@ class Attention(struct.PyTreeNode):
         norm: RmsNorm | None,
         residual: Hidden | None,
     ) -> tuple[Hidden, KeyValues]:
-        fused = self.in_one_call and block.attention != "xla"  # which must have a derivative
+        fused = block.attention != "xla"  # which must have a derivative
         query, gate, own = self.project(x, block.rotations[self.rope], norm, fused)
         attended = tree_attention(
             query,
             own,
             KeyValues(cache.keys, cache.values),
-            block.mask.replace(window=self.window),
+            block.mask.replace(window=self.window, finite=True),
             implementation=block.attention,
             mesh=self.mesh,
             scale=self.scale,

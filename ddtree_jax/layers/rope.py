@@ -24,6 +24,17 @@ class Rotation(NamedTuple):
         turned = [first * cos - second * sin, second * cos + first * sin, rest]
         return jnp.concatenate(turned, axis=-1).astype(x.dtype)
 
+    def elementwise(self, x: Float[Array, "*tokens heads head_size"]) -> Array:
+        """The same with no joining of halves, so that a GPU can do it along with other work."""
+        pairs = self.cos.shape[-1]
+        if x.shape[-1] % pairs:
+            return self(x)
+        cos, sin = self.cos[..., None, None, :], self.sin[..., None, None, :]
+        parts = x.reshape(*x.shape[:-1], -1, pairs)
+        part = jnp.arange(parts.shape[-2])[:, None]
+        turned = parts * cos + jnp.where(part == 0, -parts[..., 1:2, :], parts[..., :1, :]) * sin
+        return jnp.where(part < 2, turned, parts).reshape(x.shape).astype(x.dtype)
+
 
 @dataclasses.dataclass(frozen=True, order=True)
 class Rope:

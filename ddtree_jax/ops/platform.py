@@ -10,7 +10,8 @@ from jax.typing import DTypeLike
 
 from ddtree_jax.cpu import library
 from ddtree_jax.errors import InputError
-from ddtree_jax.ops.product import Product, cpu_xla_product, xla_product
+from ddtree_jax.ops.in_place import Kernel, kernel_for
+from ddtree_jax.ops.product import Product, cpu_xla_product, gpu_xla_product
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +27,9 @@ class Platform:
         chunk_size: The tokens of each prompt that one pass reads.
         prompts_at_once: The most prompts that one pass reads. A CPU pays for every padded token.
         shares_memory: Whether the host reads a device's arrays at no cost.
+        tokens_for_every_expert: Up to how many XLA runs them all, and does not copy the chosen.
+        kernel: For packed weights and experts, on a card that can run it.
+        pays_for_launches: Whether a small operation costs its launch, not its arithmetic.
     """
 
     dtype: str
@@ -36,9 +40,14 @@ class Platform:
     chunk_size: int
     prompts_at_once: int
     shares_memory: bool
+    tokens_for_every_expert: int = 0
+    kernel: Kernel | None = None
+    pays_for_launches: bool = False
 
 
-ACCELERATOR = Platform("bfloat16", xla_product, lambda: False, False, 200, 512, 64, False)
+ACCELERATOR = Platform(
+    "bfloat16", gpu_xla_product, lambda: False, False, 200, 512, 64, False, 512, None, True
+)
 # XLA cannot split a call of a C++ kernel over devices.
 CPU_MESH = Platform("float32", cpu_xla_product, lambda: False, True, 4, 32, 1, True)
 CPU = dataclasses.replace(CPU_MESH, has_kernels=lambda: library.is_ready())
@@ -47,7 +56,7 @@ CPU_KERNELS = dataclasses.replace(CPU, free_tokens=9, chunk_size=64)
 
 def platform_of(mesh: Mesh) -> Platform:
     if mesh.devices.flat[0].platform != "cpu":
-        return ACCELERATOR
+        return dataclasses.replace(ACCELERATOR, kernel=kernel_for(mesh))
     return CPU if mesh.size == 1 else CPU_MESH
 
 

@@ -41,6 +41,11 @@ def xla_product(x: Array, matrix: Array) -> Array:
     return einsum("ti,oi->to", *_in_one_type(x, matrix))
 
 
+def gpu_xla_product(x: Array, matrix: Array) -> Array:
+    """XLA widens the weight of a lone token to float32, which cuBLAS could only do in a copy."""
+    return xla_product(jnp.pad(x, [(0, int(len(x) == 1)), (0, 0)]), matrix)[: len(x)]
+
+
 def cpu_xla_product(x: Array, matrix: Array) -> Array:
     """XLA's CPU product repacks its right operand on every call, so the small one goes there."""
     if len(x) > _FEW_TOKENS or x.dtype != jnp.float32:

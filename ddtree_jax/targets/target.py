@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from ddtree_jax.files.storage import digest
+from ddtree_jax.layers.attention import KeyValueCache, commit_together
 from ddtree_jax.layers.cache import AcceptedPath
 from ddtree_jax.layers.config import StackConfig
 from ddtree_jax.layers.head import Head
@@ -19,6 +20,7 @@ from ddtree_jax.layers.norm import RmsNorm
 from ddtree_jax.layers.skeleton import static
 from ddtree_jax.ops.mesh import DATA, constrain
 from ddtree_jax.ops.platform import CPU_KERNELS, Platform, platform_of
+from ddtree_jax.pallas.cards import KERNELS
 from ddtree_jax.pallas.mask import TreeMask
 from ddtree_jax.targets.tokenizer import Tokenizer
 
@@ -104,6 +106,10 @@ class Target(struct.PyTreeNode):
         self, tokens: Int[Array, "rows nodes"], cache: LayerCaches, mask: TreeMask
     ) -> Pass:
         """One pass over one block for each row."""
+        if tokens.size == 1 and self.platform.pays_for_launches:
+            # XLA fuses a norm into one launch only if there are several tokens. The twin is free.
+            passed = self(tokens.repeat(2, axis=1), cache, _with_twin(mask))
+            return passed._replace(outputs=tuple(x[:, :1] for x in passed.outputs))
         block = Block.of(mask, self.layers, self.attention)
         x: Hidden = self.embed(tokens[:, None])
         outputs, pending = [], []
@@ -115,7 +121,20 @@ class Target(struct.PyTreeNode):
 
     def commit(self, cache: LayerCaches, passed: Pass, path: AcceptedPath) -> LayerCaches:
         """Keeps the nodes of `path`."""
-        return tuple(_commit(*pair, path) for pair in zip(cache, passed.pending, strict=True))
+        done: dict[int, Any] = {}
+        if self.attention in KERNELS:
+            alike = [index for index, each in enumerate(cache) if type(each) is KeyValueCache]
+            caches, pending = ([x[index] for index in alike] for x in (cache, passed.pending))
+            if together := commit_together(caches, pending, path, self.mesh):
+                done = dict(zip(alike, together, strict=True))
+        pairs = enumerate(zip(cache, passed.pending, strict=True))
+        return tuple(done.get(index) or _commit(*pair, path) for index, pair in pairs)
+
+
+def _with_twin(mask: TreeMask) -> TreeMask:
+    """For a lone node and a copy of it, each of which sees itself."""
+    bits = jnp.concatenate([mask.bits, mask.bits << 1], axis=2)
+    return mask.replace(positions=mask.positions.repeat(2, axis=2), bits=bits)
 
 
 # Under `jit`, caches of one kind are traced and lowered once, not once each.

@@ -1,6 +1,7 @@
 """Attention in plain XLA: the reference for the kernels, and what training differentiates."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ from ddtree_jax.pallas.mask import KeyValues, TreeMask, first_visible_slot, visi
 
 # Finite, so that a query that sees nothing gives neither a NaN nor a NaN gradient.
 _HIDDEN = -1e30
+_MOST_BYTES_AT_ONCE = 2**28
 
 
 class _Softmax(NamedTuple):
@@ -71,11 +73,10 @@ def _attend(
         visible = (slots >= jnp.maximum(first, index * chunk)[..., None]) & (
             slots < mask.end[..., None, None]
         )
-        live = visible.any((1, 2))[:, None, :, None]
-        seen = jax.tree.map(
-            lambda x: jnp.where(live, lax.dynamic_slice_in_dim(x, offset, chunk, axis=2), 0),
-            context,
-        )
+        seen = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, offset, chunk, axis=2), context)
+        if not mask.finite:
+            live = visible.any((1, 2))[:, None, :, None]
+            seen = jax.tree.map(lambda x: jnp.where(live, x, 0), seen)
         return _absorb(so_far, grouped, seen, visible, scale)
 
     sunk = None
@@ -109,9 +110,20 @@ def xla_attention(
 def _in_chunks(
     query: Array, own: KeyValues, context: KeyValues, sinks: Any, mask: TreeMask, scale: float
 ) -> Array:
-    # An accelerator pays far more than a CPU for each turn of a loop with a traced bound.
-    chunk = 128 if current_device().platform == "cpu" else 4096
-    return _attend(query, own, context, sinks, mask, scale, chunk)
+    return _attend(query, own, context, sinks, mask, scale, _chunk_size(query, context))
+
+
+def _chunk_size(query: Array, context: KeyValues) -> int:
+    """On an accelerator each turn of the loop waits for the host, and copies its chunk.
+
+    Reading the dead slots too costs less than that, unless the cache is very large.
+    """
+    if current_device().platform == "cpu":
+        return 128
+    capacity: int = context.keys.shape[2]
+    scores = 4 * math.prod(query.shape[:-1]) * capacity
+    cache = sum(x.size * x.dtype.itemsize for x in (context.keys, context.values))
+    return capacity if scores + cache <= _MOST_BYTES_AT_ONCE else 4096
 
 
 @_in_chunks.defjvp

@@ -1,0 +1,76 @@
+"""The forms that save launches on a GPU, run on the CPU against the reference runs."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import ddtree_jax as dd
+from ddtree_jax.layers.attention import KeyValueCache, commit_together
+from ddtree_jax.layers.cache import AcceptedPath
+from ddtree_jax.layers.rope import Rope
+from ddtree_jax.ops import append, platform
+from ddtree_jax.ops.product import gpu_xla_product
+from ddtree_jax.pallas import KeyValues
+from tests import cases
+from tests.pallas.conditions import CARD, needs_kernels
+
+
+@pytest.mark.parametrize(
+    ("case", "shape"),
+    [
+        ("qwen3", None),
+        ("qwen2-sliding-target", dd.BestFirst(12)),
+        pytest.param("qwen3.5-hybrid", None, marks=pytest.mark.exhaustive),
+        pytest.param("qwen3.5-hybrid", dd.BestFirst(12), marks=pytest.mark.exhaustive),
+    ],
+)
+def test_one_row_gives_the_reference_tokens(case, shape, monkeypatch):
+    like_a_gpu = dataclasses.replace(
+        platform.CPU_MESH, product=gpu_xla_product, pays_for_launches=True
+    )
+    monkeypatch.setattr(platform, "CPU", like_a_gpu)
+    target, drafter = cases.pair.__wrapped__(case)
+    assert target.layers[-1].mixer.in_one_array
+    models, expected = (target, shape and drafter), cases.expected(case)
+    request = dd.Request(cases.prompts(case)[2], max_new_tokens=expected["max_new_tokens"])
+    state = cases.run(*models, cases.prefill(*models, dd.new_state(*models, [request])), shape)
+    assert state.sequences.answer(0) == expected["rows"][2]["token_ids"]
+
+
+@pytest.mark.parametrize("size", [8, 10, 32])
+def test_both_forms_of_rotation_agree(size):
+    rotation = Rope((1.0, 0.3, 0.1, 0.01), 1.1).at(jnp.arange(5))
+    x = np.random.default_rng(0).normal(size=(5, 3, size)).astype("f")
+    np.testing.assert_allclose(rotation.elementwise(x), rotation(x), atol=1e-6)
+
+
+@pytest.fixture
+def interpret():
+    from jax.experimental.pallas import mosaic_gpu
+
+    return None if CARD else mosaic_gpu.InterpretGPUParams()
+
+
+@needs_kernels
+def test_the_kernel_that_appends_passes_its_trial(interpret):
+    assert append.try_kernel(interpret, caches=2, heads=1) == {"error": 0, "repeatable": True}
+
+
+@needs_kernels
+def test_caches_commit_together_what_each_would_alone(interpret, monkeypatch):
+    monkeypatch.setattr(append, "kernel_serves", lambda *_: True)
+    monkeypatch.setattr(append, "append", functools.partial(append.append, interpret=interpret))
+    random = np.random.default_rng(0)
+
+    def layers(kind, *tokens):
+        return [kind(*random.normal(size=(2, 2, 2, *tokens, 128)).astype("f")) for _ in range(2)]
+
+    caches, pending = jax.device_put((layers(KeyValueCache, 8), layers(KeyValues, 1, 5)))
+    path = AcceptedPath(jnp.array([[0, 3], [0, 4]]), jnp.array([2, 1]), jnp.array([6, 1]))
+    together = jax.jit(lambda: commit_together(caches, pending, path, None))()
+    alone = [cache.commit(new, path) for cache, new in zip(caches, pending, strict=True)]
+    jax.tree.map(np.testing.assert_array_equal, together, alone)
