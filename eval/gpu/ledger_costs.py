@@ -1,0 +1,117 @@
+"""What a round costs: counted from its launches, and then estimated in seconds."""
+
+import dataclasses
+import math
+import operator
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from eval.gpu.ledger_hlo import Launch, Read
+
+
+class Rates(NamedTuple):
+    """NVIDIA's peak figures: bytes a second from memory, and dense bfloat16 FLOP/s."""
+
+    memory: float
+    arithmetic: float
+
+
+RATES = {
+    "H100": Rates(3.35e12, 989e12),
+    "B200": Rates(8.0e12, 2250e12),
+    "RTX_PRO_6000": Rates(1.79e12, 500e12),
+}
+
+# Assumptions. The shares are of the peaks above.
+_MEMORY_SHARE, _PRODUCT_SHARE, _ATTENTION_SHARE = 0.85, 0.65, 0.45
+_L2_BYTES, _L2_RATE = 24 * 2**20, 5.5e12  # for what one launch leaves to the next
+_LAUNCH_SECONDS, _WAIT_SECONDS = 2e-6, 25e-6
+
+
+class Load(NamedTuple):
+    """What a kernel finds out only as it runs.
+
+    Attributes:
+        context, capacity: The cache's live slots, and all of them.
+        experts: Of a layer; 0 if it has none.
+        chosen: The share of them that some token chooses.
+    """
+
+    context: int
+    capacity: int
+    experts: int = 0
+    chosen: float = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Costs:
+    """Of one round. `seconds` is an estimate, and the rest is counted."""
+
+    launches: float = 0
+    read: float = 0
+    written: float = 0
+    sorts: float = 0
+    copies: float = 0
+    waits: float = 0
+    seconds: float = 0
+
+    def _with(self, other: "Costs", join: Callable[[float, float], float]) -> "Costs":
+        return Costs(*map(join, dataclasses.astuple(self), dataclasses.astuple(other)))
+
+    def __add__(self, other: "Costs") -> "Costs":
+        return self._with(other, operator.add)
+
+    def __sub__(self, other: "Costs") -> "Costs":
+        return self._with(other, operator.sub)
+
+    def __mul__(self, factor: float) -> "Costs":
+        return Costs(*(value * factor for value in dataclasses.astuple(self)))
+
+
+def _is_attention(launch: Launch) -> bool:
+    return "tree_attention" in launch.origin and any(read.held for read in launch.reads)
+
+
+def _bytes_read(launch: Launch, read: Read, load: Load) -> float:
+    if launch.kind == "kernel" and read.held:
+        if _is_attention(launch):
+            return read.bytes * load.context / load.capacity
+        if read.array.shape[0] == load.experts:
+            return read.bytes * load.chosen
+    return read.bytes
+
+
+def _arithmetic_seconds(launch: Launch, load: Load, rates: Rates) -> float:
+    flops, share = launch.flops, _PRODUCT_SHARE
+    if _is_attention(launch):
+        flops, share = 4 * math.prod(launch.signature[0].shape) * load.context, _ATTENTION_SHARE
+    elif launch.kind == "kernel" and "/product_" in launch.origin:
+        tokens, sums = launch.signature
+        flops = 2 * math.prod(tokens.shape) * sums.shape[-1]
+    return flops / (share * rates.arithmetic)
+
+
+def costs_of(launch: Launch, load: Load, rates: Rates) -> Costs:
+    """A launch takes a fixed time, and then as long as the slower of its bytes and its sums."""
+    if launch.kind == "wait":
+        return Costs(waits=1, seconds=_WAIT_SECONDS) * launch.times
+    reads = [(_bytes_read(launch, read, load), read.held) for read in launch.reads]
+    memory = _MEMORY_SHARE * rates.memory
+    moving = sum(
+        size / (memory if held or size > _L2_BYTES else max(memory, _L2_RATE))
+        for size, held in (*reads, (launch.written, False))
+    )
+    once = Costs(
+        launches=1,
+        read=sum(size for size, _ in reads),
+        written=launch.written,
+        sorts=launch.kind == "sort",
+        copies=launch.is_copy,
+        seconds=_LAUNCH_SECONDS + max(moving, _arithmetic_seconds(launch, load, rates)),
+    )
+    return once * launch.times
+
+
+def total(launches: Iterable[Launch], load: Load, rates: Rates) -> Costs:
+    """With the time of the one wait that every round has: the loop's test for its end."""
+    return sum((costs_of(launch, load, rates) for launch in launches), Costs(seconds=_WAIT_SECONDS))
