@@ -14,7 +14,8 @@ class Export:
     """Write a checkpoint of a run as a drafter, with a model card.
 
     Attributes:
-        folder: The run, as given to `ddtree train --output`.
+        folder: The run, as given to `ddtree train --output`. Or a drafter that is stored compactly,
+            as the bundled one is, to get it in the form that other programs read.
         output: A new folder for the drafter.
         step: Which checkpoint; the latest if left out.
         drafter_kind: The class of a drafter of your own.
@@ -27,8 +28,12 @@ class Export:
 
     def run(self) -> int:
         start_jax()
-        from ddtree_jax.training.export import export
+        from ddtree_jax.drafters.compact import is_compact
+        from ddtree_jax.training.export import export, export_compact
 
-        say(f"Exported step {export(self.folder, self.output, self.step, self.drafter_kind)}")
+        if is_compact(self.folder) and self.step is None:
+            export_compact(self.folder, self.output)
+        else:
+            say(f"Exported step {export(self.folder, self.output, self.step, self.drafter_kind)}")
         write(f"{self.output}\n")
         return 0

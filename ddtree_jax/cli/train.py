@@ -27,6 +27,7 @@ class Train:
         prompts: Files of prompts or conversations, or hub:NAME[:CONFIG][@SPLIT].
         field: The key or column of those files that holds the prompt.
         steps: How many updates to make.
+        minutes: Ends in about this time, with fewer prompts and steps if it must.
         seed: Fixes the first weights and the batches.
         set: Overrides keys of the recipe, as in --set drafter.layers=3 loss.weights=decay.
         mesh: How many devices split the rows, and how many split the target.
@@ -40,6 +41,7 @@ class Train:
     prompts: Annotated[tuple[str, ...], arg(metavar="FILE ...")] = ()
     field: Annotated[str | None, arg(metavar="NAME")] = None
     steps: Count = None
+    minutes: Annotated[float | None, arg(metavar="N")] = None
     seed: Count = None
     set: UseAppendAction[Annotated[tuple[tuple[str, ...], ...], arg(metavar="KEY=VALUE ...")]] = ()
     mesh: Annotated[str, arg(metavar="DATA,MODEL")] = "1,1"
@@ -60,7 +62,8 @@ class Train:
         if self.dry_run or self.output is None:
             _print_memory(recipe, mesh)
         else:
-            write(f"{train(recipe, self.output, mesh=mesh, trackers=self.track)}\n")
+            best = train(recipe, self.output, mesh=mesh, trackers=self.track, minutes=self.minutes)
+            write(f"{best}\n")
         return 0
 
     def _overrides(self) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 
+from ddtree_jax.drafters.compact import COMPACT_FILE, CompactCheckpoint, is_compact
 from ddtree_jax.drafters.config import DrafterConfig, Metadata
 from ddtree_jax.drafters.kinds import Kind, config_json, declare, parse_config
 from ddtree_jax.drafters.protocol import Drafter
@@ -52,7 +53,8 @@ def load_drafter(name: Name | None, target: Target, *, kind: Kind | None = None)
     config.check_target(target)
     shapes = next((path.read_bytes() for path in files.fetch(SHAPES_FILE)), None)
     metadata = dataclasses.replace(metadata, shapes=shapes, folder=files.folder)
-    checkpoint = Checkpoint(files)
+    compact = files.folder / COMPACT_FILE
+    checkpoint = CompactCheckpoint(compact) if is_compact(files.folder) else Checkpoint(files)
     declared = declare(found, config, metadata, Scope(target.mesh, checkpoint))
     drafter = skeleton.load(declared, checkpoint, target.mesh, target.dtype)
     if (ids := drafter.head(target).vocabulary) is not None and not (

@@ -77,12 +77,17 @@ class Prediction(NamedTuple):
     Attributes:
         own_loss: Is added to any loss. It gets the logits and the ids of the slot's `candidates`
             best tokens, through which no gradient flows.
+        given_path: A vector for each slot, and a function from token ids to vectors. Their
+            products are added to the logits, and the loss is then of the sums.
     """
 
     hidden: Float[Array, "rows anchors slots hidden"]
     head: Head
     candidates: int = 1
     own_loss: Callable[[Array, Array], Float[Array, "rows anchors slots"]] | None = None
+    given_path: tuple[Float[Array, "rows anchors slots rank"], Callable[[Array], Array]] | None = (
+        None
+    )
 
 
 class Suspect(NamedTuple):
@@ -184,6 +189,10 @@ class Drafter(struct.PyTreeNode, repr=False):
 
         Training uses it to give all channels one size. A kind that needs no such help leaves it.
         """
+        return self
+
+    def for_decoding(self, target: Target) -> "Drafter":
+        """What a run evaluates and saves, if a kind is trained in another form."""
         return self
 
     @classmethod

@@ -174,6 +174,8 @@ def _stop_strings(request: Request) -> tuple[str, ...]:
 def checked_ids(target: Target, values: Any, what: str) -> tuple[int, ...]:
     ids = values.tolist() if hasattr(values, "tolist") else values
     vocab = target.config.vocab_size
+    if set(map(type, ids)) == {int} and 0 <= min(ids) <= max(ids) < vocab:
+        return tuple(ids)  # As nearly always; the loop takes ten times as long.
     for token in ids:
         if not is_integer(token) or not 0 <= token < vocab:
             raise InputError(f"{what} has the token id {token!r}; use ids from 0 to {vocab - 1}")

@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ddtree_jax.engine.generation import in_order, updates
+from ddtree_jax.engine.lockstep import in_lockstep
 from ddtree_jax.engine.request import Request
 from ddtree_jax.engine.scheduler import Engine
 from ddtree_jax.errors import InputError
@@ -23,6 +24,7 @@ from ddtree_jax.training.corpus import (
     arrays_of,
     has_answers,
 )
+from ddtree_jax.training.deadline import NO_DEADLINE, Deadline
 from ddtree_jax.training.features import FeatureCache, features_of
 from ddtree_jax.training.format_1 import SAMPLE, check_answers
 from ddtree_jax.training.sources import Source
@@ -49,8 +51,15 @@ def build_corpus(
     folder: Path,
     batch_size: int,
     cache: FeatureCache | None,
+    *,
+    lockstep: bool = False,
+    attention: str = "auto",
+    deadline: Deadline = NO_DEADLINE,
 ) -> Corpus:
-    """Writes the shards that `folder` lacks, and their features if there is a cache."""
+    """Writes the shards that `folder` lacks, and their features if there is a cache.
+
+    If time runs out, the corpus ends before the first shard that is still missing.
+    """
     shards = Shards.claim(target, folder, "corpus", stop_ids=target.stop_ids)
     groups = [sources[i : i + SHARD_DOCUMENTS] for i in range(0, len(sources), SHARD_DOCUMENTS)]
     names = [digest([_describe(source) for source in group]) for group in groups]
@@ -67,10 +76,19 @@ def build_corpus(
     requests = [s for group in missing.values() for s in group if isinstance(s, Request)]
     if cache and requests:
         cache.announce(target, sum(len(r.prompt) + (r.max_new_tokens or 0) for r in requests))
-    answers = _answers(target, requests, batch_size, cache.layers if cache else ())
+    if lockstep:
+        asked = deadline.while_answering(requests, SHARD_DOCUMENTS)
+        answers = _answers_in_lockstep(target, asked, batch_size, attention)
+    else:
+        answers = _answers(target, requests, batch_size, attention, cache.layers if cache else ())
+        answers = deadline.while_answering(answers, SHARD_DOCUMENTS)
     with progress("Answering", len(missing)) if requests else contextlib.nullcontext() as show:
         for done, (name, group) in enumerate(missing.items(), 1):
-            answered = [next(answers) if isinstance(s, Request) else (s, None) for s in group]
+            try:
+                answered = [next(answers) if isinstance(s, Request) else (s, None) for s in group]
+            except StopIteration:
+                names = names[: names.index(name)]
+                break
             features = [features for _, features in answered if features is not None]
             arrays = arrays_of([document for document, _ in answered])
             if cache:
@@ -94,14 +112,34 @@ def _check_old_answers(target: Target, stored: Corpus, sources: Sequence[Source]
     check_answers(stored.folder, target, answers)
 
 
+def _document(prompt: Any, answer: Any) -> Document:
+    tokens = np.concatenate([prompt, answer], dtype=np.int32, casting="unsafe")
+    return Document(tokens, np.arange(len(tokens)) >= len(prompt))
+
+
+def _answers_in_lockstep(
+    target: Target, requests: Iterable[Request], batch_size: int, attention: str
+) -> Iterator[Answered]:
+    for ids in in_lockstep(target.replace(tokenizer=None), requests, batch_size, attention):
+        yield _document(*ids), None
+
+
 def _answers(
-    target: Target, requests: Sequence[Request], batch_size: int, layers: tuple[int, ...]
+    target: Target,
+    requests: Sequence[Request],
+    batch_size: int,
+    attention: str,
+    layers: tuple[int, ...],
 ) -> Iterator[Answered]:
     # With a thousand rows, making text and fetching features would keep an accelerator waiting.
     kept = layers if target.platform.shares_memory else ()
-    engine = Engine(target.replace(tokenizer=None), batch_size=batch_size, keep_features=kept)
+    engine = Engine(
+        target.replace(tokenizer=None),
+        batch_size=batch_size,
+        attention=attention,
+        keep_features=kept,
+    )
     for reply in in_order(updates(engine, requests, _ROUNDS_IN_A_STEP)):
         if reply.error:
             raise InputError(reply.error)
-        tokens = np.array(reply.prompt_ids + reply.token_ids, np.int32)
-        yield Document(tokens, np.arange(len(tokens)) >= len(reply.prompt_ids)), reply.features
+        yield _document(reply.prompt_ids, reply.token_ids), reply.features

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from ddtree_jax.drafters import Drafter
+from ddtree_jax.drafters.kinds import KINDS
 from ddtree_jax.drafters.loading import SHAPES_FILE, read_config, weights_checksum
 from ddtree_jax.errors import InputError
 from ddtree_jax.files.storage import read_json, write_atomically, write_json
@@ -43,7 +44,7 @@ def best_of(run: Path, step: int) -> Best:
 def keep(
     target: Target, drafter: Drafter, recipe: Recipe, run: Path, record: Mapping[str, Any]
 ) -> None:
-    drafter = jax.device_put(drafter, sharding(target.mesh, ()))
+    drafter = jax.device_put(drafter.for_decoding(target), sharding(target.mesh, ()))
     if jax.process_index() == 0:
         write_drafter(run / "drafter", drafter, flatten(recipe), record)
         write_json(run / _NOTE, Best(record, weights_checksum(run / "drafter"))._asdict())
@@ -59,7 +60,7 @@ def is_whole(run: Path, best: Best, kind: type[Drafter]) -> bool:
             "own is written again"
         )
     try:
-        read_config(run / "drafter", kind)
+        read_config(run / "drafter", None if kind.kind in KINDS else kind)
     except InputError:
         return False
     return True

@@ -144,10 +144,12 @@ class Corpus:
             path = shard_path(folder, name)
             lengths, is_answer = read_part(path, "lengths"), read_part(path, "is_answer")
             counts += np.bincount(read_part(path, "tokens"), minlength=vocab_size)
-            for end, length in zip(lengths.cumsum(), lengths, strict=True):
-                anchors = anchor_positions(is_answer[end - length : end])
-                index.append((number, end - length, length, anchors[0] if len(anchors) else -1))
-        shard, offset, length, first_anchor = np.array(index, np.int64).T
+            starts = lengths.cumsum() - lengths
+            anchors = np.append(anchor_positions(is_answer), len(is_answer))
+            first = anchors[np.searchsorted(anchors, starts)] - starts
+            first[first >= lengths - 1] = -1
+            index.append([np.full(len(lengths), number), starts, lengths, first])
+        shard, offset, length, first_anchor = np.concatenate(index, axis=1, dtype=np.int64)
         return cls(folder, tuple(shards), shard, offset, length, first_anchor, counts)
 
     def __len__(self) -> int:

@@ -13,15 +13,19 @@ from jax.sharding import Mesh
 
 from ddtree_jax.drafters import DrafterConfig
 from ddtree_jax.errors import InputError
+from ddtree_jax.files.storage import read_json, write_json
 from ddtree_jax.ops.mesh import DATA, replicate, sharding
 from ddtree_jax.progress import log
 from ddtree_jax.targets.target import Target
 from ddtree_jax.training.answering import build_corpus
 from ddtree_jax.training.batches import Batch, Batches
 from ddtree_jax.training.corpus import Corpus
+from ddtree_jax.training.deadline import Deadline
 from ddtree_jax.training.features import FeatureCache, training_layers
 from ddtree_jax.training.recipe import Recipe
 from ddtree_jax.training.sources import Source
+
+_CUT_NOTE = "cut.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +63,12 @@ class Data:
 
 
 def prepare_data(
-    target: Target, config: DrafterConfig, recipe: Recipe, sources: Sequence[Source], run: Path
+    target: Target,
+    config: DrafterConfig,
+    recipe: Recipe,
+    sources: Sequence[Source],
+    run: Path,
+    deadline: Deadline,
 ) -> Data:
     settings, cache = recipe.corpus, None
     if settings.cache_features:
@@ -68,7 +77,16 @@ def prepare_data(
             Path(settings.features_folder or run / "features"), target, layers
         )
     folder = Path(settings.folder or run / "corpus")
-    corpus = build_corpus(target, sources, folder, settings.batch_size, cache)
+    # A batch depends on the whole corpus, so a run must go on with the one that it began with.
+    if (note := run / _CUT_NOTE).exists():
+        sources = sources[: read_json(note).get("documents")]
+    how: dict[str, Any] = {"lockstep": settings.lockstep, "attention": settings.attention}
+    corpus = build_corpus(
+        target, sources, folder, settings.batch_size, cache, deadline=deadline, **how
+    )
+    if len(corpus) < len(sources):
+        log.warning("there was time for only the first %d of %d rows", len(corpus), len(sources))
+        write_json(note, {"documents": len(corpus)})
     usable = _usable_documents(corpus, recipe.batch.row_length)
     count = min(settings.held_out, len(usable) // 4)
     # The same documents whatever the seed, so that runs can be compared.

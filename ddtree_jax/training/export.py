@@ -9,12 +9,16 @@ from typing import Any
 import jax
 
 from ddtree_jax.drafters import Drafter
+from ddtree_jax.drafters.compact import COMPACT_FILE, read_compact
 from ddtree_jax.drafters.kinds import KINDS, Kind
 from ddtree_jax.drafters.loading import save_drafter
 from ddtree_jax.errors import InputError
 from ddtree_jax.files.storage import replacing_folder, write_atomically
+from ddtree_jax.files.tensors import write_tensors
+from ddtree_jax.layers.checkpoint import WEIGHTS_FILE
 from ddtree_jax.ops.mesh import make_mesh
 from ddtree_jax.settings import from_table
+from ddtree_jax.targets.loading import load_target
 from ddtree_jax.training.checkpoints import Checkpoints
 from ddtree_jax.training.recipe import OptimiserRecipe
 from ddtree_jax.training.run_folder import read_metrics, stored_recipe, stored_skeleton
@@ -78,11 +82,26 @@ def write_drafter(
         write_atomically(scratch / "README.md", card)
 
 
+def _check_empty(output: Path) -> None:
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise InputError(f"{output} is not an empty folder; remove it, or choose another --output")
+
+
+def export_compact(folder: Path, output: Path) -> None:
+    """Copies a compact drafter with its weights in bfloat16, which other programs read too."""
+    _check_empty(output)
+    with replacing_folder(output) as scratch:
+        for path in folder.iterdir():
+            if path.name == COMPACT_FILE:
+                write_tensors(scratch / WEIGHTS_FILE, read_compact(path), format="pt")
+            elif path.is_file():
+                write_atomically(scratch / path.name, path.read_bytes())
+
+
 def export(run: Path, output: Path, step: int | None = None, kind: Kind | None = None) -> int:
     """Writes the drafter of a run's checkpoint, by default the latest, and returns its step."""
     recipe = stored_recipe(run)
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise InputError(f"{output} is not an empty folder; remove it, or choose another --output")
+    _check_empty(output)
     with contextlib.closing(Checkpoints(run)) as checkpoints:
         if not checkpoints.steps:
             raise InputError(f"{run} has no checkpoint yet; train for longer")
@@ -97,5 +116,8 @@ def export(run: Path, output: Path, step: int | None = None, kind: Kind | None =
             step, abstract_state(stored_skeleton(run, kind, mesh), optimiser, mesh)
         )
     records = {record["step"]: record for record in read_metrics(run)}
-    write_drafter(output, state.drafter, recipe, records.get(step, {"step": step}))
+    drafter = state.drafter
+    if type(drafter).for_decoding is not Drafter.for_decoding:  # Only then is the target needed.
+        drafter = drafter.for_decoding(load_target(recipe["target"]))
+    write_drafter(output, drafter, recipe, records.get(step, {"step": step}))
     return step

@@ -25,6 +25,7 @@ from ddtree_jax.training import best, format_1, run_folder, setup
 from ddtree_jax.training.acceptance import acceptance_lengths
 from ddtree_jax.training.checkpoints import Checkpoints
 from ddtree_jax.training.data import Data, prepare_data
+from ddtree_jax.training.deadline import Deadline, Pace, position_of
 from ddtree_jax.training.losses import Loss
 from ddtree_jax.training.recipe import Recipe
 from ddtree_jax.training.sources import read_sources
@@ -34,6 +35,7 @@ from ddtree_jax.tree import BestFirst, Chain
 
 MAX_SKIPPED_STEPS = 8
 
+_SHORT_STEPS_IN_A_ROW = 2
 _SHAPES = {"tau_chain": Chain(), "tau_tree": BestFirst(15)}
 
 
@@ -44,6 +46,7 @@ def train(
     mesh: tuple[int, int] = (1, 1),
     loss: Loss | None = None,
     trackers: Sequence[str] = (),
+    minutes: float | None = None,
 ) -> Path:
     """Trains a drafter, or goes on from the last checkpoint in `output`.
 
@@ -53,11 +56,13 @@ def train(
         mesh: How many devices split the rows, and how many split the target.
         loss: Replaces the recipe's.
         trackers: Which of `tensorboard` and `wandb` also get the metrics.
+        minutes: Takes its last step within about this time, with fewer prompts and steps if it
+            must. The learning rate still goes through its whole schedule.
 
     Returns:
         The folder of the drafter that did best on the held-out answers.
     """
-    run = Path(output)
+    run, deadline = Path(output), Deadline.after(minutes)
     if not recipe.prompts:
         raise InputError("there is nothing to train on; give --prompts FILE")
     setup.check_rows(recipe, mesh)
@@ -78,13 +83,14 @@ def train(
     optimiser = setup.make_optimiser(recipe.optimiser, recipe.steps)
     objective = setup.make_objective(recipe, target)
     objective = dataclasses.replace(objective, loss=loss or objective.loss)
+    objectives = setup.for_each_block_size(objective, skeleton, recipe.batch.short_block)
     setup.abstract_state(skeleton, optimiser, target.mesh)  # refuses what cannot be trained
 
     with run_folder.locked(run):
         settings = run_folder.claim_run(
             run, recipe, target, (str(prompts), str(as_format_1)), type(skeleton), objective.loss
         )
-        data = prepare_data(target, skeleton.config, recipe, sources, run)
+        data = prepare_data(target, skeleton.config, recipe, sources, run, deadline)
         skeleton = setup.with_shortlist(target, skeleton, data.counts)
         run_folder.describe_run(run, settings, skeleton)
         abstract = setup.abstract_state(skeleton, optimiser, target.mesh)
@@ -95,9 +101,11 @@ def train(
             else:
                 first = data.place(data.batches[0])
                 state = setup.first_state(target, skeleton, recipe, optimiser, first, data.counts)
-            step = setup.compiled_step(target, abstract, optimiser, objective)
+            programs = [setup.compiled_step(target, abstract, optimiser, o) for o in objectives]
+            turns = [programs[0], *programs[1:] * _SHORT_STEPS_IN_A_ROW]
+            pace = Pace(max(done, position_of(state)), recipe.steps, deadline, len(programs))
             with tracking(packages, run, recipe, done) as track:
-                _take_steps(target, state, step, data, recipe, run, checkpoints, done, track)
+                _take_steps(target, state, turns, pace, data, recipe, run, checkpoints, done, track)
             _mend_drafter(target, abstract, recipe, run, checkpoints)
     return run / "drafter"
 
@@ -105,7 +113,8 @@ def train(
 def _take_steps(
     target: Target,
     state: TrainState,
-    take_step: Callable[..., tuple[TrainState, Metrics]],
+    turns: Sequence[Callable[..., tuple[TrainState, Metrics]]],
+    pace: Pace,
     data: Data,
     recipe: Recipe,
     run: Path,
@@ -117,17 +126,22 @@ def _take_steps(
     highest = best.best_of(run, done).tau
     skipped, tau = 0, ""
     log.debug("Compiling the step")
-    with _deferred_signals() as interrupted, progress("Training", recipe.steps, done) as show:
+    bar = progress("Training", recipe.steps, pace.position)
+    with _deferred_signals() as interrupted, bar as show:
         started = time.perf_counter()
         for step, batch in enumerate(data.from_step(done, recipe.steps), done + 1):
-            state, metrics = take_step(target, state, batch)
+            if pace.has_ended:
+                break
+            state, metrics = turns[(step - 1) % len(turns)](target, pace.advance(state), batch)
             metrics = jax.device_get(metrics)
             record = _record(step, metrics, time.perf_counter() - started)
             skipped = 0 if metrics.finite else skipped + 1
             if skipped:
                 record["skipped_documents"] = _report_skip(data, step, skipped)
 
-            last = step == recipe.steps
+            if (last := pace.has_ended) and step < recipe.steps:
+                log.info("There was time for %d of %d steps", step, recipe.steps)
+                recipe = dataclasses.replace(recipe, steps=step)  # for the drafter's card
             if evaluating := last or step % recipe.evaluate_every == 0:
                 record |= _evaluate(target, state, data, recipe)
                 if "tau_tree" in record:
@@ -147,7 +161,8 @@ def _take_steps(
             if stopping and not last:
                 log.info("Saved step %d; run the same command to go on", step)
                 raise KeyboardInterrupt
-            show(step, f"loss {metrics.loss:.3f}, {record['tokens_per_second']:.0f} tokens/s{tau}")
+            rate = record["tokens_per_second"]
+            show(pace.position, f"loss {metrics.loss:.3f}, {rate:.0f} tokens/s{tau}")
             started = time.perf_counter()
 
 
@@ -178,7 +193,7 @@ def _evaluate(target: Target, state: TrainState, data: Data, recipe: Recipe) -> 
     anchors = recipe.batch.row_length
     if not recipe.corpus.keep_answers:
         anchors = min(anchors, recipe.corpus.max_new_tokens)
-    drafter = state.drafter.astype(target.dtype)
+    drafter = state.drafter.for_decoding(target).astype(target.dtype)
     return acceptance_lengths(target, drafter, data.held_out_batches(anchors), _SHAPES)
 
 
@@ -188,7 +203,8 @@ def _mend_drafter(
     """Writes it again if it is damaged: from its own checkpoint if that is kept, else the last."""
     chosen, step = best.best_of(run, recipe.steps), 0
     if jax.process_index() == 0 and not best.is_whole(run, chosen, type(abstract.weights)):
-        step = chosen.record["step"] if chosen.record["step"] in checkpoints.steps else recipe.steps
+        kept = checkpoints.steps
+        step = chosen.record["step"] if chosen.record["step"] in kept else kept[-1]
     if jax.process_count() > 1:
         step = int(multihost_utils.broadcast_one_to_all(np.array(step)))
     if step:

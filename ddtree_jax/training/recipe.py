@@ -21,6 +21,9 @@ class CorpusRecipe:
 
     Attributes:
         folder: Where the answers are kept, to share them between runs; in the run if None.
+        greedy_share: Of the prompts, which are answered greedily whatever the temperature.
+        lockstep: Starts and ends a batch's rows together, which suits thousands of short answers.
+        attention: The implementation.
         keep_answers: Learns from a conversation's own answers instead of the target's.
         cache_features: Stores the target's features, so that a step does not run the target.
         features_folder: Where they are stored; in the run if None.
@@ -30,11 +33,14 @@ class CorpusRecipe:
     folder: str | None = None
     max_new_tokens: int = within(256, 2)
     temperature: float = within(0.0, 0, 100)
+    greedy_share: float = within(0.0, 0, 1)
     seed: int = 0
     system: str | None = None
     thinking: bool = False
     raw: bool = False
     batch_size: int = within(32, 1, 4096)
+    lockstep: bool = False
+    attention: str = "auto"
     keep_answers: bool = False
     cache_features: bool = True
     features_folder: str | None = None
@@ -47,12 +53,14 @@ class BatchRecipe:
 
     Attributes:
         anchors: Blocks in each row.
+        short_block: The block size of two steps in three, which makes them cheaper.
     """
 
     rows: int = within(1, 1)
     row_length: int = within(1024, 4)
     anchors: int = within(128, 1)
     accumulate: int = within(1, 1)
+    short_block: int | None = within(None, 2)
 
 
 @dataclasses.dataclass(frozen=True)

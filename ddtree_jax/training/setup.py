@@ -124,6 +124,19 @@ def make_objective(recipe: Recipe, target: Target) -> Objective:
     )
 
 
+def for_each_block_size(
+    objective: Objective, skeleton: Drafter, short_block: int | None
+) -> list[Objective]:
+    """The drafter's own first."""
+    if short_block is None:
+        return [objective]
+    if short_block >= (own := skeleton.config.block_size):
+        raise InputError(
+            f"batch.short_block cannot be {short_block}; use less than the block, {own}"
+        )
+    return [objective, dataclasses.replace(objective, block_size=short_block)]
+
+
 def _feature_scale(target: Target, drafter: Drafter, batch: Batch) -> jax.Array:
     """Each feature channel's root mean square over the batch's answers.
 

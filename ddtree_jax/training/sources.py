@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import re
+import zlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -32,10 +33,11 @@ def read_sources(
     sources: list[Source] = []
     skipped: collections.Counter[str] = collections.Counter()
     first: dict[str, str] = {}
+    endless = target.replace(config=dataclasses.replace(target.config, context_length=2**31))
     max_length, count, unshown = min(max_length, target.config.context_length), 0, 0
     for count, row in enumerate(rows, 1):
         try:
-            made = _sources(target, row, recipe, max_length)
+            made = _sources(target, endless, row, recipe, max_length)
         except InputError as error:
             skipped[str(error)] += 1
             first.setdefault(str(error), row.where)
@@ -56,7 +58,10 @@ def read_sources(
     return sources
 
 
-def _sources(target: Target, row: Row, recipe: CorpusRecipe, max_length: int) -> list[Source]:
+def _sources(
+    target: Target, endless: Target, row: Row, recipe: CorpusRecipe, max_length: int
+) -> list[Source]:
+    """`endless` is the target with no limit on its context."""
     if row.fault:
         raise InputError(row.fault)
     too_long = InputError(f"no room for an answer in {max_length} tokens; raise row_length")
@@ -67,15 +72,22 @@ def _sources(target: Target, row: Row, recipe: CorpusRecipe, max_length: int) ->
         if kept := [document for document in cut if document.is_answer.sum() > 1]:
             return [*kept]
         raise too_long
-    request = Request(row.prompt, system=recipe.system, thinking=recipe.thinking, raw=recipe.raw)
-    endless = target.replace(config=dataclasses.replace(target.config, context_length=2**31))
-    ids = np.array(prepare(endless, request).prompt_ids, np.int32)
+    ids = np.array(_prompt_ids(endless, row, recipe), np.int32)
     if len(ids) + 2 > max_length:
         raise too_long
     # Not cut to `max_length`, so that runs with other row lengths can share the answer.
     limit = min(recipe.max_new_tokens, target.config.context_length - len(ids))
-    settings = {"temperature": recipe.temperature, "seed": recipe.seed}
+    # By the prompt alone, so that a row is answered alike wherever it stands.
+    is_greedy = zlib.crc32(ids.astype("<i4").tobytes()) < recipe.greedy_share * 2**32
+    settings = {"temperature": 0.0 if is_greedy else recipe.temperature, "seed": recipe.seed}
     return [Request(ids, max_new_tokens=limit, **settings)]  # type: ignore[arg-type]
+
+
+def _prompt_ids(target: Target, row: Row, recipe: CorpusRecipe) -> tuple[int, ...]:
+    if row.prompt and isinstance(row.prompt[0], int):  # ten times as quick as a request's checks
+        return checked_ids(target, row.prompt, "the prompt")
+    request = Request(row.prompt, system=recipe.system, thinking=recipe.thinking, raw=recipe.raw)
+    return prepare(target, request).prompt_ids
 
 
 def _documents(target: Target, row: Row, recipe: CorpusRecipe) -> list[Document] | None:

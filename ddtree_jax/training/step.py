@@ -18,6 +18,8 @@ from ddtree_jax.targets.target import Target
 from ddtree_jax.training.batches import Batch
 from ddtree_jax.training.features import compute_features, training_layers
 from ddtree_jax.training.losses import Decayed, Loss, Scores, score_slots
+from ddtree_jax.training.narrow import narrow_head, narrowed
+from ddtree_jax.training.path_scores import score_paths, widened
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Objective:
         dtype: Of the arithmetic; the weights stay float32.
         accumulate: The batch's rows are taken in this many parts, one after another.
         rematerialise: Computes each layer again for the gradient, to save memory.
+        block_size: If shorter than the drafter's own.
     """
 
     loss: Loss = dataclasses.field(default_factory=Decayed)
@@ -36,6 +39,7 @@ class Objective:
     dtype: str = "float32"
     accumulate: int = 1
     rematerialise: bool = False
+    block_size: int | None = None
 
 
 class TrainState(struct.PyTreeNode):
@@ -164,11 +168,11 @@ def at_slots(values: Any, slots: Int[Array, "rows *shape"]) -> Array:
 
 
 def drafter_inputs(
-    target: Target, drafter: Drafter, batch: Batch, dtype: DTypeLike
+    target: Target, drafter: Drafter, batch: Batch, dtype: DTypeLike, attention: str = "xla"
 ) -> tuple[Target, Any, Anchors]:
     """To run it at every anchor. A token's slot in the row is its position."""
     assert batch.features is not None
-    target = target.replace(attention="xla")
+    target = target.replace(attention=attention)
     tokens, starts = jnp.asarray(batch.tokens), jnp.asarray(batch.starts)
     cache = drafter.cache_of(target, tokens, jnp.asarray(batch.features[:, :, :-1], dtype), starts)
     at = jnp.maximum(batch.anchors, 0)
@@ -190,11 +194,19 @@ def label_slots(batch: Batch, count: int) -> tuple[Array, Bool[Array, "rows bloc
 
 def score_batch(target: Target, drafter: Drafter, batch: Batch, objective: Objective) -> Scores:
     drafter = drafter.astype(objective.dtype).replace(rematerialise=objective.rematerialise)
+    drafter = drafter.with_block_size(objective.block_size) if objective.block_size else drafter
+    if is_narrow := jnp.dtype(objective.dtype).itemsize == 2:
+        drafter = narrowed(drafter)
+    if target.dtype.itemsize == 2:
+        target = target.replace(layers=narrowed(target.layers))
     batch = with_features(target, drafter, batch)
     assert batch.features is not None
     slots, valid = label_slots(batch, drafter.depth)
     path = at_slots(batch.tokens, jnp.concatenate([slots[..., :1] - 1, slots], axis=-1))
-    prediction = drafter.predict(*drafter_inputs(target, drafter, batch, objective.dtype), path)
+    inputs = drafter_inputs(
+        target, drafter, batch, objective.dtype, "dense" if is_narrow else "xla"
+    )
+    prediction = drafter.predict(*inputs, path)
 
     wanted = (*valid.shape, prediction.head.linear.weight.shape[-1])
     if getattr(prediction.hidden, "shape", None) != wanted:
@@ -211,10 +223,19 @@ def score_batch(target: Target, drafter: Drafter, batch: Batch, objective: Objec
         labels = jnp.full(head.size, -1).at[own.vocabulary].set(jnp.arange(own.size))[labels]
         head, valid = head.take(own.vocabulary), valid & (labels >= 0)
     log_count = jnp.zeros(own.size) if log_count is None else log_count
-    # The target predicts a token from its state at the token before.
-    taught = at_slots(batch.features[:, :, -1], slots - 1).astype(objective.dtype)
-    both = (Logits(prediction.hidden, own, log_count), Logits(taught, head, log_count))
-    scores, best, index = score_slots(*both, labels, valid, prediction.candidates)
+    logits = Logits(prediction.hidden, narrow_head(own) if is_narrow else own, log_count)
+    taught = Logits(jnp.asarray(batch.features[:, :, -1], objective.dtype), head, log_count)
+
+    def for_slots(values: Array) -> Array:
+        return at_slots(values, slots - 1)  # The target predicts a token from the one before.
+
+    if prediction.given_path is not None:
+        if prediction.own_loss or own.scale != 1 or own.cap or own.linear.bias is not None:
+            raise InputError("given_path goes with a head that is a bare product, and no own_loss")
+        wide = widened(logits, *prediction.given_path)
+        return score_paths(logits, wide, taught, for_slots, labels, valid)
+    taught = taught.replace(hidden=for_slots(taught.hidden))
+    scores, best, index = score_slots(logits, taught, labels, valid, prediction.candidates)
     if prediction.own_loss is None:
         return scores
     return scores._replace(selector_loss=prediction.own_loss(best, own.tokens(index)))

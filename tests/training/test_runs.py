@@ -21,7 +21,7 @@ import safetensors.numpy
 
 import ddtree_jax as dd
 from ddtree_jax.cli import main
-from ddtree_jax.training import TrainState, loop, read_recipe, run_folder, train
+from ddtree_jax.training import TrainState, deadline, loop, read_recipe, run_folder, train
 from ddtree_jax.training.checkpoints import Checkpoints
 from ddtree_jax.training.sizing import step_memory
 from ddtree_jax.training.trackers import tracking
@@ -213,3 +213,46 @@ def test_steps_that_are_not_finite_are_reported_and_then_stop_the_run(
     assert all(record["skipped_documents"] and record["loss"] is None for record in records)
     assert main(["export", str(tmp_path), "--output", str(tmp_path / "kept")]) == 0
     np.testing.assert_equal(weights(tmp_path / "kept"), weights(unbroken / "drafter"))
+
+
+QUICK = {
+    "drafter.kind": "ubtree",
+    "drafter.causal": True,
+    "batch.short_block": 3,
+    "loss.vocabulary": 64,
+    "loss.sampled": 8,
+    "optimiser.dtype": "bfloat16",
+}
+
+
+@pytest.mark.slow
+def test_ubtree_leaves_a_dflash2_drafter_whose_selector_has_learnt(recipe_file, tmp_path):
+    run, target = tmp_path / "run", cases.pair("sliding-drafter")[0]
+    folder = train(read_recipe(recipe_file, **QUICK), run)
+    records = run_folder.read_metrics(run)
+    assert [len(record["accuracy"]) for record in records[:4]] == [3, 2, 2, 3]
+    assert np.mean(losses(run)[-5:]) < 0.7 * records[0]["loss"]
+    drafter = dd.load_drafter(folder, target)
+    assert (drafter.kind, drafter.config.causal) == ("dflash2", (True,))
+    assert np.abs(drafter.selector.successors).min(0).max() > 0  # also where no token occurred
+    assert main(["export", str(run), "--output", str(tmp_path / "last")]) == 0
+    np.testing.assert_equal(weights(tmp_path / "last"), weights(folder))
+    assert train(read_recipe(recipe_file, **QUICK), run) == folder
+
+
+def test_minutes_shorten_the_schedule_and_the_run_then_counts_as_done(
+    recipe_file, unbroken, tmp_path, monkeypatch
+):
+    def one_second_a_step():
+        return len(run_folder.read_metrics(tmp_path))
+
+    monkeypatch.setattr(deadline, "time", mock.Mock(monotonic=one_second_a_step))
+    train(read_recipe(recipe_file), tmp_path, minutes=0.2)
+    assert len(losses(tmp_path)) == 13
+    assert losses(tmp_path)[:3] == losses(unbroken)[:3]
+    assert losses(tmp_path)[3] != losses(unbroken)[3]
+    assert "steps = 13" in (tmp_path / "drafter/README.md").read_text()
+    train(read_recipe(recipe_file), tmp_path)
+    assert len(losses(tmp_path)) == 13
+    with pytest.raises(dd.InputError, match="minutes cannot be 0"):
+        train(read_recipe(recipe_file), tmp_path, minutes=0)

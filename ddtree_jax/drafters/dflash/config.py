@@ -39,7 +39,8 @@ class DFlashSettings(Settings):
         feature_layers: Target layers, counted from 0; five, spread evenly, if None.
         mask_token_id: Best a token that never occurs; the vocabulary's last if None.
         vocabulary: Proposes only this many frequent tokens, which makes its head cheap.
-        selector_rank, selector_top_k, conv_group_size: Of a `dflash2` drafter.
+        causal: A slot sees only those before it, so a small tree needs only the first few.
+        selector_rank, selector_top_k, conv_group_size: Of a `dflash2` or `ubtree` drafter.
     """
 
     layers: int = within(2, 1, 64)
@@ -51,6 +52,7 @@ class DFlashSettings(Settings):
     head_size: int | None = within(None, 2)
     mask_token_id: int | None = within(None, 0)
     vocabulary: int | None = within(None, 2)
+    causal: bool = False
     selector_rank: int = within(16, 1)
     selector_top_k: int = within(16, 1)
     conv_group_size: int = within(16, 1)
@@ -130,7 +132,11 @@ class DFlashConfig(DrafterConfig):
                 "target_layer_ids": list(layers),
             },
         }
+        if settings.causal:
+            raw["is_causal"] = True
         if settings.vocabulary and settings.vocabulary < stack.vocab_size:
+            if settings.causal:
+                raise InputError("drafter.causal cannot go with drafter.vocabulary; drop one")
             return speculators.from_z_lab(raw, settings.vocabulary, target.name)
         return raw
 

@@ -76,12 +76,16 @@ class Convolution(struct.PyTreeNode):
         """The sublayer's input, and what to apply to its output."""
         _, taps, hidden = self.base.shape
         deltas = self.deltas(x).reshape(*x.shape[:-1], 2, taps, -1)
-        kernels = self.base + jnp.repeat(deltas, hidden // deltas.shape[-1], axis=-1)
+        group_size = hidden // deltas.shape[-1]
 
         def convolve(x: Hidden, side: int) -> Hidden:
-            padded = jnp.pad(x, [(0, 0), (0, 0), (taps - 1, 0), (0, 0)])
-            earlier = [padded[:, :, taps - 1 - tap :][:, :, : x.shape[2]] for tap in range(taps)]
-            return (kernels[..., side, :, :] * jnp.stack(earlier, axis=-2)).sum(-2)
+            def term(tap: int) -> Hidden:
+                kernel = self.base[side, tap] + jnp.repeat(
+                    deltas[..., side, tap, :], group_size, -1
+                )
+                return kernel * jnp.pad(x, [(0, 0), (0, 0), (tap, 0), (0, 0)])[:, :, : x.shape[2]]
+
+            return sum(map(term, range(1, taps)), term(0))
 
         return convolve(x, 0), lambda output: convolve(output, 1)
 

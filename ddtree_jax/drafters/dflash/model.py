@@ -112,7 +112,7 @@ class DFlash(Drafter):
     ) -> Float[Array, "rows anchors slots hidden"]:
         """A block holds its root and then mask tokens. It sees the cache, and no other block."""
         config, end = self.config, anchors.position
-        slots = jnp.arange(config.block_size)
+        slots = jnp.arange(anchors.slots + 1 if all(config.causal) else config.block_size)
         positions = end[..., None] + slots
         rotations = {
             attention.rope: config.stack.rope.at(positions) for attention in self._attentions

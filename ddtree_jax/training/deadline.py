@@ -1,0 +1,95 @@
+"""A limit on a run's time. It answers fewer prompts, and goes through its schedule faster."""
+
+import dataclasses
+import itertools
+import math
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any, Self, TypeVar
+
+import jax
+import numpy as np
+import optax
+
+from ddtree_jax.errors import InputError
+from ddtree_jax.training.step import TrainState
+
+Item = TypeVar("Item")
+
+_ANSWERING_SHARE = 0.4
+
+
+@dataclasses.dataclass(frozen=True)
+class Deadline:
+    """Times on the monotonic clock, after which no prompt is taken up, and no step."""
+
+    answers: float = math.inf
+    steps: float = math.inf
+
+    @classmethod
+    def after(cls, minutes: float | None) -> Self:
+        if minutes is None:
+            return cls()
+        if not minutes > 0:
+            raise InputError(f"minutes cannot be {minutes}; use a number above 0")
+        if jax.process_count() > 1:
+            raise InputError("several hosts would not agree on the time; give steps, not minutes")
+        now = time.monotonic()
+        return cls(now + 60 * minutes * _ANSWERING_SHARE, now + 60 * minutes)
+
+    def while_answering(self, items: Iterable[Item], at_least: int) -> Iterator[Item]:
+        items = iter(items)
+        yield from itertools.islice(items, at_least)
+        yield from itertools.takewhile(lambda _: time.monotonic() < self.answers, items)
+
+
+NO_DEADLINE = Deadline()
+
+
+class Pace:
+    """Where in the learning rate's schedule each step stands: one on, or more if time is short.
+
+    Args:
+        position: How many of the schedule's `steps` lie behind.
+        untimed: The first steps, which compile.
+    """
+
+    def __init__(self, position: int, steps: int, deadline: Deadline, untimed: int) -> None:
+        self.position, self._steps, self._end = position, steps, deadline.steps
+        self._untimed, self._started = untimed, (position, 0.0)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.position >= self._steps
+
+    def advance(self, state: TrainState) -> TrainState:
+        """The state from which the next step is taken."""
+        now, self._untimed = time.monotonic(), self._untimed - 1
+        if self._untimed >= -1:
+            self._started = (self.position, now)
+        first, then = self._started
+        share = (now - then) / (self._end - then) if now < self._end else 1
+        due = min(first + int(share * (self._steps - first)), self._steps - 1)
+        is_late, self.position = due > self.position, max(due, self.position) + 1
+        return _at_position(state, due) if is_late else state
+
+
+def _is_schedule(node: Any) -> bool:
+    return isinstance(node, optax.ScaleByScheduleState)
+
+
+def position_of(state: TrainState) -> int:
+    """A step that was not finite does not count."""
+    nodes = jax.tree.leaves(state.optimiser_state, is_leaf=_is_schedule)
+    return int(next(filter(_is_schedule, nodes)).count)
+
+
+def _at_position(state: TrainState, position: int) -> TrainState:
+    def moved(node: Any) -> Any:
+        if not _is_schedule(node):
+            return node
+        return node._replace(count=jax.device_put(np.int32(position), node.count.sharding))
+
+    return state.replace(
+        optimiser_state=jax.tree.map(moved, state.optimiser_state, is_leaf=_is_schedule)
+    )

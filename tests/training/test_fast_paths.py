@@ -1,0 +1,110 @@
+"""What makes a run on a GPU quick, each against the plain way to compute the same."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import ddtree_jax as dd
+from ddtree_jax.engine import lockstep
+from ddtree_jax.layers.head import Head, Logits
+from ddtree_jax.layers.linear import Linear
+from ddtree_jax.layers.storage.weight import Dense
+from ddtree_jax.ops.attention.dense import dense_attention
+from ddtree_jax.ops.attention.reference import xla_attention
+from ddtree_jax.pallas.mask import KeyValues, TreeMask, pack_bits
+from ddtree_jax.training.narrow import narrow_head
+from ddtree_jax.training.path_scores import score_paths, widened
+from tests import cases
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def assert_close(left, right, atol=1e-4):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(np.float32(a), b, atol=atol), left, right)
+
+
+def head_of(matrix):
+    return Head(Linear(Dense(jnp.asarray(matrix))))
+
+
+@pytest.mark.parametrize(("dtype", "atol"), [("float32", 1e-4), ("bfloat16", 0.08)])
+def test_dense_attention_and_its_derivative_are_the_references(dtype, atol):
+    end = np.array([[0, 5, 11], [12, 3, 7]])
+    visible = np.random.default_rng(0).random((2, 3, 4, 4)) < 0.5
+    visible[0, 0, 0] = False  # This query sees nothing.
+    mask = TreeMask(end // 3, end, end[..., None] + np.arange(4), pack_bits(visible), window=6)
+    operands = (
+        normal(1, 2, 4, 3, 4, 8),
+        KeyValues(normal(2, 2, 2, 3, 4, 8), normal(3, 2, 2, 3, 4, 8)),
+        KeyValues(normal(4, 2, 2, 12, 8), normal(5, 2, 2, 12, 8)),
+    )
+
+    def both(attend, dtype):
+        typed = jax.tree.map(lambda x: jnp.asarray(x, dtype), operands)
+        output, backward = jax.vjp(lambda *x: attend(*x, mask), *typed)
+        return output, backward(jnp.asarray(normal(6, *output.shape), dtype))
+
+    run = jax.jit(both, static_argnums=(0, 1))
+    assert_close(run(dense_attention, dtype), run(xla_attention, "float32"), atol)
+
+
+def test_a_narrow_head_keeps_the_logits_and_rounds_only_their_gradient():
+    x, matrix = (jnp.asarray(normal(n, 5, 16), jnp.bfloat16) for n in (0, 1))
+
+    def both(change):
+        logits, backward = jax.vjp(lambda x, m: change(head_of(m))(x), x, matrix)
+        return logits, jax.tree.map(np.float32, backward(normal(2, 5, 5)))
+
+    (logits, slopes), (wanted, wanted_slopes) = both(narrow_head), both(lambda head: head)
+    np.testing.assert_array_equal(logits, wanted)
+    assert_close(slopes, wanted_slopes, 0.07)
+
+
+@pytest.mark.parametrize("block_size", [7, 32])
+def test_scores_with_a_path_are_those_of_the_whole_logits(block_size):
+    rows, log_count, states = normal(0, 20, 6), np.abs(normal(1, 20)), normal(2, 2, 9, 6)
+    random = np.random.default_rng(0)
+    at, labels = random.integers(9, size=(2, 5, 3)), random.integers(20, size=(2, 5, 3))
+    inputs = (normal(3, 2, 5, 3, 6), normal(4, 2, 5, 3, 4), jnp.asarray(normal(5, 20, 4)))
+    labels[0] = (inputs[0] @ rows.T + inputs[1] @ inputs[2].T).argmax(-1)[0]
+
+    def for_slots(values):
+        return values[np.arange(2)[:, None, None], at]
+
+    def ours(hidden, left, codes):
+        bare, target = (
+            Logits(x, head_of(rows), log_count, block_size=block_size) for x in (hidden, states)
+        )
+        wide = widened(bare, left, codes.__getitem__)
+        return score_paths(bare, wide, target, for_slots, labels, labels >= 0)[:4]
+
+    def plain(hidden, left, codes):
+        taught = jax.nn.softmax(for_slots(states) @ rows.T + log_count)
+        bare, logits = hidden @ rows.T, hidden @ rows.T + left @ codes.T
+        own, wide = (x - jax.nn.logsumexp(x + log_count, -1, keepdims=True) for x in (bare, logits))
+        weights = np.array([0.75, 0, 0, 0, 0.75])[:, None]
+        label = jnp.take_along_axis(wide, labels[..., None], -1)[..., 0]
+        is_first = logits.argmax(-1) == labels
+        return label, -(taught * wide).sum(-1), is_first, -(taught * own).sum(-1) * weights
+
+    def both(score):
+        total = jax.grad(lambda *x: sum(part.sum() for part in score(*x)), (0, 1, 2))
+        return jax.jit(lambda *x: (score(*x), total(*x)))(*inputs)
+
+    assert_close(both(ours), both(plain), 1e-3)
+
+
+def test_lockstep_gives_the_engines_tokens_in_the_order_asked(monkeypatch):
+    monkeypatch.setattr(lockstep, "_BATCHES_IN_A_WINDOW", 2)
+    target, prompts = cases.pair("qwen3")[0], cases.prompts("qwen3")
+    requests = [
+        dd.Request(prompt[:20], max_new_tokens=9 + 7 * (n % 3), temperature=0.9, seed=n)
+        for n, prompt in enumerate(prompts[:5])
+    ]
+    found = [[x.tolist() for x in ids] for ids in lockstep.in_lockstep(target, requests, 2)]
+    assert found == [[r.prompt_ids, r.token_ids] for r in dd.generate(target, None, requests)]
+    with pytest.raises(dd.InputError, match="token id -1"):
+        list(lockstep.in_lockstep(target, [dd.Request([-1])], 2))
