@@ -72,8 +72,8 @@ def measure(rehearsal: bool) -> Iterator[dict[str, Any]]:
                 "bytes": _least_bytes(weights[0]),
             }
             if not rehearsal:
-                for key, call in zip(("microseconds", "xla_microseconds"), calls, strict=True):
-                    row[key] = 1e6 * median_seconds(call, jax.block_until_ready) / _COPIES
+                for key, call in zip(("seconds", "xla_seconds"), calls, strict=True):
+                    row[key] = median_seconds(call, jax.block_until_ready) / _COPIES
             yield row
 
 

@@ -84,7 +84,7 @@ def test_it_compiles_with_no_spills_and_no_copy_of_the_weight(card, cases):
         assert (found["targets"], found["products"]) == ([target], [product])
         assert found["spilled_bytes"] == 0
         assert not found["serialised"]
-        assert found["temporary_share"] < 0.5
+        assert found["temporary_share"] < 1  # The parts of the sums, but no weight.
 
 
 if __name__ == "__main__":

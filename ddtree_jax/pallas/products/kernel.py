@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -98,11 +99,6 @@ def _thread_block(
     )
 
 
-def _last_part(panel: Any, panel_steps: int, tiling: Tiling) -> Any:
-    """One less than the number of thread blocks that have steps in the panel."""
-    return (panel * panel_steps % tiling.steps + panel_steps - 1) // tiling.steps
-
-
 def _in_decoded_order(x: Float[Array, "tokens inputs"], format: Format) -> Array:
     """A step's inputs lie by thread, word, half and pair. The operand's by word, pair, thread and
     half. XLA does this in the pass that makes `x`."""
@@ -128,7 +124,8 @@ def kernel_product(
     outputs, stages = weights.values.shape[1], tiling.stages
     tiles, panels = pl.cdiv(len(x), tiling.tokens), pl.cdiv(outputs, tiling.panel)
     panel_steps = x.shape[1] // format.step
-    most_parts = 1 + max(_last_part(panel, panel_steps, tiling) for panel in range(panels))
+    # Each thread block that has steps in a panel writes a part of its sums.
+    counts = -(-(np.arange(panels) * panel_steps % tiling.steps + panel_steps) // tiling.steps)
     # The last axis varies fastest: blocks that read the same weights run together, and meet in L2.
     # In a stack few do, so there it is those that read the same tokens.
     axes = [("share", pl.cdiv(panels * panel_steps, tiling.steps)), ("tile", tiles)]
@@ -151,7 +148,7 @@ def kernel_product(
     parts = plgpu.kernel(
         functools.partial(_thread_block, format=format, tiling=tiling, threads=threads),
         out_type=jax.ShapeDtypeStruct(
-            (most_parts, len(padded), panels * tiling.panel), jnp.float32
+            (int(counts.max()), len(padded), panels * tiling.panel), jnp.float32
         ),
         scratch_types=[ring],
         grid=tuple(grid.values()),
@@ -165,7 +162,6 @@ def kernel_product(
         interpret=interpret,
     )(padded, weights, chosen)
     total, *others = parts[:, : len(x), :outputs]
-    last = _last_part(jnp.arange(outputs) // tiling.panel, panel_steps, tiling)
-    for number, part in enumerate(others):  # `sum` would choose its order by the number of tokens.
-        total += jnp.where(number < last, part, 0)
+    for number, part in enumerate(others, 1):  # `sum` would choose its order by the tokens.
+        total += jnp.where((number < counts).repeat(tiling.panel)[:outputs], part, 0)
     return total * format.gain
