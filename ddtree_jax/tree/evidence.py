@@ -49,6 +49,7 @@ class Witness:
         self._context = draft.context if ngram else None
         self._top = draft.top(CANDIDATES, scoring)
         self._noisy = scoring.noisy and draft.noise is not None
+        self._top_noise = draft.noise_of(self._top.tokens)
 
     def _guesses(self, paths: Int[Array, "paths width"], slot: Int[Array, ""]) -> Candidates:
         if self._draft.selector is None:
@@ -67,8 +68,7 @@ class Witness:
         guesses, log_probs = self._guesses(paths, slot)
 
         def options(guessed: Array | float, copied: Array | float, rest: Array | float) -> Array:
-            parts = zip((guessed, copied, rest), (guesses.shape[-1], 1, 1), strict=True)
-            return jnp.hstack([jnp.broadcast_to(x, (len(paths), n)) for x, n in parts])
+            return _side_by_side((len(paths), guesses.shape[-1]), guessed, copied, rest)
 
         copied = jnp.full((len(paths), 1), -1)
         if context is not None:
@@ -89,7 +89,9 @@ class Witness:
             "copied": options(0.0, 1.0, 0.0),
         }
         if self._noisy:
-            features["noise"] = options(self._noise(guesses, slot), 0.0, 0.0)
+            is_top = self._draft.selector is None
+            noise = self._top_noise[slot] if is_top else self._noise(guesses, slot)
+            features["noise"] = options(noise, 0.0, 0.0)
         if self._noisy and context is not None:
             features["copied_noise"] = options(0.0, self._noise(copied, slot), 0.0)
         if context is not None:
@@ -105,6 +107,19 @@ class Witness:
         steps = jnp.where(taken[..., None] == tokens, jnp.exp(log_probs), 0).sum(-1)
         expected = jnp.where(slots < depth, steps, 1).prod(-1)
         return jnp.stack([expected * (depth == 0), expected * (depth > 0), 1 - expected], axis=1)
+
+
+def _side_by_side(shape: tuple[int, ...], first: Array | float, *columns: Array | float) -> Array:
+    """`first`, broadcast to `shape`, and then single columns.
+
+    As a choice for each entry: to concatenate would cost a GPU a launch of its own.
+    """
+    *batch, width = shape
+    padding = [(0, 0)] * len(batch) + [(0, len(columns))]
+    joined = jnp.pad(jnp.broadcast_to(first, shape), padding)
+    for place, column in enumerate(columns, width):
+        joined = jnp.where(jnp.arange(width + len(columns)) == place, column, joined)
+    return joined
 
 
 def _best_copy(
@@ -127,9 +142,10 @@ def _from_context(
     places = (matched[:, None] >= jnp.arange(ORDER + 1)[:, None]).astype(jnp.float32)
     # Sums of zeros and ones are exact, whatever the padding and the precision.
     guessed = places @ (context[:, None] == guesses[..., None, :]).astype(jnp.float32)
-    counts = jnp.dstack([guessed, (places * (context == copied)[:, None]).sum(-1)])
+    as_copied = (places * (context == copied)[:, None]).sum(-1, keepdims=True)
     total = places.sum(-1, keepdims=True)
-    counts = jnp.dstack([counts, total - counts.sum(-1, keepdims=True)])
+    others = total - guessed.sum(-1, keepdims=True) - as_copied
+    counts = _side_by_side(guessed.shape, guessed, as_copied, others)
     seen, share = jnp.minimum(counts, 1), counts / (total + 0.5)
     return {
         f"{name}_{n}": values[:, n]
@@ -141,6 +157,7 @@ def _from_context(
 def _from_corpus(counts: Counts, history: Array, tokens: Int[Array, "paths n"]) -> Features:
     """How much each further token of history changes an option's log-probability."""
     probs = counts.probabilities(history, tokens)
-    logs = jnp.log(jnp.dstack([probs, jnp.maximum(1 - probs.sum(-1), 0.02)]))
+    rest = jnp.maximum(1 - probs.sum(-1, keepdims=True), 0.02)
+    logs = jnp.log(_side_by_side(probs.shape, probs, rest))
     gains = jnp.diff(logs, axis=1, prepend=0.0)
     return {f"corpus_{n + 1}": gains[:, n] for n in range(ORDER)}

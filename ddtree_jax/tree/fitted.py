@@ -55,7 +55,10 @@ def weigh(evidence: Evidence, weights: Weights) -> Float[Array, "paths options"]
         mixed[..., FEATURES.index(name), None] * values
         for name, values in sorted(evidence.features.items())
     )
-    return jax.nn.log_softmax(jnp.where(evidence.possible, scores, -jnp.inf))
+    # Apart from the softmax, a GPU makes all the features and their sum in one launch.
+    return jax.nn.log_softmax(
+        jax.lax.optimization_barrier(jnp.where(evidence.possible, scores, -jnp.inf))
+    )
 
 
 class NGram(Shape):

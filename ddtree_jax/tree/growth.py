@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from ddtree_jax.tree.device import by_device
 from ddtree_jax.tree.ranking import top_k
 from ddtree_jax.tree.record import Tree
 
@@ -182,12 +183,9 @@ def grow(
     if depth == 0:
         return Tree.root_only(root)
 
-    def by_depth() -> Tree:
+    def by_depth(root: Array) -> Tree:
         return _depth_by_depth(root, children, budget, depth, beam, loop)
 
     if not loop or beam is not None:
-        return by_depth()
-    tree: Tree = lax.platform_dependent(
-        cpu=lambda: _node_by_node(root, children, budget, depth), default=by_depth
-    )
-    return tree
+        return by_depth(root)
+    return by_device(root, cpu=lambda x: _node_by_node(x, children, budget, depth), other=by_depth)

@@ -1,13 +1,16 @@
 """What tends to follow a few tokens: in a corpus, and in the request's own context."""
 
+import functools
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import lax
 from jaxtyping import Array, Float, Int, UInt16
+
+from ddtree_jax.tree.device import by_device
 
 ORDER = 4
 """The longest n-gram of the corpus, and the most tokens that are matched in the context."""
@@ -76,11 +79,17 @@ class Counts(struct.PyTreeNode):
         return bool(shaped and self.total.shape == () and self.total > 0)
 
     def _count(self, key: Array) -> Array:
-        bucket, fingerprint = _place(key, len(self.table))
-        # In a loop of their own, the reads of a table that is in no cache can overlap.
-        entries = lax.optimization_barrier(self.table[lax.optimization_barrier(bucket)])
+        table = jnp.asarray(self.table)
+        bucket, fingerprint = _place(key, len(table))
+
+        def apart(bucket: Array) -> Any:
+            """In a loop of their own, a CPU's reads of a table that is in no cache can overlap."""
+            return lax.optimization_barrier(table[lax.optimization_barrier(bucket)])
+
+        entries = by_device(bucket, cpu=apart, other=lambda at: table[at])
         mine = entries >> _LEVEL_BITS == fingerprint[..., None]
-        level = jnp.where(mine, entries & (2**_LEVEL_BITS - 1), 0).max(-1).astype(jnp.float32)
+        levels = jnp.where(mine, entries & (2**_LEVEL_BITS - 1), 0)
+        level = functools.reduce(jnp.maximum, jnp.unstack(levels, axis=-1)).astype(jnp.float32)
         return jnp.where(level > 0, jnp.exp2((level - 1) / _LEVELS_PER_DOUBLING), 0)
 
     def probabilities(

@@ -4,35 +4,33 @@ Every way here gives what `lax.top_k` gives: a tie goes to the lower index. Whic
 depends on the device that the program is for.
 """
 
-import functools
-
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
+
+from ddtree_jax.tree.device import by_device
 
 Ranked = tuple[Float[Array, "*batch k"], Int[Array, "*batch k"]]
 
 _GROUP = 64  # on a CPU
 _BRANCHES = 16  # elsewhere, at each level of groups
 _MOST_COUNTED = 4096  # Counting compares every pair; beyond this a sort is quicker.
+_FREE_PAIRS = 2**23  # They take less time than the launches that would spare them.
 
 
-@functools.partial(jax.jit, static_argnames="k")
 def top_k(scores: Float[Array, "*batch n"], k: int) -> Ranked:
     """As `lax.top_k`, which for all but the smallest `k` sorts the whole vocabulary."""
     if k == 0:
         return scores[..., :0], jnp.zeros((*scores.shape[:-1], 0), jnp.int32)
-    ranked: Ranked = lax.platform_dependent(
-        scores, cpu=lambda x: by_sorting(x, k), default=lambda x: by_counting(x, k)
-    )
-    return ranked
+    return by_device(scores, cpu=lambda x: by_sorting(x, k), other=lambda x: by_counting(x, k))
 
 
 def rank(logits: Float[Array, "*batch vocab"], kept: int) -> tuple[Array, Array, Array]:
     """The `kept` best, their indices, and the log of the softmax's denominator."""
-    best, index = top_k(logits, kept)
-    return best, index, jax.nn.logsumexp(logits, axis=-1)
+    best, index = top_k(logits, max(kept, 1))
+    peak = lax.stop_gradient(jnp.where(jnp.isfinite(best[..., 0]), best[..., 0], 0))
+    log_total = jnp.log(jnp.exp(logits - peak[..., None]).sum(-1)) + peak
+    return best[..., :kept], index[..., :kept], log_total
 
 
 def first_best(scores: Float[Array, "*batch n"]) -> tuple[Array, Int[Array, " *batch"]]:
@@ -43,10 +41,7 @@ def first_best(scores: Float[Array, "*batch n"]) -> tuple[Array, Int[Array, " *b
         ids, best = jnp.arange(scores.shape[-1], dtype=jnp.float32), scores.max(-1)
         return best, jnp.where(scores == best[..., None], ids, ids[-1]).min(-1).astype(jnp.int32)
 
-    found: tuple[Array, Array] = lax.platform_dependent(
-        scores, cpu=in_two_passes, default=in_one_pass
-    )
-    return found
+    return by_device(scores, cpu=in_two_passes, other=in_one_pass)
 
 
 def in_one_pass(scores: Array) -> tuple[Array, Array]:
@@ -85,18 +80,20 @@ def by_counting(scores: Float[Array, "*batch n"], k: int) -> Ranked:
     Long rows are narrowed through groups, and groups of groups, as in `by_sorting`.
     """
     *batch, size = scores.shape
-    narrows = size > 2 * max(k, _BRANCHES) * _BRANCHES
+    narrows = size > 2 * max(k, _BRANCHES) * _BRANCHES and scores.size * size > _FREE_PAIRS
     if (k * _BRANCHES if narrows else size) > _MOST_COUNTED:
         return by_sorting(scores, k)
-    members, ids = scores, jnp.arange(size)
+    members, found = scores, None
     if narrows:
         groups = _grouped(scores, _BRANCHES)
         chosen = by_counting(groups.max(-1), k)[1][..., None]
-        ids = (chosen * _BRANCHES + jnp.arange(_BRANCHES)).reshape(*batch, -1)
-        members = jnp.take_along_axis(groups, chosen, axis=-2, mode="clip").reshape(ids.shape)
+        found = (chosen * _BRANCHES + jnp.arange(_BRANCHES)).reshape(*batch, -1)
+        members = jnp.take_along_axis(groups, chosen, axis=-2, mode="clip").reshape(found.shape)
     # As integers, which put NaN and -0.0 in order too. Computed once, or one might beat itself.
     bits = lax.stop_gradient(members).astype(jnp.float32).view(jnp.int32)
-    members, order = lax.optimization_barrier((members, bits ^ (bits >> 31 & 0x7FFFFFFF)))
+    order = bits ^ (bits >> 31 & 0x7FFFFFFF)
+    members, order, found = lax.optimization_barrier((members, order, found))
+    ids = jnp.arange(size) if found is None else found
     mine, theirs = order[..., None], order[..., None, :]
     beaten = (theirs > mine) | (theirs == mine) & (ids[..., None, :] < ids[..., None])
     is_here = beaten.sum(-1)[..., None, :] == jnp.arange(k)[:, None]
