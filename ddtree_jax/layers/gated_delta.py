@@ -5,7 +5,8 @@ Unrolled along a path, a state is the committed one plus a decayed sum of `k u^T
 ancestors. So all `u` solve one triangular system, and no node needs a state of its own.
 """
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,7 @@ from jaxtyping import Array, Bool, Float, Int
 from ddtree_jax.layers.attention import repeated_heads
 from ddtree_jax.layers.cache import AcceptedPath, Cache
 from ddtree_jax.layers.layer import Block, Hidden
-from ddtree_jax.layers.linear import Linear
+from ddtree_jax.layers.linear import Linear, Projections
 from ddtree_jax.layers.norm import RmsNorm
 from ddtree_jax.layers.rope import Rope
 from ddtree_jax.layers.skeleton import Scope, select, static
@@ -77,14 +78,13 @@ def _after(values: Array) -> Array:
 
 
 class Convolved(struct.PyTreeNode):
-    """A projection into heads, then a short convolution over each node's own past."""
+    """A short convolution over each node's own past, for the query, the key or the value."""
 
-    projection: Linear
     taps: Float[Array, "channels 1 taps"]
     size: int = static()
 
-    def project(self, x: Float[Array, "rows nodes hidden"]) -> PerNode:
-        return self.projection(x).reshape(*x.shape[:2], -1, self.size).swapaxes(1, 2)
+    def by_head(self, projected: Float[Array, "rows nodes channels"]) -> PerNode:
+        return projected.reshape(*projected.shape[:2], -1, self.size).swapaxes(1, 2)
 
     def convolve(
         self, inputs: PerNode, tail: Array, past: Int[Array, "rows nodes taps"]
@@ -97,10 +97,10 @@ class Convolved(struct.PyTreeNode):
 
 
 class GatedDelta(struct.PyTreeNode):
-    streams: tuple[Convolved, ...]  # query, key, value
+    projections: Projections  # of the query, the key and the value
+    streams: tuple[Convolved, ...]
     gate: Linear
-    beta: Linear
-    step: Linear
+    beta_and_step: Projections
     step_bias: Float[Array, " heads"]
     log_rate: Float[Array, " heads"]
     norm: RmsNorm
@@ -124,19 +124,19 @@ class GatedDelta(struct.PyTreeNode):
         kernel = scope.tensor("conv1d.weight", 2 * key_width + width, 1, taps, split=0)
         key_channels = repeated_heads(scope.mesh, key_heads, key_size)
 
-        def stream(channels: np.ndarray, size: int) -> Convolved:
-            projection, taps = jax.tree.map(lambda t: select(t, channels), (fused, kernel))
-            return Convolved(projection, taps, size)
+        channels = (key_channels, key_width + key_channels, 2 * key_width + np.arange(width))
+
+        def parts(whole: Any) -> list[Any]:
+            return [jax.tree.map(functools.partial(select, entries=c), whole) for c in channels]
 
         return cls(
-            streams=(
-                stream(key_channels, key_size),
-                stream(key_width + key_channels, key_size),
-                stream(2 * key_width + np.arange(width), size),
-            ),
+            projections=Projections.of(*parts(fused)),
+            streams=tuple(map(Convolved, parts(kernel), (key_size, key_size, size))),
             gate=Linear.declare(scope / "in_proj_z", width, hidden, split=0),
-            beta=Linear.declare(scope / "in_proj_b", heads, hidden, split=0),
-            step=Linear.declare(scope / "in_proj_a", heads, hidden, split=0),
+            beta_and_step=Projections.of(
+                Linear.declare(scope / "in_proj_b", heads, hidden, split=0),
+                Linear.declare(scope / "in_proj_a", heads, hidden, split=0),
+            ),
             step_bias=scope.tensor("dt_bias", heads, split=0, fill=0.0, dtype=jnp.float32),
             log_rate=scope.tensor("A_log", heads, split=0, fill=0.0, dtype=jnp.float32),
             norm=RmsNorm.declare(scope / "norm", size, epsilon),
@@ -154,7 +154,7 @@ class GatedDelta(struct.PyTreeNode):
             jnp.zeros((rows, s.taps.shape[0] // s.size, s.taps.shape[-1] - 1, s.size), dtype)
             for s in self.streams
         )
-        state = jnp.zeros((rows, self.beta.outputs, key.size, value.size), jnp.float32)
+        state = jnp.zeros((rows, self.log_rate.shape[0], key.size, value.size), jnp.float32)
         return Recurrent(state, tuple(tails))
 
     def __call__(
@@ -168,7 +168,7 @@ class GatedDelta(struct.PyTreeNode):
         nodes = (norm(x) if norm else x)[:, 0]
         ancestors = unpack_bits(block.mask.bits[:, 0], nodes.shape[1])
         past = _past(ancestors, self.streams[0].taps.shape[-1])
-        inputs = tuple(stream.project(nodes) for stream in self.streams)
+        inputs = tuple(map(Convolved.by_head, self.streams, self.projections(nodes, None)))
         query, key, value = (
             stream.convolve(new, tail, past)
             for stream, new, tail in zip(self.streams, inputs, cache.tails, strict=True)
@@ -181,8 +181,9 @@ class GatedDelta(struct.PyTreeNode):
             )
             for v in (query, key)
         )
-        beta = jax.nn.sigmoid(self.beta.in_float32(nodes)).swapaxes(1, 2)
-        step = jax.nn.softplus(self.step.in_float32(nodes) + self.step_bias)
+        sums = [part.in_float32(nodes) for part in self.beta_and_step.parts]
+        beta, step = jnp.split(sums[0], 2, axis=-1) if self.beta_and_step.whole else sums
+        beta, step = jax.nn.sigmoid(beta).swapaxes(1, 2), jax.nn.softplus(step + self.step_bias)
         log_decay = (-jnp.exp(self.log_rate) * step).swapaxes(1, 2)
 
         rule = for_each_shard(_delta_rule, self.mesh, len(x))
@@ -202,6 +203,13 @@ def _past(ancestors: Bool[Array, "rows nodes nodes"], taps: int) -> Int[Array, "
     return taps - 1 + jnp.where(wanted >= 0, found.argmax(-1), wanted)
 
 
+def _solve(lower: Float[Array, "rows heads nodes nodes"], known: PerNode) -> PerNode:
+    """For a triangular matrix whose diagonal is read as ones."""
+    if lower.shape[-1] <= 2:  # A plain step then calls no library, which would cut its CUDA graph.
+        return known - jnp.tril(lower, -1)[..., :1] * known[:, :, :1]
+    return lax.linalg.triangular_solve(lower, known, left_side=True, lower=True, unit_diagonal=True)
+
+
 def _delta_rule(
     ancestors: Bool[Array, "rows nodes nodes"], by_head: tuple[Array, ...]
 ) -> tuple[PerNode, PerNode]:
@@ -219,12 +227,6 @@ def _delta_rule(
         return from_state * _einsum("rhnk,rhkv->rhnv", x, state)
 
     beta = beta[..., None]
-    update = lax.linalg.triangular_solve(
-        beta * overlap(key),
-        beta * (value - recall(key)),
-        left_side=True,
-        lower=True,
-        unit_diagonal=True,
-    )
+    update = _solve(beta * overlap(key), beta * (value - recall(key)))
     read = recall(query) + _einsum("rhij,rhjv->rhiv", overlap(query), update)
     return read * query.shape[-1] ** -0.5, update
