@@ -1,0 +1,112 @@
+"""A small ledger: compiled for an absent H100, a round has no copy and no wait for the host."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import jax
+import pytest
+
+from ddtree_jax.layers import attention
+from ddtree_jax.layers.storage.weight import Dense
+from ddtree_jax.ops.attention import reference
+from ddtree_jax.pallas import cards
+from eval.gpu import ledger, models
+from eval.gpu.absent import absent_device
+from eval.gpu.ledger_costs import RATES, total
+from tests.pallas.conditions import needs_compiler
+
+pytestmark = needs_compiler
+
+# Just large enough for each weight and cache to count.
+SIZES = {"vocab_size": 16_384, "hidden_size": 1024, "intermediate_size": 1024}
+SMALL = models.QWEN3_8B | SIZES
+EXPERTS = models.MODELS["Qwen3-30B-A3B"] | SIZES | {"num_experts": 16}
+HYBRID = models.MODELS["Qwen3.6-27B"] | SIZES | models.NVFP4
+CASES = {
+    "round": ledger.Case(SMALL, "sm90", "sampled", budget=3, drafter_layers=1),
+    "xla": ledger.Case(SMALL, "xla", budget=0),
+    "experts": ledger.Case(EXPERTS, "sm90", budget=15, drafter_layers=1),
+    "hybrid": ledger.Case(HYBRID, "sm90", budget=15, drafter_layers=1),
+    "fitted": ledger.Case(SMALL, "xla", "sampled", "noise-aware", 15, drafter_layers=5),
+}
+
+
+def counted(device, name):
+    if name == "planted":
+        return with_faults(device)
+    compiled = ledger.compile_round(device, CASES[name], depth=1)
+    costs = total(compiled.launches, compiled.load, RATES["H100"])
+    faults = [[x.kind, x.written, x.origin] for x in compiled.faults]
+    return {"faults": faults, "graphs": compiled.graphs, "sorts": costs.sorts, "read": costs.read}
+
+
+def with_faults(device):
+    """Attention loops over chunks that it copies, and each product writes its weight out again."""
+
+    def in_xla(self, x):
+        x, values = jax.lax.optimization_barrier((x, self.values))
+        return self.product(x, jax.lax.optimization_barrier(values * 2))
+
+    def attend(query, own, context, mask, **_):
+        return reference.xla_attention(query, own, context, mask.replace(finite=False))
+
+    jax.clear_caches()
+    with (
+        mock.patch.object(reference, "_MOST_BYTES_AT_ONCE", 0),
+        mock.patch.object(attention, "tree_attention", attend),
+        mock.patch.object(Dense, "in_xla", in_xla),
+    ):
+        return counted(device, "xla")
+
+
+def run_absent(*names):
+    """In a new process: the first architecture that a process compiles for sticks."""
+    done = subprocess.run(
+        [sys.executable, "-m", __name__, *names],
+        cwd=Path(__file__).parents[2],
+        env={**os.environ, "JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    return dict(zip(names, map(json.loads, done.stdout.splitlines()), strict=True))
+
+
+@pytest.fixture(scope="module")
+def found():
+    return run_absent("round", "xla", "planted")
+
+
+@pytest.mark.parametrize("name", ["round", "xla"])
+def test_a_round_is_one_graph_with_no_copy_wait_or_sort(found, name):
+    assert (found[name]["faults"], found[name]["sorts"], found[name]["graphs"]) == ([], 0, 1)
+
+
+def test_a_plain_step_reads_little_but_its_weights_and_cache(found):
+    weights = 2 * 1024 * (16_384 + 3 * 1024 + (2 * 32 + 2 * 8) * 128)
+    cache = 2 * 2 * 8 * 16_384 * 128
+    assert weights + cache < found["xla"]["read"] < 1.25 * (weights + cache)
+
+
+def test_planted_copies_and_a_planted_wait_are_caught(found):
+    faults = found["planted"]["faults"]
+    assert [kind for kind, *_ in faults].count("wait") == 1
+    assert 2 * 16_384 * 1024 in [written for _, written, _ in faults]  # the head
+    in_the_inner_loop = [written for _, written, at in faults if at.count("while/body") == 2]
+    assert sum(in_the_inner_loop) == 2 * 2 * 8 * 4096 * 128  # a chunk of keys and of values
+
+
+@pytest.mark.exhaustive
+def test_other_models_and_shapes_have_no_copy_or_wait():
+    faults = {k: v["faults"] for k, v in run_absent("experts", "hybrid", "fitted").items()}
+    assert faults == {"experts": [], "hybrid": [], "fitted": []}
+
+
+if __name__ == "__main__":
+    absent = absent_device(cards.H100)
+    for case in sys.argv[1:]:
+        print(json.dumps(counted(absent, case)), flush=True)
