@@ -5,6 +5,7 @@ two small launches that a model merges with their neighbours: one reorders the i
 up the parts of the sums.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -19,9 +20,13 @@ from ddtree_jax.layers.experts import deal, kernel_tile
 from ddtree_jax.layers.storage import trial
 from ddtree_jax.layers.storage.weight import Chosen, Weight
 from ddtree_jax.ops.attention.measure import median_seconds
+from eval.gpu.stage import the_card
 
 _COPIES = 8  # Together far larger than L2, and longer to read than the host takes for a call.
 _CHOSEN = 8
+# XLA's products with these are autotuned. It copies any other weight first, and then gets cuBLAS.
+_FUSED_BY_XLA = ("fp8", "int8")
+_CUBLAS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 class Case(NamedTuple):
@@ -53,28 +58,40 @@ _TINY = [Case("tiny", "nvfp4", (64, 256), (1,)), Case("tiny experts", "bfloat16"
 
 def measure(rehearsal: bool) -> Iterator[dict[str, Any]]:
     """A row for each case and number of tokens. A rehearsal is tiny, and has no times."""
-    kernel = trial.through(trial.local_kernel())
     for case in _TINY if rehearsal else CASES:
-        seeds = range(1 if rehearsal else _COPIES)
-        copies = [trial.random_weight(case.format, case.shape, seed) for seed in seeds]
-        operands = [_operands(copies, tokens) for tokens in case.tokens]
-        ways = [kernel] if rehearsal else [kernel, lambda weight, x: weight.in_xla(x)]
-        with ThreadPoolExecutor() as pool:  # Everything is compiled before anything is timed.
-            programs = [[pool.submit(_compiled, way, *each) for way in ways] for each in operands]
-        for tokens, (weights, x), compiled in zip(case.tokens, operands, programs, strict=True):
-            calls = [functools.partial(each.result(), weights, x) for each in compiled]
-            row = {
-                "name": case.name,
-                "format": case.format,
-                "shape": "x".join(map(str, case.shape)),
-                "tokens": tokens,
-                "error": trial.relative_error(calls[0]()[0], weights[0], x),
-                "bytes": _least_bytes(weights[0]),
-            }
-            if not rehearsal:
-                for key, call in zip(("seconds", "xla_seconds"), calls, strict=True):
-                    row[key] = median_seconds(call, jax.block_until_ready) / _COPIES
-            yield row
+        yield from _rows(case, rehearsal)
+
+
+def _rows(case: Case, rehearsal: bool) -> list[dict[str, Any]]:
+    seeds = range(1 if rehearsal else _COPIES)
+    copies = [trial.random_weight(case.format, case.shape, seed) for seed in seeds]
+    operands = [_operands(copies, tokens) for tokens in case.tokens]
+    calls = _compiled(trial.through(trial.local_kernel()), operands, {})
+    outputs = [np.asarray(call()[0]) for call in calls]
+    rows = [
+        {
+            "name": case.name,
+            "format": case.format,
+            "shape": "x".join(map(str, case.shape)),
+            "tokens": tokens,
+            "error": trial.relative_error(output, weights[0], x),
+            "bytes": _least_bytes(weights[0]),
+        }
+        for tokens, output, (weights, x) in zip(case.tokens, outputs, operands, strict=True)
+    ]
+    if len(case.shape) == 2:
+        for row, output in zip(rows, outputs, strict=True):  # All start with the same token.
+            row["same_bits_as_alone"] = np.array_equal(output[0], outputs[0][0])
+    if rehearsal:
+        return rows
+    is_tuned = case.format in _FUSED_BY_XLA
+    with the_card() if is_tuned else contextlib.nullcontext():
+        peers = _compiled(lambda weight, x: weight.in_xla(x), operands, {} if is_tuned else _CUBLAS)
+    with the_card():
+        for key, timed in (("seconds", calls), ("xla_seconds", peers)):
+            for row, call in zip(rows, timed, strict=True):
+                row[key] = median_seconds(call, jax.block_until_ready) / _COPIES
+    return rows
 
 
 def _operands(copies: list[Weight], tokens: int) -> tuple[list[Weight], jax.Array]:
@@ -90,7 +107,9 @@ def _operands(copies: list[Weight], tokens: int) -> tuple[list[Weight], jax.Arra
     return [Chosen(stack, numbers) for stack in copies], tiles.reshape(-1, x.shape[1])
 
 
-def _compiled(multiply: trial.Multiply, weights: list[Weight], x: jax.Array) -> Callable[..., Any]:
+def _compiled(
+    multiply: trial.Multiply, operands: list[Any], options: dict[str, Any]
+) -> list[Callable[[], Any]]:
     def chain(weights: list[Weight], x: jax.Array) -> list[jax.Array]:
         outputs = []
         for weight in weights:
@@ -98,7 +117,11 @@ def _compiled(multiply: trial.Multiply, weights: list[Weight], x: jax.Array) -> 
             outputs.append(output)
         return outputs
 
-    return jax.jit(chain).lower(weights, x).compile()
+    def one(given: Any) -> Callable[[], Any]:
+        return functools.partial(jax.jit(chain).lower(*given).compile(options), *given)
+
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(one, operands))
 
 
 def _least_bytes(weight: Weight) -> int:

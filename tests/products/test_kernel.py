@@ -14,7 +14,7 @@ from ddtree_jax.pallas import cards
 from ddtree_jax.pallas.products.formats import FORMATS, NVFP4, Codes
 from ddtree_jax.pallas.products.tiling import TILES, Tiling, for_matrix, for_stack
 from ddtree_jax.pallas.worker import call_in_worker
-from tests.pallas.conditions import needs_kernels, needs_no_gpu, slow_without_gpu
+from tests.pallas.conditions import CARD, needs_kernels, needs_no_gpu, slow_without_gpu
 
 pytestmark = needs_kernels
 CARDS = [cards.H100, cards.B200, cards.RTX_PRO_6000]
@@ -80,6 +80,15 @@ def test_a_stack(format):
     assert trial.relative_error(multiply(weight, x), weight, x) < MOST_ERROR / 2
 
 
+@pytest.mark.skipif(CARD is None, reason="the interpreter sums in the order that XLA chooses")
+def test_a_token_has_the_same_bits_in_any_company():
+    weight = trial.random_weight("nvfp4", (200, 5 * NVFP4.step))
+    x = trial.random_inputs(70, weight.shape[1])
+    among_many = multiply(weight, x)
+    for tokens in (1, 20):
+        np.testing.assert_array_equal(multiply(weight, x[-tokens:]), among_many[-tokens:])
+
+
 def multiply_without(dropped):
     """For the worker. Two blocks share three panels of three steps, through two stages."""
     from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call as interpreter
@@ -137,3 +146,14 @@ def test_tilings_fit_the_card_and_split_sums_alike_for_any_number_of_tokens(card
             for tiling in single + stacked:
                 assert tiling.stages * tiling.stage_bytes(format) + 2048 <= card.shared_bytes
                 assert tiling.stages >= min(2, tiling.steps)
+
+
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: card.name)
+def test_the_trial_goes_round_every_ring_more_than_twice_with_every_tile(card):
+    for format in FORMATS.values():
+        inputs = trial._SINGLE_STEPS * format.step
+        single = [for_matrix(format, n, trial._OUTPUTS, inputs, card) for n in trial._TOKENS]
+        stacked = [for_stack(format, n, trial._STACK_STEPS * format.step, card) for n in TILES]
+        assert all(tiling.steps > 2 * tiling.stages for tiling in single + stacked)
+        in_use = {for_matrix(format, n, 5120, inputs, card).tokens for n in range(1, 300)}
+        assert {tiling.tokens for tiling in single} == in_use
