@@ -62,9 +62,12 @@ class Ring(NamedTuple):
 
     def acquire(self, step: Array) -> Any:
         """For a computing warpgroup: waits until the step's block is there, and returns it."""
-        stage = self._stage(step)
-        plgpu.barrier_wait(self.filled.at[stage])
-        return self.blocks.at[stage]
+        plgpu.barrier_wait(self.filled.at[self._stage(step)])
+        return self.block(step)
+
+    def block(self, step: Array) -> Any:
+        """Of a step that has been acquired."""
+        return self.blocks.at[self._stage(step)]
 
     def release(self, step: Array, steps: Array) -> None:
         """Lets the loader overwrite the block. The caller's reads of it must have completed."""

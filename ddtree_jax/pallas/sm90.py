@@ -1,7 +1,13 @@
-"""The kernel for Hopper: `wgmma`, which reads the keys and values where TMA put them."""
+"""The kernel for Hopper: `wgmma`, which reads keys and values in place and runs beside the softmax.
 
+As in FlashAttention-3, the tensor cores add the values of step `i - 1` while a warpgroup weighs
+step `i`, and two warpgroups take turns to start their products.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -10,36 +16,85 @@ from jaxtyping import Array
 
 from ddtree_jax.pallas.kernel import Architecture, Work
 from ddtree_jax.pallas.softmax import Softmax, across
+from ddtree_jax.pallas.tiling import Tiling
 
 _LAYOUT = plgpu.Layout.WGMMA
 
+_Start = Callable[[], None]
+_Carry = tuple[Softmax, Array, Array]  # With the last step's weights, and the sum before them.
 
-def _attend(work: Work, _: None) -> Softmax:
+
+def _turns(tiling: Tiling, dtype: jax.typing.DTypeLike) -> Any:
+    return plgpu.Barrier(num_barriers=2) if tiling.warpgroups == 2 else None
+
+
+def _attend(work: Work, turns: Any) -> Softmax:
     (queries, value_size), dtype = work.output.shape, work.output.dtype
 
-    def add_product(total: Array, left: Any, right_ref: Any) -> Array:
-        if work.interpreted:  # Which also shows the race detector what a product reads.
-            return total + jnp.dot(left[...], right_ref[...], preferred_element_type=jnp.float32)
-        return pl.run_state(lambda ref: plgpu.wgmma(ref, left, right_ref))(plgpu.ACC.init(total))
+    def await_turn(step: Array) -> None:
+        if turns is not None:
+            is_first = (step == 0) & (work.warpgroup == 0)
+            pl.when(~is_first)(lambda: plgpu.barrier_wait(turns.at[work.warpgroup]))
 
-    def zeros(width: int) -> Array:
-        return plgpu.layout_cast(jnp.zeros((queries, width), jnp.float32), _LAYOUT)
+    def pass_turn(step: Array) -> None:
+        if turns is not None:
+            is_last = (step == work.steps - 1) & (work.warpgroup == 1)
+            plgpu.barrier_arrive(turns.at[1 - work.warpgroup], predicate=~is_last)
 
-    def take_step(step: Array, carry: tuple[Softmax, Array]) -> tuple[Softmax, Array]:
-        softmax, weighted = carry
-        keys = work.keys.acquire(step)
-        scores = add_product(zeros(keys.shape[0]), work.tile, keys.transpose((1, 0)))
+    def weigh(softmax: Softmax, step: Array, start_adding: _Start | None) -> _Carry:
+        keys = work.keys.acquire(step).transpose((1, 0))
+        await_turn(step)
+
+        def score(scores_ref: Any) -> Array:
+            plgpu.wgmma(scores_ref, work.tile, keys)
+            if start_adding:
+                start_adding()
+            pass_turn(step)
+            return plgpu.wgmma_accumulator_load(scores_ref, wait_n=1 if start_adding else 0)
+
+        scores = pl.run_scoped(score, plgpu.ACC((queries, keys.shape[1]), jnp.float32))
         work.keys.release(step, work.steps)
         softmax, weights, decay = work.weigh(softmax, scores, step)
-        weighted *= across(decay, value_size)
-        weighted = add_product(weighted, weights.astype(dtype), work.values.acquire(step))
-        work.values.release(step, work.steps)
-        return softmax, weighted
+        # ptxas would wait for the sum before the exponentials, but moves nothing across this wait.
+        weights = lax.optimization_barrier(weights)
+        work.values.acquire(step)
+        return softmax, weights, decay
 
-    start = (Softmax.empty(queries, _LAYOUT), zeros(value_size))
-    softmax, weighted = lax.fori_loop(0, work.steps, take_step, start)
+    def add(weighted: Array, weights: Array, step: Array, around: Callable[[_Start], Any]) -> Any:
+        """`around` says when the product starts. Returns its result, and the new sum."""
+        values = work.values.block(step)
+
+        def scoped(sum_ref: Any) -> Any:
+            sum_ref[...] = weighted
+            return around(lambda: plgpu.wgmma(sum_ref, weights, values)), sum_ref[...]
+
+        if work.interpreted:  # It takes no operand from registers.
+            product = jnp.dot(weights, values[...], preferred_element_type=jnp.float32)
+            result = around(lambda: None), weighted + product
+        else:
+            result = pl.run_scoped(scoped, plgpu.ACC(weighted.shape, jnp.float32))
+        work.values.release(step, work.steps)
+        return result
+
+    def take_step(step: Array, carry: _Carry) -> _Carry:
+        before, weights, weighted = carry
+        (softmax, weights, decay), weighted = add(
+            weighted, weights, step - 1, lambda start: weigh(before, step, start)
+        )
+        return softmax, weights.astype(dtype), weighted * across(decay, value_size)
+
+    empty = Softmax.empty(queries, _LAYOUT)
+    zeros = plgpu.layout_cast(jnp.zeros((queries, value_size), jnp.float32), _LAYOUT)
+
+    def take_steps() -> tuple[Softmax, Array]:
+        softmax, weights, _ = weigh(empty, jnp.int32(0), None)
+        first = (softmax, weights.astype(dtype), zeros)
+        softmax, weights, weighted = lax.fori_loop(1, work.steps, take_step, first)
+        return softmax, add(weighted, weights, work.steps - 1, lambda start: start())[1]
+
+    softmax, weighted = lax.cond(work.steps > 0, take_steps, lambda: (empty, zeros))
     work.output[...] = softmax.normalise(weighted).astype(dtype)
     return softmax
 
 
-ARCHITECTURE = Architecture("sm90", _LAYOUT, lambda tiling, dtype: None, _attend, True)
+ARCHITECTURE = Architecture("sm90", _LAYOUT, _turns, _attend, True)

@@ -3,7 +3,9 @@
 import json
 import statistics
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import ddtree_jax as dd
 from ddtree_jax.errors import InputError
@@ -46,16 +48,19 @@ def measure(
     card = current_card()
     attention = next((k for k, majors in KERNELS.items() if card and card.major in majors), "xla")
 
-    def answer(budget: int) -> list[dd.Reply]:
+    def answer(budget: int, asked: list[Any]) -> list[dd.Reply]:
         pair = (model, drafting if budget else None)
         policy, limit = dd.FixedBudget(budget), 4 if rehearsal else 128
         return dd.generate(*pair, asked, policy=policy, attention=attention, max_new_tokens=limit)
 
-    with the_card():
-        plain = answer(0)
-    for budget in _BUDGETS[:1] if rehearsal else _BUDGETS:
+    budgets = _BUDGETS[:1] if rehearsal else _BUDGETS
+    with the_card(), ThreadPoolExecutor() as pool:  # Compiles them side by side.
+        longest = max(asked, key=lambda prompt: len(str(prompt)))
+        list(pool.map(lambda budget: answer(budget, [longest]), (0, *budgets)))
+        plain = answer(0, asked)
+    for budget in budgets:
         with the_card():
-            replies = answer(budget)
+            replies = answer(budget, asked)
         pairs = list(zip(replies, plain, strict=True))
         record = {"target": target, "attention": attention, "shape": replies[0].shape}
         speeds = {"speed": _tokens_a_second(replies), "plain_speed": _tokens_a_second(plain)}

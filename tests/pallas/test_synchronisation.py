@@ -21,7 +21,10 @@ WAITS = {
         *["kernel:queries", "pipeline:first keys", "sm100:scored", "pipeline:keys"],
         *["sm100:added", "pipeline:values", "sm100:last added", *LOADER],
     ],
-    "sm90": ["kernel:queries", "pipeline:keys", "pipeline:values", *LOADER],
+    "sm90": [
+        *["kernel:queries", "pipeline:first keys", "pipeline:first values"],
+        *["pipeline:keys", "pipeline:values", *LOADER],
+    ],
     "sm120": ["kernel:queries", "pipeline:keys", "pipeline:values", *LOADER],
 }
 QUICK = {"sm90": [], "sm100": ["sm100:scored", "sm100:added"], "sm120": ["pipeline:values freed"]}
