@@ -32,21 +32,25 @@ _REPEATS = 4
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def random_weight(format: str, shape: tuple[int, ...], seed: int = 0) -> Weight:
     """Every finite code occurs. `shape` may start with the size of a stack."""
-    *rows, inputs = shape
+    *stack, outputs, inputs = shape
+    if stack:  # One at a time, as drawing takes several times the memory of the result.
+        seeds = seed * shape[0] + jnp.arange(shape[0])
+        stacked: Weight = lax.map(functools.partial(random_weight, format, shape[1:]), seeds)
+        return stacked
     keys = iter(jax.random.split(jax.random.key(seed, impl="rbg")))  # Compiles fastest.
 
     def bytes_of(width: int) -> Array:
-        return jax.random.bits(next(keys), (*rows, width), jnp.uint8)
+        return jax.random.bits(next(keys), (outputs, width), jnp.uint8)
 
     def fp8(bits: Array) -> Array:
         return jnp.where(bits & 127 == 127, 0, bits).view(jnp.float8_e4m3fn)
 
     def scales(width: int) -> Array:
-        return jax.random.uniform(next(keys), (*rows, width), minval=1e-4, maxval=1e-3)
+        return jax.random.uniform(next(keys), (outputs, width), minval=1e-4, maxval=1e-3)
 
     match format:
         case "nvfp4":
-            codes, factor = bytes_of(inputs // 2), jnp.full(rows[:-1], 1e-4, jnp.float32)
+            codes, factor = bytes_of(inputs // 2), jnp.float32(1e-4)
             return Nvfp4(codes, fp8(bytes_of(inputs // GROUP) & 127), factor)
         case "block-fp8":
             groups = inputs // BLOCK_FP8.step
@@ -56,7 +60,7 @@ def random_weight(format: str, shape: tuple[int, ...], seed: int = 0) -> Weight:
             return Fp8(fp8(bytes_of(inputs)), scales(1), inputs)
         case "int8":
             arrays = bytes_of(inputs).view(jnp.int8), scales(1)[..., 0]
-            return Packed(PackedWeight(*arrays, rows[-1], inputs, False), in_integers=False)
+            return Packed(PackedWeight(*arrays, outputs, inputs, False), in_integers=False)
     return Dense((jax.random.normal(next(keys), shape) * inputs**-0.5).astype(jnp.bfloat16))
 
 
