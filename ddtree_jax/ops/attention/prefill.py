@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool
 
 from ddtree_jax.ops.attention import cpu_kernel, measure
 from ddtree_jax.ops.attention.reference import xla_attention
+from ddtree_jax.ops.guard import MOST_ERROR
 from ddtree_jax.pallas.cards import current_card, current_device
 from ddtree_jax.pallas.mask import KeyValues, TreeMask, first_visible_slot, visible_in_block
 from ddtree_jax.pallas.tiling import Sizes
@@ -89,7 +90,7 @@ def _cudnn_works(device: Any, shape: Sizes, dtype: str) -> bool:
         trial = pool.submit(error)
     if refusal := trial.exception():
         reason = f"{type(refusal).__name__}: {refusal}".splitlines()[0]
-    elif trial.result() > measure.MOST_ERROR:
+    elif trial.result() > MOST_ERROR:
         reason = f"relative error {trial.result():.2g}"
     else:
         return True
