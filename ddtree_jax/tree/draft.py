@@ -9,7 +9,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, Int
 
-from ddtree_jax.tree.growth import Children
+from ddtree_jax.tree.growth import BySlot, Children
 from ddtree_jax.tree.noise import Noise
 from ddtree_jax.tree.ranking import rank, top_k
 
@@ -189,8 +189,7 @@ class Draft(struct.PyTreeNode):
     def children(self, width: int, scoring: Scoring = OWN) -> Children:
         """The drafter's guesses as a rule for `grow`, with at most `width` children for a node."""
         if self.selector is None:
-            tokens, log_probs = self.top(width, scoring)
-            return lambda depth, _: (tokens[depth], log_probs[depth])
+            return BySlot(*self.top(width, scoring))
         return lambda depth, frontier: best_of(self.after(depth, frontier.tokens, scoring), width)
 
 

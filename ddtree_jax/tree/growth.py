@@ -4,6 +4,7 @@ No child outscores its parent. So each of the `budget` best paths is among the `
 its depth, and keeping that many at every depth loses nothing.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from ddtree_jax.tree.device import by_device
+from ddtree_jax.tree.paths import Paths, possible_paths
 from ddtree_jax.tree.ranking import top_k
 from ddtree_jax.tree.record import Tree
 
@@ -29,6 +31,17 @@ Children = Callable[[Any, Frontier], tuple[Array, Array]]
 """Given a depth and the paths that end there, the tokens that may follow and their
 log-probabilities: both `[paths, width]`, or both `[width]` and best first if the same for all.
 """
+
+
+@dataclasses.dataclass(frozen=True)
+class BySlot:
+    """The rule that gives every path of one depth the same children, best first."""
+
+    tokens: Int[Array, "slots width"]
+    log_probs: Float[Array, "slots width"]
+
+    def __call__(self, depth: Any, frontier: Frontier) -> tuple[Array, Array]:
+        return self.tokens[depth], self.log_probs[depth]
 
 
 def _pairs(paths: int, width: int, keep: int, shared: bool) -> tuple[np.ndarray, ...]:
@@ -95,6 +108,13 @@ def _depth_by_depth(
         offset += above
 
     token, parent, depths, log_prob = map(jnp.concatenate, zip(*levels, strict=True))
+    return _best_nodes(token, parent, depths, log_prob, budget, depth)
+
+
+def _best_nodes(
+    token: Array, parent: Array, depths: Array, log_prob: Array, budget: int, depth: int
+) -> Tree:
+    """Of candidates that start with the root, and hold the shallower ones first."""
     padding = max(0, budget + 1 - len(token))
     log_prob, chosen = top_k(jnp.pad(log_prob, (0, padding), constant_values=-jnp.inf), budget + 1)
     valid = log_prob > -jnp.inf
@@ -102,12 +122,23 @@ def _depth_by_depth(
     new_parent = jnp.argmax(parent[chosen][:, None] == chosen, axis=1)
     return Tree(
         token=token[chosen],
-        parent=new_parent.at[0].set(-1),
+        parent=jnp.where(jnp.arange(budget + 1) > 0, new_parent, -1),
         depth=jnp.where(valid, depths[chosen], 1),
         log_prob=log_prob,
         valid=valid,
         max_depth=depth,
     )
+
+
+def _all_at_once(root: Array, rule: BySlot, paths: Paths, budget: int) -> Tree:
+    """Scores every path that could be in the tree. On a GPU that takes a fifth of the launches."""
+    depth, steps = len(paths.ranks), jnp.pad(_steps(rule.log_probs), [(0, 0), (1, 0)])
+    log_prob = jnp.zeros(len(paths.depth), jnp.float32)
+    for slot, ranks in enumerate(paths.ranks):
+        log_prob += steps[slot, ranks]
+    token = jnp.append(root, rule.tokens[paths.depth[1:] - 1, paths.last_rank[1:] - 1])
+    parent, depths = jnp.asarray(paths.parent), jnp.asarray(paths.depth)
+    return _best_nodes(token, parent, depths, log_prob, budget, depth)
 
 
 def _node_by_node(root: Array, children: Children, budget: int, depth: int) -> Tree:
@@ -186,6 +217,13 @@ def grow(
     def by_depth(root: Array) -> Tree:
         return _depth_by_depth(root, children, budget, depth, beam, loop)
 
+    def at_once(root: Array) -> Tree:
+        assert isinstance(children, BySlot)
+        paths = possible_paths(budget, depth, children.tokens.shape[-1])
+        return by_depth(root) if paths is None else _all_at_once(root, children, paths, budget)
+
+    if beam is None and isinstance(children, BySlot):
+        return by_device(root, cpu=by_depth, other=at_once)
     if not loop or beam is not None:
         return by_depth(root)
     return by_device(root, cpu=lambda x: _node_by_node(x, children, budget, depth), other=by_depth)

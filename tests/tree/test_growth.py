@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from ddtree_jax.tree import BestFirst, Chain, Draft, Selector, grow
-from ddtree_jax.tree.growth import _depth_by_depth
+from ddtree_jax.tree.growth import _all_at_once, _depth_by_depth
+from ddtree_jax.tree.paths import possible_paths
 
 ROOT = 3
 
@@ -53,6 +54,29 @@ def test_best_first_equals_a_heap(slots, vocab, budget):
         assert set(paths(tree)) == {path for path, _ in wanted}
         np.testing.assert_allclose(tree.log_prob[1:], [score for _, score in wanted], atol=1e-5)
         assert (tree.token[0], tree.parent[0], tree.log_prob[0]) == (ROOT, -1, 0)
+
+
+@pytest.mark.parametrize(("slots", "width", "budget"), [(1, 1, 1), (2, 3, 20), (9, 40, 40)])
+def test_scoring_every_possible_path_at_once_gives_the_same_tree(slots, width, budget):
+    """From nearly certain slots, which give a chain, to flat ones, which give a fan."""
+    random = np.random.default_rng(budget)
+    logits = random.normal(size=(60, slots, width)) * np.geomspace(0.1, 30, 60)[:, None, None]
+    logits[0, :, 2:] = -np.inf
+
+    def at_once(draft):
+        rule = draft.children(width)
+        return _all_at_once(draft.root, rule, possible_paths(budget, slots, width), budget)
+
+    found, wanted = build(at_once, logits), build(BestFirst(budget), logits)
+    for one, other in zip(found, wanted, strict=True):
+        np.testing.assert_array_equal(one.log_prob, other.log_prob)
+        is_tied = len(set(one.log_prob[one.valid])) < one.valid.sum()
+        assert paths(one) == paths(other) or (is_tied and len(paths(one)) == len(paths(other)))
+
+
+def test_too_many_possible_paths_are_not_listed():
+    assert possible_paths(63, 15, 63) is not None
+    assert possible_paths(255, 15, 255) is None
 
 
 def test_a_smaller_budget_is_a_prefix_even_with_ties():
