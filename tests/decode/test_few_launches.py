@@ -15,6 +15,7 @@ from ddtree_jax.layers.rope import Rope
 from ddtree_jax.ops import append, platform
 from ddtree_jax.ops.product import gpu_xla_product
 from ddtree_jax.pallas import KeyValues
+from ddtree_jax.tree import growth, ngrams, ranking
 from tests import cases
 from tests.pallas.conditions import CARD, needs_kernels
 
@@ -33,12 +34,17 @@ def test_one_row_gives_the_reference_tokens(case, shape, monkeypatch):
         platform.CPU_MESH, product=gpu_xla_product, pays_for_launches=True
     )
     monkeypatch.setattr(platform, "CPU", like_a_gpu)
+    for module in (growth, ngrams, ranking):
+        monkeypatch.setattr(module, "by_device", lambda x, cpu, other: other(x))
     target, drafter = cases.pair.__wrapped__(case)
     assert target.layers[-1].mixer.in_one_array
     models, expected = (target, shape and drafter), cases.expected(case)
     request = dd.Request(cases.prompts(case)[2], max_new_tokens=expected["max_new_tokens"])
     state = cases.run(*models, cases.prefill(*models, dd.new_state(*models, [request])), shape)
     assert state.sequences.answer(0) == expected["rows"][2]["token_ids"]
+    if shape:
+        rounds = state.sequences.rounds[0, : state.sequences.round_count[0]]
+        assert rounds.tolist() == expected["rows"][2]["rounds"]["tree:12"]
 
 
 @pytest.mark.parametrize("size", [8, 10, 32])
