@@ -1,6 +1,7 @@
 """Checks that the authors' `dflash` package loads a drafter and commits our chain's rounds."""
 
 import json
+import tempfile
 from pathlib import Path
 
 import tyro
@@ -8,11 +9,13 @@ from peers.torch_peer import TorchPeer
 
 import ddtree_jax as dd
 from ddtree_jax.cli import console
+from ddtree_jax.drafters.compact import is_compact
 from ddtree_jax.drafters.loading import find_drafter
 from ddtree_jax.evaluation.baseline import BASELINE_VERSION
 from ddtree_jax.files import write_atomically
 from ddtree_jax.files.prompts import read_prompts
 from ddtree_jax.targets.loading import DEFAULT_TARGET
+from ddtree_jax.training.export import export_compact
 
 
 def main(
@@ -34,8 +37,12 @@ def main(
         console.check_new(baseline)
     console.start_jax()
     model, drafter = dd.load_target(target, dtype="float32"), str(find_drafter(drafter, target))
+    scratch = tempfile.TemporaryDirectory()
+    if is_compact(Path(drafter)):
+        export_compact(Path(drafter), Path(scratch.name))
+        drafter = scratch.name
     texts = [row.prompt for row in read_prompts(prompts)[:count]]
-    pair = (model, dd.load_drafter(drafter, model))
+    pair = (model, dd.load_drafter(drafter, model).replace(exact=True))  # as the package has them
     replies = dd.generate(*pair, texts, tree=dd.Chain(), max_new_tokens=max_new_tokens)
     peer, differing = TorchPeer(torch_python), 0
     saved = []
@@ -55,6 +62,7 @@ def main(
         saved.append(json.dumps({"version": BASELINE_VERSION, "shape": "chain"} | row) + "\n")
         print(f"prompt {number}: {'same' if same else 'DIFFERENT'} over {len(whole)} rounds")
     peer.close()
+    scratch.cleanup()
     if baseline:
         write_atomically(baseline, "".join(saved))
     raise SystemExit(1 if differing else 0)

@@ -43,7 +43,7 @@ def run_one(name: str, prompts: Path, output: Path, target: str | None) -> dict[
         others = iter(row for i, row in enumerate(rows) if i not in spaced)
         rows = [next(held if i in places else others) for i in range(count)]
     write_atomically(path, "".join(rows))
-    train(recipe, output / name)
+    train(recipe, output / name, fit=False)
     last = read_metrics(output / name)[-1]
     return {"change": name, **{key: round(last[key], 3) for key in ("tau_chain", "tau_tree")}}
 

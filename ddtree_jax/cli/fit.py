@@ -25,7 +25,7 @@ class Fit:
         max_new_tokens: Of each answer.
         batch_size: Rows decoded together.
         recordings: A folder that keeps the answers, so that another run need not make them.
-        overwrite: Replace the weights that the drafter has.
+        overwrite: Replace the weights that the drafter has. Those from training need no flag.
     """
 
     prompts: Annotated[str, arg(metavar="FILE")]
@@ -51,7 +51,7 @@ class Fit:
             raise InputError(f"--megabytes cannot be {self.megabytes}; use above 0 and up to 16")
         start_jax()
         from ddtree_jax.drafters.loading import SHAPES_FILE
-        from ddtree_jax.engine.shaping import write_fitted
+        from ddtree_jax.engine.shaping import is_by_training, write_fitted
         from ddtree_jax.evaluation import fit, record
         from ddtree_jax.evaluation.data_sets import read_data_set
         from ddtree_jax.training.corpus import read_documents
@@ -59,7 +59,7 @@ class Fit:
         path = Path(self.models.drafter).expanduser() / SHAPES_FILE
         if not path.exists():
             check_new(path)
-        elif not self.overwrite:
+        elif not (self.overwrite or is_by_training(path)):
             raise InputError(f"{path} exists already; replace it with --overwrite")
         prompts = [row.prompt for row in read_data_set(self.prompts, self.count, self.field)]
         target, drafter = self.models.load()

@@ -32,6 +32,7 @@ class Train:
         set: Overrides keys of the recipe, as in --set drafter.layers=3 loss.weights=decay.
         mesh: How many devices split the rows, and how many split the target.
         track: Also sends the metrics to TensorBoard or to Weights & Biases.
+        no_fit: Leaves out the last stage, which fits the drafter's shapes.
         dry_run: Only compiles the step, from shapes, and prints its memory on each device.
     """
 
@@ -46,6 +47,7 @@ class Train:
     set: UseAppendAction[Annotated[tuple[tuple[str, ...], ...], arg(metavar="KEY=VALUE ...")]] = ()
     mesh: Annotated[str, arg(metavar="DATA,MODEL")] = "1,1"
     track: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    no_fit: bool = False
     dry_run: bool = False
 
     def run(self) -> int:
@@ -62,8 +64,8 @@ class Train:
         if self.dry_run or self.output is None:
             _print_memory(recipe, mesh)
         else:
-            best = train(recipe, self.output, mesh=mesh, trackers=self.track, minutes=self.minutes)
-            write(f"{best}\n")
+            options: dict[str, Any] = {"minutes": self.minutes, "fit": not self.no_fit}
+            write(f"{train(recipe, self.output, mesh=mesh, trackers=self.track, **options)}\n")
         return 0
 
     def _overrides(self) -> dict[str, Any]:

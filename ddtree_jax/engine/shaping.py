@@ -1,5 +1,6 @@
 """From a user's choice of a shape to one that is ready to run with a drafter."""
 
+import contextlib
 import functools
 import inspect
 import io
@@ -27,6 +28,7 @@ from ddtree_jax.tree.names import parse_shape
 from ddtree_jax.tree.ngrams import Counts
 
 _FITTED_VERSION = 1
+_BY_TRAINING = "by_training"
 _quickened: dict[tuple[int, int, bool], Drafter] = {}
 
 TreeChoice = Shape | Literal["auto"] | str | None
@@ -107,13 +109,22 @@ def name_in_use(shape: Shape | None, sampled: bool) -> str:
     return shape.name if shape else "plain"
 
 
-def write_fitted(path: Path, fitted: Fitted) -> None:
+def write_fitted(path: Path, fitted: Fitted, by_training: bool = False) -> None:
     arrays = {"version": _FITTED_VERSION, "shortlist": fitted.shortlist, **fitted.weights}
+    if by_training:
+        arrays[_BY_TRAINING] = True
     if fitted.counts:
         arrays |= {"table": fitted.counts.table, "total": fitted.counts.total}
     content = io.BytesIO()
     np.savez_compressed(content, allow_pickle=False, **jax.tree.map(np.asarray, arrays))
     write_atomically(path, content.getvalue())
+
+
+def is_by_training(path: Path) -> bool:
+    """Whether `ddtree train` wrote it, and so can again."""
+    with contextlib.suppress(OSError, zipfile.error), zipfile.ZipFile(path) as file:
+        return f"{_BY_TRAINING}.npy" in file.namelist()
+    return False
 
 
 def fitted_of(drafter: Drafter) -> Fitted:

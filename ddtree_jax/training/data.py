@@ -30,11 +30,11 @@ _CUT_NOTE = "cut.json"
 
 @dataclasses.dataclass(frozen=True)
 class Data:
-    """`held_out` are numbers of documents, and `counts` how often each token id occurs."""
+    """`held_out` are numbers of documents."""
 
     batches: Batches
     held_out: np.ndarray
-    counts: np.ndarray
+    corpus: Corpus
     mesh: Mesh
 
     def from_step(self, first: int, last: int) -> Iterator[Batch]:
@@ -93,7 +93,7 @@ def prepare_data(
     held_out = usable[np.linspace(0, len(usable) - 1, count).astype(int)]
     trained = np.setdiff1d(usable, held_out)
     batches = Batches(corpus, trained, cache, recipe.batch, recipe.loss, recipe.seed)
-    return Data(batches, held_out, corpus.counts, target.mesh)
+    return Data(batches, held_out, corpus, target.mesh)
 
 
 def _usable_documents(corpus: Corpus, row_length: int) -> np.ndarray:

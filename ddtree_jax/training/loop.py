@@ -28,6 +28,7 @@ from ddtree_jax.training.data import Data, prepare_data
 from ddtree_jax.training.deadline import Deadline, Pace, position_of
 from ddtree_jax.training.losses import Loss
 from ddtree_jax.training.recipe import Recipe
+from ddtree_jax.training.shapes import fit_shapes
 from ddtree_jax.training.sources import read_sources
 from ddtree_jax.training.step import Metrics, TrainState
 from ddtree_jax.training.trackers import Track, require_trackers, tracking
@@ -47,6 +48,7 @@ def train(
     loss: Loss | None = None,
     trackers: Sequence[str] = (),
     minutes: float | None = None,
+    fit: bool = True,
 ) -> Path:
     """Trains a drafter, or goes on from the last checkpoint in `output`.
 
@@ -58,6 +60,7 @@ def train(
         trackers: Which of `tensorboard` and `wandb` also get the metrics.
         minutes: Takes its last step within about this time, with fewer prompts and steps if it
             must. The learning rate still goes through its whole schedule.
+        fit: Then fits the drafter's shapes, on the held-out prompts.
 
     Returns:
         The folder of the drafter that did best on the held-out answers.
@@ -91,7 +94,8 @@ def train(
             run, recipe, target, (str(prompts), str(as_format_1)), type(skeleton), objective.loss
         )
         data = prepare_data(target, skeleton.config, recipe, sources, run, deadline)
-        skeleton = setup.with_shortlist(target, skeleton, data.counts)
+        counts = data.corpus.counts
+        skeleton = setup.with_shortlist(target, skeleton, counts)
         run_folder.describe_run(run, settings, skeleton)
         abstract = setup.abstract_state(skeleton, optimiser, target.mesh)
         with contextlib.closing(Checkpoints(run)) as checkpoints:
@@ -100,13 +104,16 @@ def train(
                 state = checkpoints.load(done, abstract)
             else:
                 first = data.place(data.batches[0])
-                state = setup.first_state(target, skeleton, recipe, optimiser, first, data.counts)
+                state = setup.first_state(target, skeleton, recipe, optimiser, first, counts)
             programs = [setup.compiled_step(target, abstract, optimiser, o) for o in objectives]
             turns = [programs[0], *programs[1:] * _SHORT_STEPS_IN_A_ROW]
             pace = Pace(max(done, position_of(state)), recipe.steps, deadline, len(programs))
             with tracking(packages, run, recipe, done) as track:
                 _take_steps(target, state, turns, pace, data, recipe, run, checkpoints, done, track)
             _mend_drafter(target, abstract, recipe, run, checkpoints)
+        if fit:
+            kind = setup.own_kind(recipe.drafter)
+            fit_shapes(target, run / "drafter", kind, data.corpus, data.held_out, recipe.corpus)
     return run / "drafter"
 
 

@@ -45,7 +45,7 @@ def check_rows(recipe: Recipe, mesh: tuple[int, int]) -> None:
         )
 
 
-def _own_kind(settings: Settings) -> Kind | None:
+def own_kind(settings: Settings) -> Kind | None:
     """A drafter to start from says which built-in kind it is."""
     return None if settings.kind in KINDS else settings.kind
 
@@ -55,7 +55,7 @@ def drafter_skeleton(target: Target, settings: Settings, thinking: bool = False)
         kind = kind_named(settings.kind)
         config = kind.Config.for_target(target, settings)
     else:
-        kind, config, _ = read_config(settings.start_from, _own_kind(settings))
+        kind, config, _ = read_config(settings.start_from, own_kind(settings))
     config.check_target(target)
     skeleton = declare(kind, config, Metadata(thinking), Scope(target.mesh))
     with reading(f"the config of {kind.kind}, as its config.json would hold it,"):
@@ -175,7 +175,7 @@ def first_state(
         drafter = _random(target, skeleton, recipe.seed, counts)
     else:
         # Only what the skeleton names: whole tables of its own are copies of the target's.
-        loaded = load_drafter(start_from, target, kind=_own_kind(recipe.drafter))
+        loaded = load_drafter(start_from, target, kind=own_kind(recipe.drafter))
         drafter = skeleton.names.assembled(skeleton, loaded.names.published(loaded))
 
     def create(target: Target, drafter: Drafter, batch: Batch) -> TrainState:

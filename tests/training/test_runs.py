@@ -21,8 +21,10 @@ import safetensors.numpy
 
 import ddtree_jax as dd
 from ddtree_jax.cli import main
+from ddtree_jax.engine.shaping import fitted_of
 from ddtree_jax.training import TrainState, deadline, loop, read_recipe, run_folder, train
 from ddtree_jax.training.checkpoints import Checkpoints
+from ddtree_jax.training.data import prepare_data
 from ddtree_jax.training.sizing import step_memory
 from ddtree_jax.training.trackers import tracking
 from tests import cases
@@ -256,3 +258,40 @@ def test_minutes_shorten_the_schedule_and_the_run_then_counts_as_done(
     assert len(losses(tmp_path)) == 13
     with pytest.raises(dd.InputError, match="minutes cannot be 0"):
         train(read_recipe(recipe_file), tmp_path, minutes=0)
+
+
+@pytest.mark.slow
+def test_a_run_ends_with_fitted_shapes_which_fit_may_replace_once(recipe_file, tmp_path):
+    prompts, target = tmp_path / "prompts.jsonl", cases.pair("sliding-drafter")[0]
+    prompts.write_text("".join(f'{{"input_ids": [{n}, 5, {n + 9}]}}\n' for n in range(8, 24)))
+    recipe = read_recipe(recipe_file, prompts=[str(prompts)], steps=2)
+    assert not (train(recipe, tmp_path / "run", fit=False) / "shapes.npz").exists()
+    folder = train(recipe, tmp_path / "run")
+    fitted = fitted_of(dd.load_drafter(folder, target))
+    assert fitted.counts.total > 100
+    assert np.abs(fitted.weights["noisy_ngram"] - fitted.guess().weights["noisy_ngram"]).max() > 0.1
+
+    command = [
+        "fit",
+        "--target",
+        recipe.target,
+        "--drafter",
+        str(folder),
+        "--prompts",
+        str(prompts),
+    ]
+    assert [main([*command, "--count", "4", "--max-new-tokens", "24"]) for _ in "12"] == [0, 2]
+    own = (folder / "shapes.npz").read_bytes()
+    assert (train(recipe, tmp_path / "run") / "shapes.npz").read_bytes() == own
+
+
+@pytest.mark.parametrize("lockstep", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_corpus_that_time_cut_short_stays_so(recipe_file, tmp_path, lockstep):
+    target, settings = cases.pair("sliding-drafter")[0], {"corpus.cache_features": False}
+    settings |= {"corpus.lockstep": lockstep, "corpus.folder": str(tmp_path / "corpus")}
+    recipe = read_recipe(recipe_file, **settings)
+    sources = [dd.Request([1 + n // 50, 1 + n % 50], max_new_tokens=3) for n in range(140)]
+    for limit in (deadline.Deadline(answers=0), deadline.NO_DEADLINE):
+        assert len(prepare_data(target, None, recipe, sources, tmp_path, limit).corpus) == 64
+    (tmp_path / "cut.json").unlink()
+    assert len(prepare_data(target, None, recipe, sources, tmp_path, limit).corpus) == 140

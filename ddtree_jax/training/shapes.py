@@ -1,0 +1,63 @@
+"""A run's last stage: the fitted shapes of its best drafter, as `ddtree fit` would make them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from ddtree_jax.drafters.kinds import Kind
+from ddtree_jax.drafters.loading import SHAPES_FILE, load_drafter
+from ddtree_jax.engine.shaping import write_fitted
+from ddtree_jax.errors import InputError
+from ddtree_jax.evaluation.fitting import fit
+from ddtree_jax.evaluation.recording import record
+from ddtree_jax.progress import log
+from ddtree_jax.targets.target import Target
+from ddtree_jax.training.corpus import Corpus, Document
+from ddtree_jax.training.recipe import CorpusRecipe
+
+_FEWEST_PROMPTS, _MOST_PROMPTS = 4, 64
+_LONGEST_ANSWER = 128
+_MOST_COUNTED = 50_000_000  # tokens, which take about 3 GB to count
+
+
+def fit_shapes(
+    target: Target,
+    folder: Path,
+    kind: Kind | None,
+    corpus: Corpus,
+    held_out: np.ndarray,
+    recipe: CorpusRecipe,
+) -> None:
+    """On the held-out prompts. Shapes that are there already stay."""
+    if (folder / SHAPES_FILE).exists():
+        return
+    documents = (corpus[number] for number in held_out[:_MOST_PROMPTS])
+    prompts = [d.tokens[: d.is_answer.argmax()].tolist() for d in documents if not d.is_answer[0]]
+    if len(prompts) < _FEWEST_PROMPTS or jax.process_count() > 1:
+        why = (
+            "on several hosts" if jax.process_count() > 1 else f"on {len(prompts)} held-out prompts"
+        )
+        log.info("Shapes are not fitted %s; `ddtree fit` gives the drafter better trees", why)
+        return
+    drafter, limit = (
+        load_drafter(folder, target, kind=kind),
+        min(recipe.max_new_tokens, _LONGEST_ANSWER),
+    )
+    try:
+        recordings = [
+            record(target, drafter, prompts, max_new_tokens=limit, temperature=temperature)
+            for temperature in (0.0, 1.0)
+        ]
+        shortlist = bool(drafter.metadata.shortlist)
+        fitted = fit(target, drafter, recordings, _counted(corpus, held_out), shortlist=shortlist)
+    except InputError as error:
+        log.warning("the drafter is ready, but its shapes could not be fitted: %s", error)
+        return
+    write_fitted(folder / SHAPES_FILE, fitted, by_training=True)
+
+
+def _counted(corpus: Corpus, held_out: np.ndarray) -> Iterator[Document]:
+    first = np.flatnonzero(corpus.length.cumsum() <= _MOST_COUNTED)
+    return (corpus[number] for number in np.setdiff1d(first, held_out))
