@@ -4,6 +4,8 @@ Every way here gives what `lax.top_k` gives: a tie goes to the lower index. Whic
 depends on the device that the program is for.
 """
 
+import math
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -14,8 +16,9 @@ Ranked = tuple[Float[Array, "*batch k"], Int[Array, "*batch k"]]
 
 _GROUP = 64  # on a CPU
 _BRANCHES = 16  # elsewhere, at each level of groups
-_MOST_COUNTED = 4096  # Counting compares every pair; beyond this a sort is quicker.
-_FREE_PAIRS = 2**23  # They take less time than the launches that would spare them.
+# Counting compares every pair. A few take less time than the launches that would spare them, and
+# very many take more than a sort.
+_FREE_PAIRS, _MOST_PAIRS = 2**23, 2**28
 
 
 def top_k(scores: Float[Array, "*batch n"], k: int) -> Ranked:
@@ -80,8 +83,8 @@ def by_counting(scores: Float[Array, "*batch n"], k: int) -> Ranked:
     Long rows are narrowed through groups, and groups of groups, as in `by_sorting`.
     """
     *batch, size = scores.shape
-    narrows = size > 2 * max(k, _BRANCHES) * _BRANCHES and scores.size * size > _FREE_PAIRS
-    if (k * _BRANCHES if narrows else size) > _MOST_COUNTED:
+    narrows = size > 2 * k * _BRANCHES and scores.size * size > _FREE_PAIRS
+    if math.prod(batch) * (k * _BRANCHES if narrows else size) ** 2 > _MOST_PAIRS:
         return by_sorting(scores, k)
     members, found = scores, None
     if narrows:
