@@ -50,7 +50,9 @@ def in_lockstep(
 ) -> Iterator[Answered]:
     """In the order given. The device works on one window while the host prepares the next."""
     check_batch_size(batch_size)
-    target = target.replace(attention=resolve_attention(attention, target, None, None))
+    if attention != "dense":  # which may serve here, since the caches start as zeros
+        attention = resolve_attention(attention, target, None, None)
+    target = target.replace(attention=attention)
     jobs = (_plain_job(target, request) for request in requests)
     with ThreadPoolExecutor(_COMPILERS) as compilers, ThreadPoolExecutor(1) as device:
         batches = _Batches(target, compilers, device)
