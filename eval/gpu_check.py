@@ -4,15 +4,17 @@ With no GPU it rehearses every stage on tiny shapes, and times nothing.
 """
 
 import argparse
+import contextlib
 import importlib.util
 import json
+import math
 import os
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,12 +23,13 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(1, str(ROOT))  # The package need not be installed.
 
 from ddtree_jax.files import write_atomically  # noqa: E402
-from ddtree_jax.pallas.cards import KERNELS, current_card  # noqa: E402
+from ddtree_jax.pallas.cards import KERNELS, current_card, current_device  # noqa: E402
 from eval.gpu import report  # noqa: E402
 from eval.gpu.stage import LOCK_VARIABLE, MARK, Record  # noqa: E402
 
 USUAL = ["tests", "round", "attention", "products", "answers", "torch"]
 _LOG_LINES = 200
+_USABLE_MEMORY = 0.92  # Each process also has a CUDA context.
 
 
 class Job(NamedTuple):
@@ -34,10 +37,12 @@ class Job(NamedTuple):
 
     Attributes:
         function: In `eval.gpu`. It takes `rehearsal` and `options`, and yields records.
+        gigabytes: Of the card's memory, at most.
     """
 
     stage: str
     function: str
+    gigabytes: int
     options: dict[str, Any]
 
     @property
@@ -46,27 +51,53 @@ class Job(NamedTuple):
 
 
 def all_jobs(models: dict[str, Any]) -> list[Job]:
-    peers = ("sdpa", "sdpa-cudnn", "flex") if importlib.util.find_spec("torch") else ()
-    ours = [*KERNELS, "xla", "cudnn"]
+    """The longest to compile come first."""
+    peers = ("flex", "sdpa-cudnn", "sdpa") if importlib.util.find_spec("torch") else ()
+    ours = [*KERNELS, "cudnn", "xla"]
     return [
-        Job("machine", "machine:describe", {}),
-        Job("tests", "machine:run_tests", {}),
-        Job("round", "round:measure", {}),
-        *(Job("attention", "attention:measure_one", {"name": name}) for name in ours),
-        Job("products", "products:measure", {}),
-        Job("answers", "answers:measure", models),
-        *(Job("torch", "torch_peers:measure_one", {"name": name}) for name in peers),
-        Job("tune", "attention:tune", {}),
+        Job("machine", "machine:describe", 5, {}),
+        Job("round", "round:measure", 34, {}),
+        Job("products", "products:measure", 16, {}),
+        Job("answers", "answers:measure", 3, models),
+        *(Job("attention", "attention:measure_one", 4, {"name": name}) for name in ours),
+        *(Job("torch", "torch_peers:measure_one", 3, {"name": name}) for name in peers),
+        Job("tests", "machine:run_tests", 12, {}),
+        Job("tune", "attention:tune", 8, {}),
     ]
 
 
+class Memory:
+    """Lets jobs start while the card has room for them, or one at a time."""
+
+    def __init__(self, gigabytes: float) -> None:
+        self._whole, self._taken, self._changed = gigabytes, 0, threading.Condition()
+
+    @contextlib.contextmanager
+    def share(self, gigabytes: int) -> Iterator[float]:
+        """Gives the part of the whole that the job may take."""
+        with self._changed:
+            room = _USABLE_MEMORY * self._whole - gigabytes
+            self._changed.wait_for(lambda: self._taken <= max(room, 0))
+            self._taken += gigabytes
+        try:
+            yield min(gigabytes / self._whole, _USABLE_MEMORY)
+        finally:
+            with self._changed:
+                self._taken -= gigabytes
+                self._changed.notify_all()
+
+
 def run_process(
-    arguments: list[str], stop: threading.Event, on_record: Callable[[Record], None]
+    arguments: list[str],
+    settings: dict[str, str],
+    stop: threading.Event,
+    on_record: Callable[[Record], None],
 ) -> Record:
     """Runs Python until it ends or `stop` is set. Returns how it ended, and the rest it printed."""
     process = subprocess.Popen(
         [sys.executable, "-u", *arguments],
         cwd=ROOT,
+        env=os.environ | settings,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -90,9 +121,10 @@ def run_process(
     return {"ending": ending, "log": log[-_LOG_LINES:]}
 
 
-def run_jobs(jobs: list[Job], seconds: float, rehearsal: bool, output: Path) -> report.Results:
+def run_jobs(jobs: list[Job], seconds: float, output: Path) -> report.Results:
     """Side by side. `output` is written again with every record, so an interruption loses none."""
-    results = report.Results({}, [])
+    results, rehearsal = report.Results({}, []), current_card() is None
+    memory = Memory(math.inf if rehearsal else current_device().memory_stats()["bytes_limit"] / 1e9)
     stop, writing = threading.Event(), threading.Lock()
 
     def save() -> None:
@@ -108,8 +140,10 @@ def run_jobs(jobs: list[Job], seconds: float, rehearsal: bool, output: Path) -> 
 
         call = [f"eval.gpu.{job.function}", json.dumps({"rehearsal": rehearsal, **job.options})]
         ended = {"ending": "had no time", "log": []}
-        if not stop.is_set():
-            ended = run_process(["-m", "eval.gpu.stage", *call], stop, on_record)
+        with memory.share(job.gigabytes) as share:
+            settings = {"XLA_PYTHON_CLIENT_MEM_FRACTION": str(share or 1)}
+            if not stop.is_set():
+                ended = run_process(["-m", "eval.gpu.stage", *call], settings, stop, on_record)
         with writing:
             results.jobs[job.name] = ended
         save()
@@ -146,9 +180,10 @@ def main() -> int:
             "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
             "HF_HUB_OFFLINE": "1",
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+            "XLA_PYTHON_CLIENT_MEM_FRACTION": "1",
         }
         os.environ.setdefault(LOCK_VARIABLE, str(Path(folder) / "card"))
-        results = run_jobs(jobs, 60 * options.minutes, current_card() is None, options.output)
+        results = run_jobs(jobs, 60 * options.minutes, options.output)
     print(report.text(results), end="")
     if importlib.util.find_spec("matplotlib") and (image := report.plot(results)):
         write_atomically(options.output.with_suffix(".png"), image)

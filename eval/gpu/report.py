@@ -33,7 +33,7 @@ def _is_right(record: Record) -> bool:
 
 def all_is_well(results: Results) -> bool:
     """A peer's wrong answer is no fault of ours."""
-    ours = [r for r in results.records if r.get("name", "xla") in ("xla", *KERNELS)]
+    ours = [r for r in results.records if r["stage"] != "torch" and r.get("name") != "cudnn"]
     finished = all(job["ending"] == "finished" for job in results.jobs.values())
     return finished and all(map(_is_right, ours))
 

@@ -17,7 +17,7 @@ _SIZES = [
     (64, 1024, 1),
     (64, 32_768, 1),
     (64, 8192, 8),
-    (1, 8192, 32),
+    (1, 8192, 8),
 ]
 SHAPES = [Sizes(rows, 32, 8, nodes, context, 128) for nodes, context, rows in _SIZES]
 TINY_SHAPES = [Sizes(1, 2, 1, 5, 64, 64)]

@@ -77,7 +77,7 @@ def test_a_job_that_hangs_is_ended_and_keeps_what_it_gave(script):
     stop, records = threading.Event(), []
     program = "print('first'); print('record [1]'); import time; time.sleep(600)"
     ended = script("gpu_check").run_process(
-        ["-S", "-c", program], stop, lambda record: (records.append(record), stop.set())
+        ["-S", "-c", program], {}, stop, lambda record: (records.append(record), stop.set())
     )
     assert (ended, records) == ({"ending": "ran out of time", "log": ["first"]}, [[1]])
 
