@@ -206,15 +206,12 @@ def kernel_attention(
     if not merges:
         attended = outputs[:, :queries].reshape(*query.shape[:-1], -1)
         return attended[..., :value_size]
-    partial = (
-        x.reshape(tiling.splits, rows, kv_heads, *x.shape[1:]) for x in (outputs, log_totals)
-    )
+    by_split = (tiling.splits, rows, kv_heads)
     merged = merge_splits(
-        *partial,
+        outputs.reshape(*by_split, room, -1),
+        log_totals.reshape(*by_split, -1),
         sinks,
-        heads=heads,
-        nodes=nodes,
-        width=tiling.value_size,
+        shape=(rows, nodes, heads, tiling.value_size),
         interpret=interpret,
         early=architecture.early,
     )

@@ -62,23 +62,21 @@ def merge_splits(
     log_totals: Float[Array, "splits rows kv_heads queries"],
     sinks: Float[Array, " heads"] | None,
     *,
-    heads: int,
-    nodes: int,
-    width: int,
+    shape: tuple[int, int, int, int],
     interpret: Any = None,
     early: int = 0,
 ) -> Float[Array, "rows nodes heads width"]:
     """Averages the first `width` of the normalised outputs, each by its share of the softmax.
 
-    The operands must have room for a last block of `NODES_AT_ONCE`. The result is in the order
-    that the layer's next product reads.
+    The operands must have room for a last block of `NODES_AT_ONCE`. The result has `shape`, the
+    order that the layer's next product reads.
     """
-    rows = outputs.shape[1]
+    rows, nodes, heads, width = shape
     # Left to infer a tiling, Mosaic picks one of eight nodes, and then needs a multiple of eight.
     by_node = (plgpu.TilingTransform((1, 64)),)  # type: ignore[abstract]
     return plgpu.kernel(
         functools.partial(_thread_block, early=0 if interpret else early),
-        out_type=jax.ShapeDtypeStruct((rows, nodes, heads, width), outputs.dtype),
+        out_type=jax.ShapeDtypeStruct(shape, outputs.dtype),
         scratch_types=[plgpu.SMEM((NODES_AT_ONCE, width), outputs.dtype, transforms=by_node)],
         grid=(rows, heads, ceil_div(nodes, NODES_AT_ONCE)),
         grid_names=_GRID,

@@ -72,7 +72,7 @@ def _attend(work: Work, turns: Any) -> Softmax:
             product = jnp.dot(weights, values[...], preferred_element_type=jnp.float32)
             result = around(lambda: None), weighted + product
         else:
-            result = pl.run_scoped(scoped, plgpu.ACC(weighted.shape, jnp.float32))
+            result = pl.run_scoped(scoped, plgpu.ACC((queries, value_size), jnp.float32))
         work.values.release(step, work.steps)
         return result
 
