@@ -112,7 +112,7 @@ def entries(
     def entry(sampling: str, layers: int) -> Entry:
         compiled = compile_round(device, case._replace(sampling=sampling), layers)
         costs = total(compiled.launches, compiled.load, RATES[card])
-        return Entry(costs + Costs(copies=len(compiled.hoisted)), compiled)
+        return Entry(costs + Costs(copies=len(compiled.hoisted), graphs=compiled.graphs), compiled)
 
     rest = Costs() if whole else None
     for sampling in samplings:
@@ -147,7 +147,7 @@ def _report(card: str, options: argparse.Namespace) -> None:
                 *(card.replace("_", " "), name, sampling),
                 *(math.ceil(each.costs.launches) for each in (plain, tree)),
                 *(f"{size / 1e9:.1f}" for size in (tree.costs.read, tree.costs.written)),
-                *(math.ceil(both.copies), math.ceil(both.waits), tree.compiled.graphs),
+                *map(math.ceil, (both.copies, both.waits, tree.costs.graphs)),
                 *(f"{each.costs.seconds * 1e3:.1f}" for each in (plain, tree)),
                 f"{tree.costs.seconds / plain.costs.seconds:.2f}",
             ]

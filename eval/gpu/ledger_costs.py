@@ -53,6 +53,7 @@ class Costs:
     sorts: float = 0
     copies: float = 0
     waits: float = 0
+    graphs: float = 0
     seconds: float = 0
 
     def _with(self, other: "Costs", join: Callable[[float, float], float]) -> "Costs":
