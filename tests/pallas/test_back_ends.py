@@ -164,3 +164,18 @@ class TestSm100(KernelSuite):
 @needs_kernel("sm120")
 class TestSm120(KernelSuite):
     kernel = "sm120"
+
+
+@needs_kernel("sm120")
+def test_the_size_of_key_blocks_hardly_changes_an_output():
+    """Only the order of float32 sums differs. With fractional peaks, a tenth of outputs do."""
+    from ddtree_jax.pallas.launch import run_kernel
+
+    shape = Sizes(1, 4, 1, 8, 192, 64)
+    problem = make_problem(shape, "bfloat16", 190)
+    tiling = choose_tiling("sm120", shape, interpreted_card("sm120"))
+    small, large = (
+        np.asarray(run_kernel(*problem, kernel="sm120", tiling=tiling._replace(keys=keys)))
+        for keys in (32, 64)
+    )
+    assert (small == large).mean() > 0.99
