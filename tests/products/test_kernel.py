@@ -89,6 +89,39 @@ def test_a_token_has_the_same_bits_in_any_company():
         np.testing.assert_array_equal(multiply(weight, x[-tokens:]), among_many[-tokens:])
 
 
+def by_thread(layout, shape):
+    """The flat index of each element in each thread's registers, in their order."""
+    layout, elements = layout.to_mgpu(), np.arange(np.prod(shape))
+    strides = np.array(layout.tiling.tile_strides((shape[1], 1))) * elements.itemsize
+    tiled = np.lib.stride_tricks.as_strided(elements, layout.tiling.tile_shape(shape), strides)
+    threads = (*layout.partitioned_warp_dims, *layout.partitioned_lane_dims)
+    return np.moveaxis(tiled, threads, range(len(threads))).reshape(128, -1)
+
+
+@pytest.mark.parametrize("wgmma", [False, True])
+@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+def test_a_thread_decodes_the_weights_that_its_registers_stand_for(format, wgmma):
+    """The premise of `registers`, which the interpreter skips and any compiler accepts."""
+    from ddtree_jax.pallas.products import kernel, registers
+
+    values, scales = jax.eval_shape(
+        lambda: trial.random_weight(format.name, (64, format.step)).coded().codes
+    )
+    first = by_thread(registers._by_quarters(values, 128), values.shape)
+    per_element = format.step // values.shape[1]
+    held = (first[..., None] * per_element + np.arange(per_element)).reshape(128, 2, 8, 2, -1)
+    in_registers = held.transpose(0, 2, 4, 1, 3).reshape(128, -1)  # word, pair, row, half
+
+    left, _ = registers._layouts(Tiling(8, 1, 1, 1, wgmma))
+    row, column = np.divmod(by_thread(left, (64, format.step)), format.step)
+    [order] = kernel._in_decoded_order(np.arange(format.step)[None], format)
+    np.testing.assert_array_equal(in_registers, row * format.step + order[column])
+    if scales is not None:  # Each of four neighbours has its own word of both rows' scales.
+        first = by_thread(registers._by_quarters(scales, 16), scales.shape).reshape(128, 2, -1)
+        words = 4 * row[:, [0, 2]] + np.arange(128)[:, None] % 4
+        np.testing.assert_array_equal(first[..., 0] * scales.dtype.itemsize, 4 * words)
+
+
 def multiply_without(dropped):
     """For the worker. Two blocks share three panels of three steps, through two stages."""
     from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call as interpreter
