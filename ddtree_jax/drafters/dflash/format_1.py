@@ -1,6 +1,8 @@
 """How files of format 1 spoke of a pair of models: by the places of their arrays in memory."""
 
 import hashlib
+import itertools
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,6 +13,7 @@ from jaxtyping import Array
 
 from ddtree_jax.drafters.dflash.model import DFlash
 from ddtree_jax.drafters.protocol import Drafter
+from ddtree_jax.layers.skeleton import Tensor
 from ddtree_jax.targets.target import Target
 
 ONE_OF_ITS_KEYS = "weights-fuse-weight"
@@ -58,12 +61,27 @@ def _frequencies(stack: Any) -> list[str]:
 
 def _arrays(model: Target | Drafter, last: tuple[str, ...] = ()) -> Iterator[Array]:
     """None was joined, and FP8 scales were followed by a factor of 1."""
-    held = {part: (whole, x) for whole, x in model.names.arrays(model) for part in whole.joins}
-    for tensor in sorted(model.names.declared, key=lambda tensor: tensor.name in last):
-        whole, array = held[tensor]
-        yield dict(whole.unjoined(array))[tensor]
+    held = {
+        declared: (whole, part, x)
+        for whole, x in model.names.arrays(model)
+        for part in whole.joins
+        for declared in part.joins
+    }
+    for tensor in sorted(_by_stream(model.names.declared), key=lambda tensor: tensor.name in last):
+        whole, part, array = held[tensor]
+        yield dict(part.unjoined(dict(whole.unjoined(array))[part]))[tensor]
         if tensor.name.endswith(".weight_scale") and array.dtype == jnp.float32:
             yield jnp.ones(array.shape[:-2])
+
+
+def _by_stream(declared: Iterable[Tensor]) -> Iterator[Tensor]:
+    """A recurrent layer had its query's projection and taps, then its key's, then its value's."""
+    streams = re.compile(r"\.linear_attn\.(in_proj_qkv|conv1d)\.")
+    for is_stream, group in itertools.groupby(declared, lambda t: bool(streams.search(t.name))):
+        run = list(group)
+        names = [tensor.name for tensor in run]
+        order = sorted(range(len(run)), key=lambda i: is_stream and names[:i].count(names[i]))
+        yield from (run[i] for i in order)
 
 
 @jax.jit

@@ -51,6 +51,13 @@ class _ForEachOutput(Tensor):
     def published(self, array: Any) -> Iterator[tuple[str, Any]]:
         return self.whole.published(array[..., 0])
 
+    @property
+    def joins(self) -> tuple[Tensor, ...]:
+        return (self.whole,)
+
+    def unjoined(self, array: Any) -> Iterator[tuple[Tensor, Any]]:
+        yield self.whole, array[..., 0]
+
 
 class Nvfp4(Weight):
     """An entry is its code's value, times the scale of its group of 16 inputs, times `factor`.
