@@ -70,6 +70,7 @@ def _attend(work: Work, turns: Any) -> Softmax:
 
         if work.interpreted:  # It takes no operand from registers.
             product = jnp.dot(weights, values[...], preferred_element_type=jnp.float32)
+            plgpu.commit_smem()  # Unlike wgmma's reads, these need a fence before TMA's next write.
             result = around(lambda: None), weighted + product
         else:
             result = pl.run_scoped(scoped, plgpu.ACC((queries, value_size), jnp.float32))

@@ -17,7 +17,9 @@ from ddtree_jax.pallas.mask import KeyValues, TreeMask
 
 _OPERAND_BYTES = 2
 _WIDTH_STEP = 64  # The 128 bytes that shared memory is swizzled by.
-_RESERVED_BYTES = 3072  # For the barriers and votes, and for aligning the rest to 1,024 bytes.
+# A page each for the barriers, for reductions and for aligning the rest; in sm100, one for decays.
+_PAGE_BYTES, _RESERVED_PAGES = 1024, 3
+_SM100_QUERIES = 128
 _MOST_STAGES = 4
 _BLOCK_OVERHEAD_KEYS = 256  # An estimate: starting and ending a thread block, as keys read.
 
@@ -73,7 +75,8 @@ class Tiling(NamedTuple):
     @property
     def shared_bytes(self) -> int:
         rings = self.stages * self.keys * (self.head_size + self.value_size)
-        return (self.tile * self.head_size + rings) * _OPERAND_BYTES + _RESERVED_BYTES
+        pages = _RESERVED_PAGES + (self.queries == _SM100_QUERIES)
+        return (self.tile * self.head_size + rings) * _OPERAND_BYTES + pages * _PAGE_BYTES
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -84,7 +87,7 @@ def choose_tiling(kernel: str, shape: Sizes, card: Card) -> Tiling:
     """The largest tiles that spill no registers, in as many blocks as keep the card busy."""
     value_size = ceil_div(shape.value_size or shape.head_size, _WIDTH_STEP) * _WIDTH_STEP
     head_size = max(ceil_div(shape.head_size, _WIDTH_STEP) * _WIDTH_STEP, value_size)
-    queries = 128 if kernel == "sm100" else 64
+    queries = _SM100_QUERIES if kernel == "sm100" else 64
 
     # A second warpgroup halves the reads of the cache, and its softmax overlaps the first one's
     # products. With 1 or 3 warpgroups' worth of queries, too much of it would be padding; at the

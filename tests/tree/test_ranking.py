@@ -8,7 +8,9 @@ from ddtree_jax.tree import ranking
 
 
 @pytest.mark.parametrize("way", [ranking.by_sorting, ranking.by_counting])
-@pytest.mark.parametrize(("size", "k"), [(5, 5), (270, 63), (1999, 7), (9001, 1), (9001, 20), (9001, 300)])
+@pytest.mark.parametrize(
+    ("size", "k"), [(5, 5), (270, 63), (1999, 7), (9001, 1), (9001, 20), (9001, 300)]
+)
 def test_the_best_few_equal_a_stable_sort(way, size, k):
     random = np.random.default_rng(size)
     scores = random.integers(-200, 200, (4, 3, size)).astype(np.float32)
