@@ -1,4 +1,4 @@
-"""Short runs that each change one thing in compare.toml, and their table."""
+"""Short runs that each change one thing in the bundled drafter's recipe, and their table."""
 
 import json
 from pathlib import Path
@@ -32,7 +32,7 @@ CHANGES: dict[str, dict[str, Any]] = {
 def run_one(name: str, prompts: Path, output: Path, target: str | None) -> dict[str, Any]:
     change, path = dict(CHANGES[name]), output / f"{name}.jsonl"
     count, keys = change.pop("prompt_count", None), {"prompts": [str(path)], "target": target}
-    recipe = read_recipe(Path(__file__).parent / "compare.toml", **keys | BASE | change)
+    recipe = read_recipe(Path(__file__).parent / "bundled.toml", **keys | BASE | change)
     rows = prompts.read_text().splitlines(keepends=True)[:PROMPTS]
     # The run holds out evenly spaced documents; a smaller corpus keeps those, to be comparable.
     held_out = recipe.corpus.held_out

@@ -60,7 +60,7 @@ def main(prompts: list[Path], reported: list[Path]) -> None:
     """Fails if there is one.
 
     Args:
-        prompts: Files of prompts as text. Where a row has token ids too, its `text` is read.
+        prompts: Files of prompts as text. A row of token ids needs its `text` too.
         reported: Files of the prompts that are reported on.
     """
     known, copies = Reported(reported), []

@@ -14,8 +14,8 @@ class Export:
     """Write a checkpoint of a run as a drafter, with a model card.
 
     Attributes:
-        folder: The run, as given to `ddtree train --output`. Or a drafter that is stored compactly,
-            as the bundled one is, to get it in the form that other programs read.
+        folder: The run, as given to `ddtree train --output`. Or a drafter that is stored in a
+            byte a weight, to get it in the form that other programs read.
         output: A new folder for the drafter.
         step: Which checkpoint; the latest if left out.
         drafter_kind: The class of a drafter of your own.

@@ -1,7 +1,7 @@
 """Plain decoding of very many short answers, in batches whose rows start and end together.
 
 The scheduler follows each row on the host, and compiles again for each number of rows. With
-thousands of rows of a small model on a GPU, both cost more than the rows that wait here idle.
+thousands of rows of a small model on a GPU, both should cost more than these idle rows.
 """
 
 import itertools
@@ -50,9 +50,7 @@ def in_lockstep(
 ) -> Iterator[Answered]:
     """In the order given. The device works on one window while the host prepares the next."""
     check_batch_size(batch_size)
-    if attention != "dense":  # which may serve here, since the caches start as zeros
-        attention = resolve_attention(attention, target, None, None)
-    target = target.replace(attention=attention)
+    target = target.replace(attention=resolve_attention(attention, target, None, None))
     jobs = (_plain_job(target, request) for request in requests)
     with ThreadPoolExecutor(_COMPILERS) as compilers, ThreadPoolExecutor(1) as device:
         batches = _Batches(target, compilers, device)

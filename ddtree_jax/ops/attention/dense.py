@@ -1,7 +1,7 @@
 """Attention for training in 16 bits: the whole context at once, and a derivative written out.
 
-A step's time goes into moving scores. These stay in the operands' type, and cross memory a third
-as often as in the reference's own derivative. Every slot of the context must be finite.
+Scores are most of what a step moves. These stay in the operands' type, and are never transposed
+in memory. Every slot of the context must be finite.
 """
 
 from typing import Any
