@@ -12,6 +12,7 @@ import pytest
 import safetensors.numpy
 
 import ddtree_jax as dd
+from ddtree_jax.drafters.dflash import format_1
 from ddtree_jax.layers.experts import Experts
 from ddtree_jax.layers.linear import Linear
 from ddtree_jax.layers.skeleton import Scope, initialise
@@ -81,18 +82,16 @@ def write_checkpoint(folder, format):
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("format", "mesh", "kernels"),
     [
-        pytest.param("bfloat16", (2, 2), 3, marks=pytest.mark.slow),
-        *(
-            pytest.param(*case, marks=pytest.mark.exhaustive)
-            for case in [
-                *[(name, (1, 1), 4) for name in SCHEMES],
-                *[("int8", (1, 1), 5)],
-                *[("nvfp4", (2, 2), 7), ("block-fp8", (1, 2), 7), ("int8", (1, 2), 8)],
-            ]
-        ),
+        *[(name, (1, 1), 4) for name in SCHEMES],
+        ("int8", (1, 1), 5),
+        ("bfloat16", (2, 2), 3),
+        ("nvfp4", (2, 2), 7),
+        ("block-fp8", (1, 2), 7),
+        ("int8", (1, 2), 8),
     ],
 )
 def test_a_target_gives_the_logits_that_xla_does(format, mesh, kernels, tmp_path, monkeypatch):
@@ -107,6 +106,17 @@ def test_a_target_gives_the_logits_that_xla_does(format, mesh, kernels, tmp_path
     found, expected = (np.asarray(cases.forward(each, tokens)[0]) for each in (target, plain))
     np.testing.assert_allclose(found, expected, atol=0.03 * np.abs(expected).max())
     assert target.identity() == plain.identity()
+
+
+@pytest.mark.exhaustive
+def test_spare_scales_leave_the_digest_of_the_first_format_as_it_was(tmp_path, monkeypatch):
+    write_checkpoint(tmp_path, "block-fp8")
+    targets = [dd.load_target(tmp_path)]
+    as_platform(monkeypatch, kernel=interpreted((1, 1)))
+    targets.append(dd.load_target(tmp_path))
+    scales = [each.layers[0].mlp.experts.gate_and_up.whole.weight.scales for each in targets]
+    assert [each.shape[-1] for each in scales] == [2, 4]
+    assert len({format_1.digest_of(format_1._arrays(each)) for each in targets}) == 1
 
 
 def experts_and_inputs(tokens, dtype):

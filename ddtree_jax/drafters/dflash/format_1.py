@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from ddtree_jax.drafters.dflash.model import DFlash
 from ddtree_jax.drafters.protocol import Drafter
-from ddtree_jax.layers.skeleton import Tensor
+from ddtree_jax.layers.skeleton import Selection, Stack, Tensor
 from ddtree_jax.targets.target import Target
 
 ONE_OF_ITS_KEYS = "weights-fuse-weight"
@@ -69,9 +69,19 @@ def _arrays(model: Target | Drafter, last: tuple[str, ...] = ()) -> Iterator[Arr
     }
     for tensor in sorted(_by_stream(model.names.declared), key=lambda tensor: tensor.name in last):
         whole, part, array = held[tensor]
-        yield dict(part.unjoined(dict(whole.unjoined(array))[part]))[tensor]
+        values = dict(part.unjoined(dict(whole.unjoined(array))[part]))[tensor]
         if tensor.name.endswith(".weight_scale") and array.dtype == jnp.float32:
+            yield values[..., : _stored_columns(tensor)]
             yield jnp.ones(array.shape[:-2])
+        else:
+            yield values
+
+
+def _stored_columns(scales: Tensor) -> int:
+    """FP8 scales now have spare ones on a GPU."""
+    if isinstance(scales, Stack):
+        return _stored_columns(scales.parts[0])
+    return _stored_columns(scales.whole) if isinstance(scales, Selection) else scales.shape[-1]
 
 
 def _by_stream(declared: Iterable[Tensor]) -> Iterator[Tensor]:

@@ -20,6 +20,7 @@ from ddtree_jax.ops.packing import PackedWeight
 from ddtree_jax.ops.product import einsum
 from ddtree_jax.pallas import cards
 from ddtree_jax.pallas.products.formats import BLOCK_FP8, FORMATS
+from ddtree_jax.pallas.products.tiling import TILES
 
 Multiply = Callable[[Weight, Array], Array]
 
@@ -117,12 +118,12 @@ def try_kernel(format: str) -> dict[str, Any]:
     numbers = jnp.array([2, 2, -1, 0, 3, 1, -1, 3] * 4)
     cases = [(single, tokens) for tokens in _TOKENS]
     cases += [(random_weight(format, (_FEW_OUTPUTS, _STACK_STEPS * step)), 3)]
-    cases += [(Chosen(stack, numbers), len(numbers) * size) for size in (8, 64)]
+    cases += [(Chosen(stack, numbers), len(numbers) * size) for size in TILES]
     error, repeatable = 0.0, True
     for weight, tokens in cases:
         x = random_inputs(tokens, weight.shape[1])
         first, *others = (np.asarray(multiply(weight, x)) for _ in range(_REPEATS))
         error = max(error, relative_error(first, weight, x))
         repeatable &= all(np.array_equal(first, other) for other in others)
-    # XLA's time is not asked for: it copies the weight, and so takes several times as long.
+    # Nothing is timed: XLA copies experts, NVFP4 and block FP8, so it moves far more bytes.
     return {"error": error, "repeatable": repeatable}

@@ -19,7 +19,7 @@ from ddtree_jax.ops.platform import Platform, platform_of
 from ddtree_jax.ops.product import Product, xla_product
 from ddtree_jax.pallas.products import formats
 
-# With more, arithmetic outweighs unpacking the weight, and XLA's product is the quicker.
+# An estimate: with more, arithmetic outweighs unpacking the weight for XLA's own product.
 _MOST_TOKENS_IN_KERNEL = 1024
 
 
