@@ -64,7 +64,6 @@ class Architecture(NamedTuple):
     scratch: Callable[[Tiling, Any], Any]
     attend: Callable[[Work, Any], Softmax]
     sums_in_registers: bool = False
-    early: int = 0
 
 
 class _Scratch(NamedTuple):
@@ -90,10 +89,6 @@ def _thread_block(
     scale: float,
     interpreted: bool,
 ) -> None:
-    if architecture.early and not interpreted:
-        plgpu.griddepcontrol_wait()
-        if architecture.early > 1:
-            plgpu.griddepcontrol_launch_dependents()
     row, kv_head, split, tile = map(lax.axis_index, _GRID)
     warpgroup = lax.axis_index("warpgroup")
     head = row * lax.axis_size("kv_head") + kv_head
@@ -213,6 +208,5 @@ def kernel_attention(
         sinks,
         shape=(rows, nodes, heads, tiling.value_size),
         interpret=interpret,
-        early=architecture.early,
     )
     return merged.swapaxes(1, 2)[:, :, None, :, :value_size]

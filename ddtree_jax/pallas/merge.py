@@ -25,13 +25,7 @@ _LAYOUT = plgpu.Layout.TILED(
 )
 
 
-def _thread_block(
-    outputs: Any, log_totals: Any, sinks: Any, merged: Any, tile: Any, *, early: int
-) -> None:
-    if early > 1:
-        plgpu.griddepcontrol_launch_dependents()
-    if early:
-        plgpu.griddepcontrol_wait()
+def _thread_block(outputs: Any, log_totals: Any, sinks: Any, merged: Any, tile: Any) -> None:
     row, head, block = map(lax.axis_index, _GRID)
     _, nodes, heads, width = merged.shape
     splits, _, kv_heads, *_ = outputs.shape
@@ -64,7 +58,6 @@ def merge_splits(
     *,
     shape: tuple[int, int, int, int],
     interpret: Any = None,
-    early: int = 0,
 ) -> Float[Array, "rows nodes heads width"]:
     """Averages the first `width` of the normalised outputs, each by its share of the softmax.
 
@@ -75,7 +68,7 @@ def merge_splits(
     # Left to infer a tiling, Mosaic picks one of eight nodes, and then needs a multiple of eight.
     by_node = (plgpu.TilingTransform((1, 64)),)  # type: ignore[abstract]
     return plgpu.kernel(
-        functools.partial(_thread_block, early=0 if interpret else early),
+        _thread_block,
         out_type=jax.ShapeDtypeStruct(shape, outputs.dtype),
         scratch_types=[plgpu.SMEM((NODES_AT_ONCE, width), outputs.dtype, transforms=by_node)],
         grid=(rows, heads, ceil_div(nodes, NODES_AT_ONCE)),
