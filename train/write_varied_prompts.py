@@ -5,6 +5,7 @@ train/README.md lists the public files.
 
 import ast
 import collections
+import functools
 import itertools
 import json
 import random
@@ -21,7 +22,7 @@ from overlap import Reported
 
 import ddtree_jax as dd
 from ddtree_jax.cli import console
-from ddtree_jax.engine.lockstep import in_lockstep
+from ddtree_jax.engine.generation import in_order, updates
 from ddtree_jax.files import write_atomically
 from ddtree_jax.progress import progress
 from ddtree_jax.targets.loading import DEFAULT_TARGET
@@ -141,7 +142,10 @@ class Author:
 
     def __init__(self, target: Target, batch_size: int, attention: str) -> None:
         assert target.tokenizer is not None
-        self._target, self._options = target.replace(tokenizer=None), (batch_size, attention)
+        wordless = target.replace(tokenizer=None)
+        self._new_engine = functools.partial(
+            dd.Engine, wordless, batch_size=batch_size, attention=attention
+        )
         self._tokenizer = target.tokenizer.backend.backend_tokenizer
         chat = target.tokenizer.render_chat([{"role": "user", "content": "@"}])
         self._before, _, self._after = chat.partition("@")
@@ -164,9 +168,9 @@ class Author:
             dd.Request(ids[:LONGEST_OPENING], max_new_tokens=MOST_INVENTED, temperature=0.8, seed=n)
             for n, ids in enumerate(self.encode(openings, whole=False))
         )
-        for some in in_parts(in_lockstep(self._target, requests, *self._options)):
+        for some in in_parts(in_order(updates(self._new_engine(), requests, MOST_INVENTED))):
             texts = self._tokenizer.decode_batch(
-                [[*a.tolist(), *b.tolist()] for a, b in some], False
+                [reply.prompt_ids + reply.token_ids for reply in some], False
             )
             ending = self._after.split()[0]
             yield from (text.removeprefix(self._before).removesuffix(ending) for text in texts)

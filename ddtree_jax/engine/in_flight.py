@@ -16,7 +16,7 @@ from ddtree_jax.targets.tokenizer import Tokenizer
 from ddtree_jax.tree import Tree
 from ddtree_jax.tree.rules import RULES
 
-NOT_FINITE = "the target's logits are not finite; check its weights, or use --dtype float32"
+_NOT_FINITE = "the target's logits are not finite; check its weights, or use --dtype float32"
 
 
 class InFlight:
@@ -74,7 +74,7 @@ class InFlight:
             unexplained -= self.rounds[-1]
 
         if status == Status.NOT_FINITE:
-            self.fail((self.steering and self.steering.guide.after().error) or NOT_FINITE)
+            self.fail((self.steering and self.steering.guide.after().error) or _NOT_FINITE)
         elif status >= Status.IMPOSSIBLE:
             self.fail(impossible(self._shape, RULES[status - Status.IMPOSSIBLE]))
         elif status != Status.RUNNING:

@@ -2,14 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ddtree_jax.engine.generation import in_order, updates
-from ddtree_jax.engine.lockstep import in_lockstep
 from ddtree_jax.engine.request import Request
 from ddtree_jax.engine.scheduler import Engine
 from ddtree_jax.errors import InputError
@@ -52,7 +51,6 @@ def build_corpus(
     batch_size: int,
     cache: FeatureCache | None,
     *,
-    lockstep: bool = False,
     attention: str = "auto",
     deadline: Deadline = NO_DEADLINE,
 ) -> Corpus:
@@ -76,12 +74,8 @@ def build_corpus(
     requests = [s for group in missing.values() for s in group if isinstance(s, Request)]
     if cache and requests:
         cache.announce(target, sum(len(r.prompt) + (r.max_new_tokens or 0) for r in requests))
-    if lockstep:
-        asked = deadline.while_answering(requests, SHARD_DOCUMENTS)
-        answers = _answers_in_lockstep(target, asked, batch_size, attention)
-    else:
-        answers = _answers(target, requests, batch_size, attention, cache.layers if cache else ())
-        answers = deadline.while_answering(answers, SHARD_DOCUMENTS)
+    answers = _answers(target, requests, batch_size, attention, cache.layers if cache else ())
+    answers = deadline.while_answering(answers, SHARD_DOCUMENTS)
     with progress("Answering", len(missing)) if requests else contextlib.nullcontext() as show:
         for done, (name, group) in enumerate(missing.items(), 1):
             try:
@@ -112,18 +106,6 @@ def _check_old_answers(target: Target, stored: Corpus, sources: Sequence[Source]
     check_answers(stored.folder, target, answers)
 
 
-def _document(prompt: Any, answer: Any) -> Document:
-    tokens = np.concatenate([prompt, answer], dtype=np.int32, casting="unsafe")
-    return Document(tokens, np.arange(len(tokens)) >= len(prompt))
-
-
-def _answers_in_lockstep(
-    target: Target, requests: Iterable[Request], batch_size: int, attention: str
-) -> Iterator[Answered]:
-    for ids in in_lockstep(target.replace(tokenizer=None), requests, batch_size, attention):
-        yield _document(*ids), None
-
-
 def _answers(
     target: Target,
     requests: Sequence[Request],
@@ -142,4 +124,5 @@ def _answers(
     for reply in in_order(updates(engine, requests, _ROUNDS_IN_A_STEP)):
         if reply.error:
             raise InputError(reply.error)
-        yield _document(reply.prompt_ids, reply.token_ids), reply.features
+        tokens = np.array([*reply.prompt_ids, *reply.token_ids], np.int32)
+        yield Document(tokens, np.arange(len(tokens)) >= len(reply.prompt_ids)), reply.features

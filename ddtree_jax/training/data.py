@@ -80,9 +80,14 @@ def prepare_data(
     # A batch depends on the whole corpus, so a run must go on with the one that it began with.
     if (note := run / _CUT_NOTE).exists():
         sources = sources[: read_json(note).get("documents")]
-    how: dict[str, Any] = {"lockstep": settings.lockstep, "attention": settings.attention}
     corpus = build_corpus(
-        target, sources, folder, settings.batch_size, cache, deadline=deadline, **how
+        target,
+        sources,
+        folder,
+        settings.batch_size,
+        cache,
+        attention=settings.attention,
+        deadline=deadline,
     )
     if len(corpus) < len(sources):
         log.warning("there was time for only the first %d of %d rows", len(corpus), len(sources))

@@ -22,7 +22,6 @@ class CorpusRecipe:
     Attributes:
         folder: Where the answers are kept, to share them between runs; in the run if None.
         greedy_share: Of the prompts, which are answered greedily whatever the temperature.
-        lockstep: Starts and ends a batch's rows together, which suits thousands of short answers.
         attention: The implementation.
         keep_answers: Learns from a conversation's own answers instead of the target's.
         cache_features: Stores the target's features, so that a step does not run the target.
@@ -39,7 +38,6 @@ class CorpusRecipe:
     thinking: bool = False
     raw: bool = False
     batch_size: int = within(32, 1, 4096)
-    lockstep: bool = False
     attention: str = "auto"
     keep_answers: bool = False
     cache_features: bool = True

@@ -5,8 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import ddtree_jax as dd
-from ddtree_jax.engine import lockstep
 from ddtree_jax.layers.head import Head, Logits
 from ddtree_jax.layers.linear import Linear
 from ddtree_jax.layers.storage.weight import Dense
@@ -15,7 +13,6 @@ from ddtree_jax.ops.attention.reference import xla_attention
 from ddtree_jax.pallas.mask import KeyValues, TreeMask, pack_bits
 from ddtree_jax.training.narrow import narrow_head
 from ddtree_jax.training.path_scores import score_paths, widened
-from tests import cases
 
 
 def normal(seed, *shape):
@@ -95,16 +92,3 @@ def test_scores_with_a_path_are_those_of_the_whole_logits(block_size):
         return jax.jit(lambda *x: (score(*x), total(*x)))(*inputs)
 
     assert_close(both(ours), both(plain), 1e-3)
-
-
-def test_lockstep_gives_the_engines_tokens_in_the_order_asked(monkeypatch):
-    monkeypatch.setattr(lockstep, "_BATCHES_IN_A_WINDOW", 2)
-    target, prompts = cases.pair("qwen3")[0], cases.prompts("qwen3")
-    requests = [
-        dd.Request(prompt[:20], max_new_tokens=9 + 7 * (n % 3), temperature=0.9, seed=n)
-        for n, prompt in enumerate(prompts[:5])
-    ]
-    found = [[x.tolist() for x in ids] for ids in lockstep.in_lockstep(target, requests, 2)]
-    assert found == [[r.prompt_ids, r.token_ids] for r in dd.generate(target, None, requests)]
-    with pytest.raises(dd.InputError, match="token id -1"):
-        list(lockstep.in_lockstep(target, [dd.Request([-1])], 2))

@@ -285,10 +285,9 @@ def test_a_run_ends_with_fitted_shapes_which_fit_may_replace_once(recipe_file, t
     assert (train(recipe, tmp_path / "run") / "shapes.npz").read_bytes() == own
 
 
-@pytest.mark.parametrize("lockstep", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_a_corpus_that_time_cut_short_stays_so(recipe_file, tmp_path, lockstep):
+def test_a_corpus_that_time_cut_short_stays_so(recipe_file, tmp_path):
     target, settings = cases.pair("sliding-drafter")[0], {"corpus.cache_features": False}
-    settings |= {"corpus.lockstep": lockstep, "corpus.folder": str(tmp_path / "corpus")}
+    settings |= {"corpus.folder": str(tmp_path / "corpus")}
     recipe = read_recipe(recipe_file, **settings)
     sources = [dd.Request([1 + n // 50, 1 + n % 50], max_new_tokens=3) for n in range(140)]
     for limit in (deadline.Deadline(answers=0), deadline.NO_DEADLINE):
