@@ -82,7 +82,9 @@ class Suite:
 class WideSuite(Suite):
     """For those that take all of the entry's arguments."""
 
-    @pytest.mark.parametrize(("head_size", "value_size"), [(192, 128), (32, 80)])
+    @pytest.mark.parametrize(
+        ("head_size", "value_size"), [(192, 128), pytest.param(32, 80, marks=slow_without_gpu)]
+    )
     def test_a_scale_sinks_and_values_of_their_own_width(self, head_size, value_size):
         shape = Sizes(2, 4, 2, 3, 64, head_size, window=40, value_size=value_size)
         sinks = np.array([-30, 0, 2, 5], np.float32)

@@ -55,8 +55,10 @@ def run_absent(*arguments):
     ("card", "kernel", "names"),
     [
         ("B200", "sm100", USUAL),
-        ("RTX_PRO_6000", "sm120", USUAL),
-        ("H100", "sm90", USUAL),
+        ("RTX_PRO_6000", "sm120", USUAL[:2]),
+        ("H100", "sm90", USUAL[::2]),
+        pytest.param("RTX_PRO_6000", "sm120", USUAL[2:], marks=slow_without_gpu),
+        pytest.param("H100", "sm90", USUAL[1::2], marks=slow_without_gpu),
         pytest.param("H100", "sm120", USUAL, marks=slow_without_gpu),
         *(pytest.param(*build, ["others"], marks=slow_without_gpu) for build in BUILDS),
     ],
@@ -78,10 +80,8 @@ def test_each_kernel_compiles_to_a_cubin_that_fits(card, kernel, names):
 
 
 @needs_compiler
-@pytest.mark.parametrize(
-    ("card", "kernel"),
-    [("B200", "sm100"), pytest.param("RTX_PRO_6000", "sm120", marks=slow_without_gpu)],
-)
+@slow_without_gpu  # The ledger's test compiles it for an H100.
+@pytest.mark.parametrize(("card", "kernel"), [("B200", "sm100"), ("RTX_PRO_6000", "sm120")])
 def test_the_decode_loop_holds_the_kernel_and_never_calls_the_host(card, kernel):
     [report] = run_absent(card, kernel, "loop")
     assert report["named"]
