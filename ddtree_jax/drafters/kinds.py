@@ -6,9 +6,7 @@ from typing import Any
 import jax
 
 from ddtree_jax.drafters.config import OUR_KEY, DrafterConfig, Metadata, Settings
-from ddtree_jax.drafters.dflash.dflash2 import DFlash2
-from ddtree_jax.drafters.dflash.model import DFlash
-from ddtree_jax.drafters.dflash.ubtree import UBTree
+from ddtree_jax.drafters.dflash.kinds import BLOCK_KINDS
 from ddtree_jax.drafters.protocol import Drafter
 from ddtree_jax.errors import InputError, did_you_mean
 from ddtree_jax.files.code import load_named
@@ -20,7 +18,7 @@ from ddtree_jax.settings import from_table
 Kind = str | type
 """A built-in kind's name, `FILE.py:NAME`, or a subclass of `Drafter`."""
 
-KINDS: dict[str, type[Drafter]] = {kind.kind: kind for kind in (DFlash, DFlash2, UBTree)}
+KINDS: dict[str, type[Drafter]] = {kind.kind: kind for kind in BLOCK_KINDS}
 FORMAT_VERSION = 1
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from ddtree_jax.drafters.config import DrafterConfig, Metadata
+from ddtree_jax.drafters.prediction import Prediction
 from ddtree_jax.errors import InputError
 from ddtree_jax.files.code import source_digest
 from ddtree_jax.files.storage import digest
@@ -69,25 +70,6 @@ class Anchors(struct.PyTreeNode):
     position: Int[Array, "rows anchors"]
     text_start: Int[Array, "rows anchors"]
     slots: int = static()
-
-
-class Prediction(NamedTuple):
-    """Each slot's logits are `head(hidden)`.
-
-    Attributes:
-        own_loss: Is added to any loss. It gets the logits and the ids of the slot's `candidates`
-            best tokens, through which no gradient flows.
-        given_path: A vector for each slot, and a function from token ids to vectors. Their
-            products are added to the logits, and the loss is then of the sums.
-    """
-
-    hidden: Float[Array, "rows anchors slots hidden"]
-    head: Head
-    candidates: int = 1
-    own_loss: Callable[[Array, Array], Float[Array, "rows anchors slots"]] | None = None
-    given_path: tuple[Float[Array, "rows anchors slots rank"], Callable[[Array], Array]] | None = (
-        None
-    )
 
 
 class Suspect(NamedTuple):

@@ -1,0 +1,7 @@
+"""The kinds that draft a whole block in one pass."""
+
+from ddtree_jax.drafters.dflash.dflash2 import DFlash2
+from ddtree_jax.drafters.dflash.model import DFlash
+from ddtree_jax.drafters.dflash.ubtree import UBTree
+
+BLOCK_KINDS = (DFlash, DFlash2, UBTree)
