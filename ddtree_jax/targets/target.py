@@ -57,6 +57,7 @@ class Target(struct.PyTreeNode):
         on_kernels: Whether its products are the C++ kernels'.
         stop_ids: From the generation config.
         attention: The implementation that its passes, and its drafter's, use.
+        config_json: The text of the config that it was declared from.
     """
 
     embedding: Linear
@@ -72,6 +73,7 @@ class Target(struct.PyTreeNode):
     on_kernels: bool = static(default=False)
     stop_ids: tuple[int, ...] = static(default=())
     attention: str = static(default="xla")
+    config_json: str = static(default="{}")
 
     def __repr__(self) -> str:
         return f"Target({self.name!r}, {self.config.depth} layers, {self.weights or self.dtype})"
