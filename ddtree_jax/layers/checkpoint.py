@@ -13,7 +13,7 @@ WEIGHTS_FILE = "model.safetensors"
 
 _INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
 _AGAIN = "download or export the checkpoint again"
-_WEIGHT_TYPES = ("F64", "F32", "F16", "BF16", "F8_E4M3", "U8", "I32", "I64")
+_WEIGHT_TYPES = ("F64", "F32", "F16", "BF16", "F8_E4M3", "F8_E8M0", "U8", "I32", "I64")
 
 
 def _index(path: Path) -> dict[str, tuple[Path, Place]]:

@@ -1,15 +1,28 @@
 """Products with a weight."""
 
+import dataclasses
 import itertools
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import lax
 from jaxtyping import Array, Float, Int
 
 from ddtree_jax.layers.norm import RmsNorm
-from ddtree_jax.layers.skeleton import Model, Scope, concatenate, each_part, static
+from ddtree_jax.layers.skeleton import (
+    Index,
+    Model,
+    Scope,
+    Source,
+    Tensor,
+    concatenate,
+    each_part,
+    read_part,
+    static,
+)
 from ddtree_jax.layers.storage.weight import Around, Dense, Weight
 
 
@@ -24,9 +37,9 @@ class Linear(struct.PyTreeNode):
         cls, scope: Scope, outputs: int, inputs: int, split: int | None = None, bias: bool = False
     ) -> Self:
         """`split` is 0 to split the outputs over the mesh's model axis, and 1 for the inputs."""
-        found = (each(scope, outputs, inputs, split) for each in (*scope.formats, Dense.declare))
+        packed = scope.formats and scope.formats.weight(scope, outputs, inputs, split)
         offset = scope.tensor("bias", outputs, split=0 if split == 0 else None, fill=0.0)
-        return cls(next(filter(None, found)), offset if bias else None)
+        return cls(packed or Dense.declare(scope, outputs, inputs, split), offset if bias else None)
 
     @property
     def outputs(self) -> int:
@@ -61,6 +74,40 @@ class Linear(struct.PyTreeNode):
 
     def in_float32(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens outputs"]:
         return self.weight.apply(x, Around(bias=self.bias), jnp.float32)
+
+
+def packed_stack(
+    scope: Scope, name: str, count: int, outputs: int, inputs: int, split: int
+) -> Weight | None:
+    """Matrices that are stored together under `name`, if they are packed."""
+    if scope.formats is None:
+        return None
+    packed: Weight | None = scope.formats.stack(scope, name, (count, outputs, inputs), split)
+    return packed
+
+
+def declare_matrix(scope: Scope, outputs: int, inputs: int, split: int | None = None) -> Any:
+    """A weight as a plain array, unpacked as it loads: for one that is not just multiplied by."""
+    weight = Linear.declare(scope, outputs, inputs, split).weight
+    if isinstance(weight, Dense):
+        return weight.values
+    return _Unpacked(scope.prefix + "weight", (outputs, inputs), split, weight=weight)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Unpacked(Tensor):
+    weight: Weight = dataclasses.field(compare=False)
+
+    def read(self, source: Source, index: Index) -> np.ndarray:
+        def rows(tensor: Tensor) -> np.ndarray:
+            return read_part(tensor, source, (index[0], slice(None))[: len(tensor.shape)])
+
+        return np.asarray(_in_float32(jax.tree.map(rows, self.weight)))[:, index[1]]
+
+
+@jax.jit
+def _in_float32(weight: Weight) -> Float[Array, "outputs inputs"]:
+    return weight.matrix(jnp.float32)
 
 
 class Projections(struct.PyTreeNode):

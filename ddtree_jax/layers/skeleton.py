@@ -5,6 +5,7 @@ exporting and sizing are then maps over that skeleton.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
@@ -175,6 +176,14 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
     return Concatenation(*details, parts=tuple(parts), axis=axis)
 
 
+class Formats(Protocol):
+    """The packed formats that a config allows. Each method gives None for a dense weight."""
+
+    def weight(self, scope: "Scope", outputs: int, inputs: int, split: int | None) -> Any: ...
+
+    def stack(self, scope: "Scope", name: str, shape: tuple[int, int, int], split: int) -> Any: ...
+
+
 @dataclasses.dataclass(frozen=True)
 class Scope:
     """Where in a checkpoint, and for which mesh, a layer is being declared.
@@ -183,13 +192,12 @@ class Scope:
 
     Attributes:
         checkpoint: Decides between layouts that the config allows. None gives the plainest.
-        formats: The packed formats that the config allows. Given a scope, outputs, inputs and a
-            split, each declares a weight if the checkpoint holds it in that format.
+        formats: None if nothing is packed.
     """
 
     mesh: Mesh
     checkpoint: Checkpoint | None = None
-    formats: tuple[Callable[..., Any], ...] = ()
+    formats: Formats | None = None
     prefix: str = ""
 
     def stored_shape(self, name: str) -> tuple[int, ...] | None:
@@ -224,20 +232,22 @@ def _convertible(stored: np.dtype, wanted: np.dtype) -> bool:
     return jnp.issubdtype(stored, jnp.floating) == jnp.issubdtype(wanted, jnp.floating)
 
 
+def read_part(tensor: Tensor, source: Source, index: Any, dtype: DTypeLike = "f") -> np.ndarray:
+    """In the tensor's own type, or else in `dtype`."""
+    values, wanted = tensor.read(source, index), np.dtype(tensor.dtype or dtype)
+    if not _convertible(values.dtype, wanted):
+        raise InputError(
+            f"{tensor.name} is {values.dtype}, which config.json does not explain; use the config "
+            "that came with these weights"
+        )
+    return values.astype(wanted, order="C", copy=False)
+
+
 def load(skeleton: Model, checkpoint: Checkpoint, mesh: Mesh, dtype: DTypeLike) -> Model:
     """Each device reads only its own part."""
 
     def read(tensor: Tensor) -> jax.Array:
-        def part(index: Any) -> np.ndarray:
-            values = tensor.read(checkpoint, index)
-            wanted = np.dtype(tensor.dtype or dtype)
-            if not _convertible(values.dtype, wanted):
-                raise InputError(
-                    f"{tensor.name} in {checkpoint.folder} is {values.dtype}, which config.json "
-                    "does not explain; use the config that came with these weights"
-                )
-            return values.astype(wanted, order="C", copy=False)
-
+        part = functools.partial(read_part, tensor, checkpoint, dtype=dtype)
         return jax.make_array_from_callback(tensor.shape, tensor.placement(mesh), part)
 
     model = jax.tree.map(read, skeleton)

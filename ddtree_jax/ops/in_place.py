@@ -34,6 +34,12 @@ class Coded(struct.PyTreeNode):
     factors: Float[Array, "*stack #outputs"] | None = None
     chosen: Int[Array, " tiles"] | None = None
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Of one matrix, with any spare inputs that fill its last step. Those meet zeros."""
+        values = self.codes.values
+        return values.shape[-2], values.shape[-1] * values.dtype.itemsize * 8 // self.format.bits
+
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
@@ -66,6 +72,8 @@ class Kernel:
     ) -> Float[Array, "tokens outputs"]:
         """`x @ weight.T` in float32, for a weight that `fits` and inputs in bfloat16."""
         chosen, codes, factors = weight.chosen, weight.codes, weight.factors
+        if spare := weight.shape[1] - x.shape[1]:
+            x = jnp.pad(x, [(0, 0), (0, spare)])
         if chosen is None:
             codes = jax.tree.map(lambda array: array[None], codes)
         multiply = functools.partial(self._on_device, weight.format)

@@ -17,7 +17,7 @@ from ddtree_jax.layers.config import reading
 from ddtree_jax.layers.names import Names
 from ddtree_jax.layers.skeleton import Scope
 from ddtree_jax.layers.storage.packed import last_conversion
-from ddtree_jax.layers.storage.schemes import UNUSED_SCALES
+from ddtree_jax.layers.storage.schemes import UNUSED_TENSORS
 from ddtree_jax.ops.mesh import make_mesh
 from ddtree_jax.ops.platform import arithmetic_type
 from ddtree_jax.targets.families import declare_target
@@ -57,7 +57,7 @@ def load_target(
     stop_ids = tuple(dict.fromkeys([*stop_ids, *ends]))
 
     checkpoint = Checkpoint(files)
-    checkpoint.skip(suffixes=("rotary_emb.inv_freq", *UNUSED_SCALES))
+    checkpoint.skip(suffixes=("rotary_emb.inv_freq", *UNUSED_TENSORS))
     declared = declare_target(raw, Scope(devices, checkpoint))
     declared = _packed(declared, checkpoint, dtype, weights)
     target = skeleton.load(declared, checkpoint, devices, dtype)

@@ -51,6 +51,19 @@ def test_every_nvfp4_code_is_decoded_exactly_with_every_scale():
     np.testing.assert_array_equal(found, expected)
 
 
+def test_every_mxfp4_and_int4_code_is_decoded_with_at_most_one_rounding():
+    powers, first = (x.ravel() for x in np.meshgrid(np.arange(20, 240), np.arange(16)))
+    nibbles = (first[:, None] + 3 * np.arange(8)) % 16
+    codes = jnp.array((nibbles[:, ::2] | nibbles[:, 1::2] << 4).astype(np.uint8))
+    values = nibbles.astype(np.uint8).view(jnp.float4_e2m1fn).astype(np.float64)
+    found = decoded("mxfp4", codes, jnp.array(powers)[:, None])
+    np.testing.assert_array_equal(found, values * 2.0 ** (powers[:, None] - 127))
+
+    scales = np.random.default_rng(0).standard_normal((len(codes), 1)).astype(jnp.bfloat16)
+    found = decoded("int4", codes, jnp.array(scales.view(np.uint16), jnp.int32))
+    np.testing.assert_array_equal(found, ((nibbles - 8) * scales.astype("f")).astype(scales.dtype))
+
+
 def test_a_block_scale_costs_only_one_rounding():
     rng = np.random.default_rng(0)
     codes = rng.integers(127, size=(4096, 4), dtype=np.uint8)
@@ -66,7 +79,7 @@ def test_a_block_scale_costs_only_one_rounding():
 def test_a_matrix(format):
     weight = trial.random_weight(format, (72, 7 * FORMATS[format].step))
     x = trial.random_inputs(3, weight.shape[1])
-    most = MOST_ERROR / 2 if format == "block-fp8" else 1e-4  # Only it rounds its weights.
+    most = MOST_ERROR / 2 if format in ("block-fp8", "int4") else 1e-4  # They round their weights.
     assert trial.relative_error(multiply(weight, x), weight, x) < most
 
 

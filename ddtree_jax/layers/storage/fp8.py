@@ -2,30 +2,47 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from ddtree_jax.errors import InputError
-from ddtree_jax.layers.skeleton import Index, Scope, Source, Tensor, concatenate, select, static
+from ddtree_jax.layers.skeleton import Index, Scope, Source, Tensor, concatenate, static
+from ddtree_jax.layers.storage.scales import filled, split_of_scales
 from ddtree_jax.layers.storage.weight import Weight
 from ddtree_jax.ops.in_place import Coded
 from ddtree_jax.ops.platform import platform_of
 from ddtree_jax.pallas.products.formats import BLOCK_FP8, FP8, Codes
 
+# Despite the second name, both multiply.
+_SPELLINGS = ("weight_scale", "weight_scale_inv")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Grid(Tensor):
-    """Scales as a matrix, whatever shape they are stored in."""
+    """A row of scales for each output, though `rows` outputs share a stored one."""
 
     stored: tuple[int, ...]
+    rows: int
 
     def read(self, source: Source, index: Index) -> np.ndarray:
-        return source.read(self.name, self.stored, ()).reshape(self.shape)[index]
+        grid = source.read(self.name, self.stored, ()).reshape(-1, self.shape[1])
+        if grid.dtype in (np.uint8, ml_dtypes.float8_e8m0fnu):
+            grid = grid.view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
+        return grid[np.arange(self.shape[0])[index[0]] // self.rows, index[1]]
+
+    def published(self, array: Any) -> Iterator[tuple[str, Any]]:
+        yield self.name, array[:: self.rows]
+
+
+def _blocks(outputs: int, inputs: int, block: tuple[int, int]) -> tuple[int, int]:
+    """Those at the edges may be partial."""
+    return -(-outputs // block[0]), -(-inputs // block[1])
 
 
 class Fp8(Weight):
@@ -43,28 +60,48 @@ class Fp8(Weight):
     def declare(
         cls, scope: Scope, outputs: int, inputs: int, split: int | None, block: tuple[int, int]
     ) -> Self | None:
-        """`block` is what a scale covers, if the stored ones fit nothing simpler."""
-        if (stored := scope.stored_shape("weight_scale")) is None:
+        """`block` is what the config says that a scale covers. It may be silent on simpler ones."""
+        name = next((x for x in _SPELLINGS if scope.stored_shape(x) is not None), _SPELLINGS[0])
+        if (stored := scope.stored_shape(name)) is None:
             return None
-        name, count, (rows, group) = scope.prefix + "weight_scale", math.prod(stored), block
+        count = math.prod(stored)
         if count == 1:
-            rows, group = outputs, inputs
-        elif stored[0] == outputs and inputs % (count // outputs) == 0:
-            rows, group = 1, inputs // (count // outputs)
-        shape = (-(-outputs // rows), -(-inputs // group))
-        if count != math.prod(shape):
+            block = outputs, inputs
+        elif stored != _blocks(outputs, inputs, block) and stored[0] == outputs:
+            block = 1, inputs // math.gcd(inputs, count // outputs)
+        if count != math.prod(_blocks(outputs, inputs, block)):
             raise InputError(
-                f"{name} has shape {stored}, which does not suit its weight's "
+                f"{scope.prefix}{name} has shape {stored}, which does not suit its weight's "
                 f"{(outputs, inputs)}; use the config that came with these weights"
             )
-        grid = _Grid(name, shape, split, dtype=jnp.float32, stored=stored)
-        scales: Any = select(grid, np.arange(outputs) // rows)
+        return cls.outline(scope, outputs, inputs, split, block, name, stored)
+
+    @classmethod
+    def outline(
+        cls,
+        scope: Scope,
+        outputs: int,
+        inputs: int,
+        split: int | None,
+        block: tuple[int, int] | None = None,
+        name: str = _SPELLINGS[0],
+        stored: tuple[int, ...] = (),
+    ) -> Self:
+        """Without a `block`, each output has one scale."""
+        rows, group = block or (1, inputs)
+        groups = -(-inputs // group)
+        grid: Any = _Grid(
+            scope.prefix + name,
+            (outputs, groups),
+            split_of_scales(scope, split, inputs, group),
+            dtype=jnp.float32,
+            stored=stored,
+            rows=rows,
+        )
         codes = scope.tensor("weight", outputs, inputs, split=split, dtype=jnp.float8_e4m3fn)
-        weight = cls(codes, scales, group).on(platform_of(scope.mesh), split)
-        if weight.kernel and weight.kernel.split != 1 and shape[1] > 1 and group == BLOCK_FP8.step:
-            # The kernel copies scales four at a time.
-            columns = np.arange(shape[1] + -shape[1] % BLOCK_FP8.scale_steps)
-            return weight.replace(scales=select(scales, columns.clip(max=shape[1] - 1), axis=1))
+        weight = cls(codes, grid, min(group, inputs)).on(platform_of(scope.mesh), split)
+        if weight.kernel and weight.kernel.split != 1 and groups > 1 and group == BLOCK_FP8.step:
+            return weight.replace(scales=filled(grid))
         return weight
 
     @property

@@ -59,6 +59,15 @@ class _ForEachOutput(Tensor):
         yield self.whole, array[..., 0]
 
 
+def fp4_values(codes: UInt8[Array, "outputs pairs"]) -> Float[Array, "outputs inputs"]:
+    """In float32."""
+    nibbles = jnp.stack([codes & 15, codes >> 4], -1).reshape(len(codes), -1).astype(jnp.uint16)
+    # A sign, two bits of exponent and one of mantissa. Moved to those places in a float16,
+    # whose exponent has a bias of 15, not 1, they read 2 ** 14 times too small.
+    small = lax.bitcast_convert_type((nibbles & 8) << 12 | (nibbles & 7) << 9, jnp.float16)
+    return small.astype(jnp.float32) * 2.0**14
+
+
 class Nvfp4(Weight):
     """An entry is its code's value, times the scale of its group of 16 inputs, times `factor`.
 
@@ -73,31 +82,37 @@ class Nvfp4(Weight):
 
     @classmethod
     def declare(cls, scope: Scope, outputs: int, inputs: int, split: int | None) -> Self | None:
-        for codes, second, power in _SPELLINGS:
-            if (stored := scope.stored_shape(second)) is None:
-                continue
-            stored, groups = (1,) * len(stored), inputs // GROUP
-            name = scope.prefix + second
-            factor: Any = _Factor(name, (), dtype=jnp.float32, stored=stored, power=power)
-            return cls(
-                scope.tensor(codes, outputs, inputs // 2, split=split, dtype=jnp.uint8),
-                scope.tensor("weight_scale", outputs, groups, split=split, dtype=jnp.float8_e4m3fn),
-                factor,
-            ).on(platform_of(scope.mesh), split)
+        for spelling in _SPELLINGS:
+            if (stored := scope.stored_shape(spelling[1])) is not None:
+                return cls.outline(scope, outputs, inputs, split, spelling, (1,) * len(stored))
         return None
+
+    @classmethod
+    def outline(
+        cls,
+        scope: Scope,
+        outputs: int,
+        inputs: int,
+        split: int | None,
+        spelling: tuple[str, str, int] = _SPELLINGS[0],
+        stored: tuple[int, ...] = (),
+    ) -> Self:
+        (codes, second, power), groups = spelling, inputs // GROUP
+        name = scope.prefix + second
+        factor: Any = _Factor(name, (), dtype=jnp.float32, stored=stored, power=power)
+        return cls(
+            scope.tensor(codes, outputs, inputs // 2, split=split, dtype=jnp.uint8),
+            scope.tensor("weight_scale", outputs, groups, split=split, dtype=jnp.float8_e4m3fn),
+            factor,
+        ).on(platform_of(scope.mesh), split)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return *self.codes.shape[:-1], 2 * self.codes.shape[-1]
 
     def matrix(self, dtype: DTypeLike) -> Float[Array, "outputs inputs"]:
-        nibbles = jnp.stack([self.codes & 15, self.codes >> 4], -1).reshape(self.shape)
-        # A sign, two bits of exponent and one of mantissa. Moved to those places in a float16,
-        # whose exponent has a bias of 15, not 1, they read 2 ** 14 times too small.
-        wide = nibbles.astype(jnp.uint16)
-        small = lax.bitcast_convert_type((wide & 8) << 12 | (wide & 7) << 9, jnp.float16)
         scales = jnp.repeat(self.scales.astype(jnp.float32) * self.factor[..., None], GROUP, axis=1)
-        return (small.astype(jnp.float32) * 2.0**14 * scales).astype(dtype)
+        return (fp4_values(self.codes) * scales).astype(dtype)
 
     def coded(self) -> Coded:
         factors = self.factor.reshape(*self.shape[:-2], -1)

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from ddtree_jax.layers.storage import int4, mxfp4
 from ddtree_jax.layers.storage.fp8 import Fp8
 from ddtree_jax.layers.storage.nvfp4 import GROUP, Nvfp4
 from ddtree_jax.layers.storage.packed import Packed
@@ -53,6 +54,12 @@ def random_weight(format: str, shape: tuple[int, ...], seed: int = 0) -> Weight:
         case "nvfp4":
             codes, factor = bytes_of(inputs // 2), jnp.float32(1e-4)
             return Nvfp4(codes, fp8(bytes_of(inputs // GROUP) & 127), factor)
+        case "mxfp4":
+            powers = (112 + bytes_of(inputs // mxfp4.GROUP) % 8).repeat(2, axis=1)
+            return mxfp4.Mxfp4(bytes_of(inputs // 2), powers, inputs, mxfp4.KERNEL_GROUP)
+        case "int4":
+            words = bytes_of(inputs // 2).view(jnp.int32)
+            return int4.Int4(words, (8 * scales(inputs // int4.KERNEL_GROUP)).astype(jnp.bfloat16))
         case "block-fp8":
             groups = inputs // BLOCK_FP8.step
             padded = groups + -groups % BLOCK_FP8.scale_steps
@@ -125,5 +132,5 @@ def try_kernel(format: str) -> dict[str, Any]:
         first, *others = (np.asarray(multiply(weight, x)) for _ in range(_REPEATS))
         error = max(error, relative_error(first, weight, x))
         repeatable &= all(np.array_equal(first, other) for other in others)
-    # Nothing is timed: XLA copies experts, NVFP4 and block FP8, so it moves far more bytes.
+    # Nothing is timed: XLA copies experts and weights with groups, so it moves far more bytes.
     return {"error": error, "repeatable": repeatable}

@@ -76,7 +76,7 @@ class Weight(struct.PyTreeNode):
         """For inputs of this type. The first question about a format on a card starts its trial."""
         kernel, coded = self.kernel, self.kernel and self.coded()
         if not (
-            kernel and coded and dtype == jnp.bfloat16 and kernel.fits(coded.format, self.shape)
+            kernel and coded and dtype == jnp.bfloat16 and kernel.fits(coded.format, coded.shape)
         ):
             return False
         name = coded.format.name

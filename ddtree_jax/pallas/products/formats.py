@@ -53,7 +53,7 @@ class Codes(NamedTuple):
     """A stack of matrices, as the kernel reads it.
 
     Attributes:
-        values: `[matrices, outputs, inputs]`, or half as many bytes for 4 bits.
+        values: `[matrices, outputs, inputs]`, or as many bytes or words as hold them.
         scales: `[matrices, outputs, groups]`, if the format has `scale_steps`.
     """
 
@@ -71,7 +71,7 @@ def _power_of_two(exponent: int) -> int:
     return int(_twice((exponent + 127) << 7))
 
 
-_MINUS_ONE = _twice(0xBF80)
+_MINUS_ONE, _MINUS_136 = _twice(0xBF80), _twice(0xC308)
 
 
 def _bfloat16(word: Word, place: int, scales: Word, fma: Fma) -> list[Word]:
@@ -102,16 +102,34 @@ def _block_fp8(word: Word, place: int, scales: Word, fma: Fma) -> list[Word]:
     return [fma(pair, high, fma(pair, low, 0)) for pair in _fp8(word, place, scales, fma)]
 
 
+def _fp4(word: Word) -> list[Word]:
+    """2 ** 126 times too small."""
+    # One integer product makes two copies of a code: one for its magnitude, one for its sign.
+    return [
+        (part & _twice(0xF << low)) * (0x1040 >> low) & _twice(0x81C0)
+        for part in (word, word >> 8)
+        for low in (0, 4)
+    ]
+
+
 def _nvfp4(word: Word, place: int, scales: Word, fma: Fma) -> list[Word]:
     """Exact, but 2 ** 7 times too small: the largest scale has no room for all of 2 ** 126."""
     scale = (scales >> 8 * (place // 2) & 0x7F) * _twice(1 << 4)
     scale = fma(fma(scale, _power_of_two(120), 0), _power_of_two(119), 0)
-    # One integer product makes two copies of a code: one for its magnitude, one for its sign.
-    return [
-        fma((part & _twice(0xF << low)) * (0x1040 >> low) & _twice(0x81C0), scale, 0)
-        for part in (word, word >> 8)
-        for low in (0, 4)
-    ]
+    return [fma(pair, scale, 0) for pair in _fp4(word)]
+
+
+def _mxfp4(word: Word, place: int, scales: Word, fma: Fma) -> list[Word]:
+    """A scale is a bare exponent. Each is held twice, so that they lie as NVFP4's do."""
+    scale = (scales >> 8 * (place // 2) & 0xFF) * _twice(1 << 7)
+    return [fma(fma(pair, _power_of_two(126), 0), scale, 0) for pair in _fp4(word)]
+
+
+def _int4(word: Word, place: int, scales: Word, fma: Fma) -> list[Word]:
+    """128 plus the code, less 136; times a bfloat16 scale, which four words share."""
+    scale = _twice(scales >> 16 * (place // 4) & 0xFFFF)
+    raised = (part & _twice(0xF) | _power_of_two(7) for part in (word >> n for n in (0, 4, 8, 12)))
+    return [fma(fma(pair, _power_of_two(0), _MINUS_136), scale, 0) for pair in raised]
 
 
 BFLOAT16 = Format("bfloat16", 16, _bfloat16)
@@ -119,4 +137,6 @@ INT8 = Format("int8", 8, _int8)
 FP8 = Format("fp8", 8, _fp8)
 BLOCK_FP8 = Format("block-fp8", 8, _block_fp8, scale_steps=4)
 NVFP4 = Format("nvfp4", 4, _nvfp4, scale_steps=1, gain=2.0**7)
-FORMATS = {each.name: each for each in (BFLOAT16, INT8, FP8, BLOCK_FP8, NVFP4)}
+MXFP4 = Format("mxfp4", 4, _mxfp4, scale_steps=1)
+INT4 = Format("int4", 4, _int4, scale_steps=1)
+FORMATS = {each.name: each for each in (BFLOAT16, INT8, FP8, BLOCK_FP8, NVFP4, MXFP4, INT4)}
