@@ -55,7 +55,7 @@ class Pair:
         from ddtree_jax.targets.loading import DEFAULT_TARGET
 
         name = loading.find_drafter(self.drafter, self.target or DEFAULT_TARGET)
-        loading.read_config(name, self.drafter_kind)  # refused before the target is downloaded
+        loading.check_drafter(name, self.drafter_kind)
         target = self.load_target()
         drafter = loading.load_drafter(name, target, kind=self.drafter_kind)
         shorter = self.block_size is not None

@@ -100,7 +100,6 @@ def _prefill_chunk(
         tokens, state.cache, block_mask(start, nodes, nodes[..., None] >= nodes[:, None])
     )
     count = jnp.where(prefilling, jnp.minimum(sequences.prompt_length - start, size), 0)
-    state = keep(target, drafter, state, tokens, passed, AcceptedPath(nodes, count, start))
 
     # Where the prompt ends, its last token acts as a root, and the choice there starts the answer.
     ended = prefilling & (start + count == sequences.prompt_length)
@@ -113,6 +112,6 @@ def _prefill_chunk(
         lambda _: jnp.zeros_like(tree.token),
         last.gather(passed.outputs[-1]),
     )
-    return state.replace(
-        sequences=append(sequences.replace(length=length), first, ended.astype(jnp.int32))
-    )
+    sequences = append(sequences.replace(length=length), first, ended.astype(jnp.int32))
+    path = AcceptedPath(nodes, count, start)
+    return keep(target, drafter, state.replace(sequences=sequences), passed, path)

@@ -55,7 +55,8 @@ def draft(target: Target, drafter: Drafter, state: State, slots: int | None = No
     """Each row's guesses at the `slots` tokens after its root, or at as many as the drafter has."""
     sequences, slots = state.sequences, min(slots or drafter.depth, drafter.depth)
     position = _live_length(sequences)[:, None]
-    anchors = Anchors(sequences.root[:, None], position, jnp.zeros_like(position), slots)
+    place = (sequences.root[:, None], position, jnp.zeros_like(position))
+    anchors = Anchors(*place, slots, state.sampling.noise, sequences.generated[:, None])
     context = jax.vmap(recent)(sequences.tokens, sequences.length)
     blank = Draft.blank(context, sequences.generated, slots, state.sampling.noise)
     return drafter.propose(target, state.drafter_cache, anchors, blank)
@@ -119,7 +120,7 @@ def commit(
         round_count=before.round_count + entry.count,
     )
     path = verdict.path.replace(count=count)
-    return keep(target, drafter, state, tree.token, verdict.passed, path).replace(sequences=after)
+    return keep(target, drafter, state.replace(sequences=after), verdict.passed, path)
 
 
 def _end_if_impossible(sequences: Sequences, tree: Tree, vocab: int) -> Sequences:
@@ -161,20 +162,16 @@ def choose_tokens(
 
 
 def keep(
-    target: Target,
-    drafter: Drafter | None,
-    state: State,
-    tokens: Int[Array, "rows nodes"],
-    passed: Pass,
-    path: AcceptedPath,
+    target: Target, drafter: Drafter | None, state: State, passed: Pass, path: AcceptedPath
 ) -> State:
-    """Adds a path's nodes to the caches."""
+    """Adds a path's nodes to the caches, once the sequences hold the token after them."""
     state = state.replace(cache=target.commit(state.cache, passed, path))
     if drafter is not None:
-        tokens, features = map(
-            path.gather, (tokens, passed.features(drafter.config.feature_layers))
-        )
-        committed = Committed(tokens, features, path.start, path.count, jnp.zeros_like(tokens))
+        places = path.start[:, None] + jnp.arange(path.nodes.shape[1] + 1)
+        text = jnp.take_along_axis(state.sequences.tokens, places, axis=1, mode="clip")
+        features = path.gather(passed.features(drafter.config.feature_layers))
+        tokens, following = text[:, :-1], text[:, 1:]
+        committed = Committed(tokens, features, path.start, path.count, 0 * tokens, following)
         state = state.replace(drafter_cache=drafter.commit(target, state.drafter_cache, committed))
     if state.features is not None:
         features = passed.features(state.kept_layers)

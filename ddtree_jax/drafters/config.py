@@ -5,7 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from ddtree_jax.errors import InputError
 from ddtree_jax.settings import annotations, conform, from_table, within
@@ -44,7 +44,10 @@ class DrafterConfig:
         block_size: The root and the drafts after it.
         feature_layers: The target layers whose outputs it reads, counted from 0; perhaps none.
             In a default or a recipe, -1 is the last, whose output has the final norm applied.
+        default_loss: What a recipe's `[loss]` section says where it is silent.
     """
+
+    default_loss: ClassVar[Mapping[str, Any]] = {}
 
     vocab_size: int
     hidden_size: int
@@ -92,6 +95,10 @@ class DrafterConfig:
     def identity(self) -> dict[str, Any]:
         """What changes the drafts and no weight. Stored digests cover it as it is spelt."""
         return self.as_json()
+
+    def completed(self, target: Target) -> Self:
+        """With whatever its config.json leaves to the target."""
+        return self
 
     def check_target(self, target: Target) -> None:
         stack = target.config

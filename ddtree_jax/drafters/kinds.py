@@ -8,6 +8,7 @@ import jax
 from ddtree_jax.drafters.config import OUR_KEY, DrafterConfig, Metadata, Settings
 from ddtree_jax.drafters.dflash.kinds import BLOCK_KINDS
 from ddtree_jax.drafters.protocol import Drafter
+from ddtree_jax.drafters.stepwise.eagle3 import Eagle3
 from ddtree_jax.errors import InputError, did_you_mean
 from ddtree_jax.files.code import load_named
 from ddtree_jax.layers.config import reading
@@ -18,13 +19,17 @@ from ddtree_jax.settings import from_table
 Kind = str | type
 """A built-in kind's name, `FILE.py:NAME`, or a subclass of `Drafter`."""
 
-KINDS: dict[str, type[Drafter]] = {kind.kind: kind for kind in BLOCK_KINDS}
+KINDS: dict[str, type[Drafter]] = {kind.kind: kind for kind in (*BLOCK_KINDS, Eagle3)}
 FORMAT_VERSION = 1
+
+_UNTRAINED = ("lookup", "mtp")
 
 
 def kind_named(choice: Kind) -> type[Drafter]:
     kind: Any = choice
     if isinstance(choice, str):
+        if choice in _UNTRAINED:
+            raise InputError(f"{choice} is not trained, and is no kind; use --drafter {choice}")
         if choice not in KINDS and ".py" not in choice:
             hint = did_you_mean(choice, [*KINDS, "FILE.py:NAME"])
             raise InputError(f"there is no kind of drafter {choice!r}; {hint}")
@@ -88,7 +93,9 @@ def _refusal(raw: Mapping[str, Any], name: str | None, given: str | None) -> str
             f"the drafter is of the kind {name}, which is not built in; name its class with "
             "--drafter-kind FILE.py:NAME (drafter.kind in a recipe, kind= in Python)"
         )
-    return f"{what} is not supported as a drafter; use a DFlash or DFlash2 drafter"
+    return (
+        f"{what} is not supported as a drafter; use a language model, or one of {', '.join(KINDS)}"
+    )
 
 
 def config_json(drafter: Drafter) -> dict[str, Any]:

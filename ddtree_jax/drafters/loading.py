@@ -1,15 +1,20 @@
 """A drafter from a hub id or a folder, and back to a folder."""
 
 import dataclasses
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from ddtree_jax.drafters.compact import COMPACT_FILE, CompactCheckpoint, is_compact
-from ddtree_jax.drafters.config import DrafterConfig, Metadata
-from ddtree_jax.drafters.kinds import Kind, config_json, declare, parse_config
+from ddtree_jax.drafters.config import OUR_KEY, DrafterConfig, Metadata
+from ddtree_jax.drafters.kinds import KINDS, Kind, config_json, declare, parse_config
 from ddtree_jax.drafters.protocol import Drafter
+from ddtree_jax.drafters.stepwise.language_model import LanguageModel
+from ddtree_jax.drafters.stepwise.lookup import Lookup
+from ddtree_jax.drafters.stepwise.mtp import Mtp
 from ddtree_jax.errors import InputError
 from ddtree_jax.files.hub import CONFIG_FILE, Name, open_model
 from ddtree_jax.files.storage import read_json, write_atomically, write_json
@@ -24,34 +29,63 @@ from ddtree_jax.targets.target import Target
 BUNDLED_DRAFTER = Path(__file__).parent / "bundled"
 SHAPES_FILE = "shapes.npz"  # not safetensors, which SGLang and vLLM would take for weights
 
+_BY_NAME: dict[Name, Callable[[Target], Drafter]] = {kind.kind: kind.of for kind in (Lookup, Mtp)}
+
 
 def find_drafter(name: Name | None, target_name: str) -> Name:
     if name is not None:
         return name
-    if target_name.lower() != DEFAULT_TARGET.lower():
-        raise InputError(
-            f"the bundled drafter is for {DEFAULT_TARGET}, not {target_name}; name a drafter with "
-            "--drafter, make one with `ddtree train`, or use --method plain"
-        )
-    return BUNDLED_DRAFTER
+    if target_name.lower() == DEFAULT_TARGET.lower():
+        return BUNDLED_DRAFTER
+    log.info("No drafter is bundled for %s, so drafts come from the text so far", target_name)
+    return Lookup.kind
 
 
 def read_config(name: Name, kind: Kind | None) -> tuple[type[Drafter], DrafterConfig, Metadata]:
+    """Of a drafter that was trained as one."""
+    if name in _BY_NAME:
+        raise InputError(
+            f"{name} has no checkpoint of its own, so it cannot be trained or exported"
+        )
     return parse_config(read_json(open_model(name).folder / CONFIG_FILE), kind)
+
+
+def check_drafter(name: Name, kind: Kind | None) -> None:
+    """Refuses what it can before any weights are downloaded."""
+    if name in _BY_NAME:
+        return
+    if not _is_language_model(raw := read_json(open_model(name).folder / CONFIG_FILE), kind):
+        parse_config(raw, kind)
+
+
+def _is_language_model(raw: Mapping[str, Any], kind: Kind | None) -> bool:
+    is_claimed = kind or OUR_KEY in raw or any(each.recognises(raw) for each in KINDS.values())
+    return not is_claimed and LanguageModel.recognises(raw)
 
 
 def load_drafter(name: Name | None, target: Target, *, kind: Kind | None = None) -> Drafter:
     """Loads a drafter onto its target's devices, in its target's arithmetic.
 
     Args:
-        name: A hub id or a folder. None is the bundled drafter, which is for the default target.
+        name: A hub id or a folder, of a drafter or of a small language model; `lookup`; or `mtp`.
+            None is the bundled drafter for the default target, and `lookup` for any other.
         target: The model that it drafts for.
         kind: If it is not built in: its class, or `FILE.py:NAME`.
     """
-    files = open_model(find_drafter(name, target.name))
-    found, config, metadata = parse_config(read_json(files.folder / CONFIG_FILE), kind)
-    config.check_target(target)
+    name = find_drafter(name, target.name)
+    if name in _BY_NAME:
+        if kind is not None:
+            raise InputError(f"{name} is built in, and takes no kind; name your drafter's folder")
+        return _BY_NAME[name](target)
+    files = open_model(name)
+    raw = read_json(files.folder / CONFIG_FILE)
     shapes = next((path.read_bytes() for path in files.fetch(SHAPES_FILE)), None)
+    if _is_language_model(raw, kind):
+        model = LanguageModel.of(target, name)
+        return model.replace(metadata=Metadata(True, shapes=shapes, folder=files.folder))
+    found, config, metadata = parse_config(raw, kind)
+    config = config.completed(target)
+    config.check_target(target)
     metadata = dataclasses.replace(metadata, shapes=shapes, folder=files.folder)
     compact = files.folder / COMPACT_FILE
     checkpoint = CompactCheckpoint(compact) if is_compact(files.folder) else Checkpoint(files)

@@ -25,6 +25,7 @@ from ddtree_jax.ops.mesh import DATA, constrain, replicate
 from ddtree_jax.ops.rank import rank
 from ddtree_jax.targets.target import Target
 from ddtree_jax.tree import Draft
+from ddtree_jax.tree.noise import Noise
 
 States = Any
 """An array, or a flat dict of arrays, that start with `[rows, anchors, slots]`."""
@@ -36,6 +37,7 @@ class Committed(struct.PyTreeNode):
     Attributes:
         features: The outputs of the drafter's feature layers at those tokens.
         text_start: Where each token's text begins: 0, but for training's packed rows.
+        following: The token after each. That of the last is the next root.
     """
 
     tokens: Int[Array, "rows tokens"]
@@ -43,6 +45,7 @@ class Committed(struct.PyTreeNode):
     start: Int[Array, " rows"]
     count: Int[Array, " rows"]
     text_start: Int[Array, "rows tokens"]
+    following: Int[Array, "rows tokens"]
 
     @property
     def path(self) -> AcceptedPath:
@@ -64,12 +67,16 @@ class Anchors(struct.PyTreeNode):
     Attributes:
         root: The token at `position`. The target has chosen it, and has not yet read it.
         slots: How many drafts after the root are wanted. More do no harm.
+        noise, generated: If any row samples, its noise; and how many tokens its answer has with
+            the root. A drafter that chooses paths itself can follow what the target will draw.
     """
 
     root: Int[Array, "rows anchors"]
     position: Int[Array, "rows anchors"]
     text_start: Int[Array, "rows anchors"]
     slots: int = static()
+    noise: Noise | None = None
+    generated: Int[Array, "rows anchors"] | None = None
 
 
 class Suspect(NamedTuple):
@@ -229,7 +236,8 @@ class Drafter(struct.PyTreeNode, repr=False):
         """Its cache after whole rows, all of whose anchors it can then draft at together."""
         rows, length = tokens.shape
         start, text_start = jnp.zeros(rows, jnp.int32), jnp.broadcast_to(text_start, tokens.shape)
-        committed = Committed(tokens, features, start, start + length, text_start)
+        following = jnp.roll(tokens, -1, axis=1)
+        committed = Committed(tokens, features, start, start + length, text_start, following)
         return self.commit(target, self.empty_cache(rows, length, features.dtype), committed)
 
     def astype(self, dtype: DTypeLike) -> Self:

@@ -33,6 +33,7 @@ from ddtree_jax.files.tensors import DamagedError, Spool, read_header, write_ten
 from ddtree_jax.ops.mesh import constrain
 from ddtree_jax.progress import log, progress
 from ddtree_jax.targets.target import Target
+from ddtree_jax.tree.noise import Noise
 
 RECORDING_VERSION = 2
 SAMPLING = (
@@ -212,9 +213,11 @@ def record(
     replies = answer(target, [job.request for job in missing], layers, batch_size)
     with progress("Recording", len(jobs), len(takes)) as show:
         for job, reply in zip(missing, replies, strict=True):
-            hidden = jax.tree.map(spool, states_along(target, quick, reply, layers))
-            key = request_key(job).tolist()
-            takes.append(Take(reply.prompt_ids, reply.token_ids, hidden, _settings(job), key))
+            key, temperature = request_key(job), job.request.temperature
+            noise: Any = Noise(key[None], np.float32([temperature])) if temperature else None
+            hidden = jax.tree.map(spool, states_along(target, quick, reply, layers, noise))
+            settings = _settings(job)
+            takes.append(Take(reply.prompt_ids, reply.token_ids, hidden, settings, key.tolist()))
             if path and ((now := time.monotonic()) > due or len(takes) == len(jobs)):
                 Recording(tuple(takes), models).save(path, overwrite=True)
                 # A save writes all of it again, and may take a tenth of the time.
@@ -283,7 +286,13 @@ def _states(target: Target, drafter: Drafter, cache: Any, anchors: Anchors) -> S
     return jax.tree.map(lambda x: constrain(x[0], target.mesh), states)
 
 
-def states_along(target: Target, drafter: Drafter, reply: Reply, layers: Sequence[int]) -> States:
+def states_along(
+    target: Target,
+    drafter: Drafter,
+    reply: Reply,
+    layers: Sequence[int],
+    noise: Noise | None = None,
+) -> States:
     """What the drafter makes of each token of an answer but the last, as a root."""
     ids, first = reply.prompt_ids + reply.token_ids, len(reply.prompt_ids)
     tokens = np.pad(np.array(ids, np.int32), (0, capacity_for(len(ids)) - len(ids)))
@@ -291,7 +300,6 @@ def states_along(target: Target, drafter: Drafter, reply: Reply, layers: Sequenc
     cache, parts = _cache_of(drafter, target, tokens[None], features[None]), []
     for start in range(first, max(len(ids) - 1, first + 1), _BLOCKS):
         at: Any = np.minimum(start + np.arange(_BLOCKS, dtype=np.int32), len(ids) - 1)[None]
-        parts.append(
-            _states(target, drafter, cache, Anchors(tokens[at], at, 0 * at, drafter.depth))
-        )
+        anchors = Anchors(tokens[at], at, 0 * at, drafter.depth, noise, at + 1 - first)
+        parts.append(_states(target, drafter, cache, anchors))
     return jax.tree.map(lambda *x: np.concatenate(x)[: len(reply.token_ids) - 1], *parts)

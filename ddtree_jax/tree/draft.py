@@ -1,7 +1,7 @@
 """What one pass of the drafter says about one row."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,15 @@ CONTEXT_TOKENS = 2048
 
 
 class PathScorer(struct.PyTreeNode):
-    """Scores a child by the path that leads to it. Each of its arrays starts with the slots."""
+    """Scores a child by the path that leads to it. Each of its arrays starts with the slots.
+
+    Attributes:
+        has_noise: Whether its scores allow for the sampling noise already.
+        whole_vocabulary: Whether it offers every token to all paths alike, at the cost of a head.
+    """
+
+    has_noise: ClassVar[bool] = False
+    whole_vocabulary: ClassVar[bool] = False
 
     def __call__(
         self, draft: "Draft", slot: int | Array, paths: Int[Array, "paths width"]
@@ -164,21 +172,39 @@ class Draft(struct.PyTreeNode):
     def _along_the_best_path(self, width: int, scoring: Scoring) -> Candidates:
         path, found = self.root[None, None], []
         for slot in range(self.slots):
-            found.append(best_of(self.after(slot, path, scoring), width))
+            found.append(self.best_after(slot, path, width, scoring))
             path = jnp.hstack([path, found[-1].tokens[:, :1]])
         return Candidates(*map(jnp.concatenate, zip(*found, strict=True)))
+
+    def _offered(self, slot: int | Array, paths: Array, scoring: Scoring) -> tuple[Array, Array]:
+        assert self.selector is not None
+        tokens, logits = self.selector(self, slot, paths)
+        logits /= scoring.temperature
+        if scoring.noisy and not self.selector.has_noise:
+            logits += self.noise_of(tokens.reshape(1, -1), slot).reshape(tokens.shape)
+        return tokens, logits
 
     def after(
         self, slot: int | Array, paths: Int[Array, "paths width"], scoring: Scoring = OWN
     ) -> Candidates:
         """The selector's candidates for a slot, in any order, with a score after each path."""
-        assert self.selector is not None
-        tokens, logits = self.selector(self, slot, paths)
-        logits /= scoring.temperature
-        if scoring.noisy:
-            logits += self.noise_of(tokens.reshape(1, -1), slot).reshape(tokens.shape)
+        tokens, logits = self._offered(slot, paths, scoring)
         possible = (tokens >= 0) & (logits > -jnp.inf)
         return Candidates(tokens, jnp.where(possible, jax.nn.log_softmax(logits), -jnp.inf))
+
+    @property
+    def scores_every_token(self) -> bool:
+        return self.selector is not None and self.selector.whole_vocabulary
+
+    def best_after(
+        self, slot: int | Array, paths: Int[Array, "paths n"], width: int, scoring: Scoring = OWN
+    ) -> Candidates:
+        """The best `width` of `after`, best first."""
+        if not self.scores_every_token:
+            return best_of(self.after(slot, paths, scoring), width)
+        tokens, logits = self._offered(slot, paths, scoring)
+        best, index, log_total = self.rank(logits, min(width, len(tokens)))
+        return Candidates(tokens[index], best - log_total[:, None])
 
     def selected(
         self, slot: int | Array, before: Int[Array, " paths"], scoring: Scoring = OWN
@@ -190,7 +216,7 @@ class Draft(struct.PyTreeNode):
         """The drafter's guesses as a rule for `grow`, with at most `width` children for a node."""
         if self.selector is None:
             return BySlot(*self.top(width, scoring))
-        return lambda depth, frontier: best_of(self.after(depth, frontier.tokens, scoring), width)
+        return lambda depth, frontier: self.best_after(depth, frontier.tokens, width, scoring)
 
 
 def best_of(candidates: Candidates, width: int) -> Candidates:

@@ -54,6 +54,8 @@ class Witness:
     def _guesses(self, paths: Int[Array, "paths width"], slot: Int[Array, ""]) -> Candidates:
         if self._draft.selector is None:
             return Candidates(self._top.tokens[slot], self._top.log_probs[slot])
+        if self._draft.scores_every_token:
+            return self._draft.best_after(slot, paths, CANDIDATES, self._scoring)
         offered = self._draft.after(slot, paths, self._scoring)
         return (
             offered if offered.tokens.shape[-1] <= _MOST_GUESSES else best_of(offered, CANDIDATES)

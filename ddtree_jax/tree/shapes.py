@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array
 
-from ddtree_jax.tree.draft import OWN, Draft, Scoring
+from ddtree_jax.tree.draft import OWN, Draft, Scoring, Selector
 from ddtree_jax.tree.growth import Frontier, grow
 from ddtree_jax.tree.record import Tree
 
@@ -119,7 +119,9 @@ class BestFirst(Shape):
     def __call__(self, draft: Draft) -> Tree:
         children = draft.children(min(self.size, self.width or self.size), self.scoring)
         depth = min(draft.slots, self.depth or draft.slots)
-        return grow(draft.root, children, budget=self.size, depth=depth)
+        # Only a table is cheap to ask about paths that the tree will not hold.
+        loop = not isinstance(draft.selector, Selector | None)
+        return grow(draft.root, children, budget=self.size, depth=depth, loop=loop)
 
 
 class Shortlist(BestFirst):

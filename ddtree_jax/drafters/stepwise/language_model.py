@@ -1,0 +1,145 @@
+"""A small language model with the target's vocabulary (Leviathan et al., arXiv 2211.17192)."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from ddtree_jax.drafters.protocol import Anchors, Committed, States
+from ddtree_jax.drafters.stepwise.beam import Search, Step, Stepwise, pick
+from ddtree_jax.drafters.stepwise.untrained import Untrained, config_for
+from ddtree_jax.errors import InputError
+from ddtree_jax.files.hub import Name, open_model
+from ddtree_jax.files.storage import digest
+from ddtree_jax.layers.cache import AcceptedPath, ByPosition, Positional
+from ddtree_jax.layers.head import Head
+from ddtree_jax.pallas.mask import TreeMask, pack_bits
+from ddtree_jax.targets.loading import load_target
+from ddtree_jax.targets.target import LayerCaches, Target
+from ddtree_jax.targets.tokenizer import Tokenizer, load_tokenizer
+from ddtree_jax.tree.draft import Candidates
+
+_BLOCK_SIZE = 8
+_ARCHITECTURES = ("ForCausalLM", "ForConditionalGeneration")
+_OF_OTHER_DRAFTERS = ("dflash_config", "speculators_config", "eagle_config", "markov_rank")
+_SHARPNESS = 2.0
+# A step pays if its paths' probability is this many times the drafter's share of the weights.
+_WORTH, _MOST_WORTH = 5.0, 0.6
+
+
+class Caches(NamedTuple):
+    """The model's own, and its final state at each token. Both have read the root."""
+
+    layers: LayerCaches
+    states: ByPosition
+
+
+class LanguageModel(Untrained, Stepwise):
+    """It reads the new root along with the accepted tokens, so the first depth takes no step."""
+
+    kind = "language-model"
+
+    model: Target
+
+    @classmethod
+    def recognises(cls, raw: Mapping[str, Any]) -> bool:
+        named = (raw.get("architectures") or [_ARCHITECTURES[0]])[0]
+        is_special = "eagle" in named.lower() or any(key in raw for key in _OF_OTHER_DRAFTERS)
+        return "model_type" in raw and named.endswith(_ARCHITECTURES) and not is_special
+
+    @classmethod
+    def of(cls, target: Target, name: Name) -> Self:
+        tokenizer = load_tokenizer(open_model(name))
+        if tokenizer and target.tokenizer:
+            _check_tokens(tokenizer, target.tokenizer, name)
+        model = load_target(name, dtype=target.dtype, mesh=target.mesh.devices.shape)
+        sizes = (model.config.vocab_size, target.config.vocab_size)
+        if sizes[0] != sizes[1] and not (tokenizer and target.tokenizer):
+            raise InputError(
+                f"{name} has a vocabulary of {sizes[0]} tokens and the target one of {sizes[1]}, "
+                "and no tokenizers show that they agree; use a model of the target's own family"
+            )
+        on_a_gpu = target.platform.pays_for_launches
+        worth = min(_WORTH * _entries(model) / _entries(target), _MOST_WORTH)
+        width, nodes = (8, 48) if on_a_gpu else (3, 8)
+        return cls(
+            model.replace(tokenizer=None),
+            config=config_for(target, _BLOCK_SIZE, feature_layers=()),
+            search=Search(width, nodes, worth=worth, sharpness=_SHARPNESS),
+        )
+
+    def head(self, target: Target) -> Head:
+        return self.model.output_head
+
+    def identity(self) -> str:
+        return digest([self.kind, self.depth, repr(self.search), self.model.identity()])
+
+    def empty_cache(self, rows: int, capacity: int, dtype: DTypeLike) -> Caches:
+        """Whole even in a sliding layer, since replay drafts from the middle of a text."""
+        layers = (layer.mixer.empty_cache(rows, capacity, dtype) for layer in self.model.layers)
+        hidden = self.model.config.hidden_size
+        return Caches(tuple(layers), ByPosition.empty(rows, capacity, hidden, dtype=dtype))
+
+    def _run(self, target: Target, tokens: Array, cache: Caches, mask: TreeMask) -> Any:
+        known = jnp.clip(tokens, 0, self.model.config.vocab_size - 1)
+        return self.model.replace(attention=target.attention)(known, cache.layers, mask)
+
+    def commit(self, target: Target, cache: Caches, committed: Committed) -> Caches:
+        """It has read the first of the tokens already, unless that starts the text."""
+        is_start = committed.start == 0
+        text = jnp.concatenate([committed.tokens[:, :1], committed.following], 1)
+        tokens = jnp.where(is_start[:, None], text, jnp.roll(text, -1, 1))
+        nodes = jnp.broadcast_to(jnp.arange(text.shape[1]), text.shape)
+        count = committed.count + (is_start & (committed.count > 0))
+        path = AcceptedPath(nodes, count, committed.start + ~is_start)
+
+        end, bits = path.start[:, None], pack_bits(nodes[..., None] >= nodes[:, None])
+        mask = TreeMask(0 * end, end, (end + nodes)[:, None], bits[:, None])
+        passed = self._run(target, tokens, cache, mask)
+        layers = self.model.replace(attention=target.attention).commit(cache.layers, passed, path)
+        return Caches(layers, cache.states.commit(passed.outputs[-1], path))
+
+    def __call__(self, target: Target, cache: Caches, anchors: Anchors) -> States:
+        if anchors.root.shape[1] > 1 and not all(isinstance(c, Positional) for c in cache.layers):
+            raise InputError(
+                f"{self.model.name} has recurrent layers, which cannot draft from the middle of "
+                "a text, so it cannot be recorded or replayed; measure it with `ddtree eval`"
+            )
+        return super().__call__(target, cache, anchors)
+
+    def root_state(self, target: Target, cache: Caches, anchors: Anchors) -> Array:
+        return cache.states.at(anchors.position)
+
+    def advance(self, target: Target, cache: Caches, anchors: Anchors, step: Step) -> Array:
+        mask = step.mask(anchors.text_start, anchors.position + 1)
+        return pick(self._run(target, step.tokens, cache, mask).outputs[-1], step.newest)
+
+    def guess(self, target: Target, cache: Caches, anchors: Anchors, states: Array) -> Candidates:
+        """Its embedding may be padded to another size than the target's."""
+        tokens, log_probs = super().guess(target, cache, anchors, states)
+        return Candidates(jnp.where(tokens < self.config.vocab_size, tokens, -1), log_probs)
+
+
+def _entries(model: Target) -> int:
+    return sum(math.prod(x.shape) for x in jax.tree.leaves(model))
+
+
+def _check_tokens(own: Tokenizer, targets: Tokenizer, name: Name) -> None:
+    ours, theirs = (
+        {
+            n: text
+            for text, n in (t.shortcut.native if t.shortcut else t.backend).get_vocab().items()
+        }
+        for t in (own, targets)
+    )
+    if ours != theirs:
+        token = min(n for n in ours.keys() | theirs.keys() if ours.get(n) != theirs.get(n))
+        found, wanted = (repr(t[token]) if token in t else "missing" for t in (ours, theirs))
+        raise InputError(
+            f"the tokenizer of {name} differs from the target's: token {token} is {found} there, "
+            f"and {wanted} in the target's; use a model with the target's tokenizer"
+        )

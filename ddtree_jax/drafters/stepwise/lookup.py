@@ -1,0 +1,114 @@
+"""Drafts with no model: what followed the same tokens earlier in the request's own text.
+
+It extends prompt lookup (Saxena, 2023) from one match to all of them. Every earlier place votes
+for the token that followed it, by how long a suffix it matches and by how recent it is.
+"""
+
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Bool, Float, Int
+
+from ddtree_jax.drafters.config import DrafterConfig
+from ddtree_jax.drafters.protocol import Anchors, Committed
+from ddtree_jax.drafters.stepwise.beam import Search, Step, Stepwise, pick
+from ddtree_jax.drafters.stepwise.untrained import Untrained, config_for
+from ddtree_jax.layers.cache import ByPosition
+from ddtree_jax.layers.names import Names
+from ddtree_jax.targets.target import Target
+from ddtree_jax.tree.draft import Candidates
+from ddtree_jax.tree.ranking import top_k
+
+LONGEST = 16
+"""A longer match counts as one of this length."""
+
+_BLOCK_SIZE = 16
+_SEARCH = Search(width=3, nodes=48, candidates=12, worth=0.05)
+
+
+class Votes(NamedTuple):
+    """A place's vote, beside 1 for a token that the text lacks. `train/fit_lookup.py` fits it.
+
+    Attributes:
+        by_length: Its logarithm, for each length of match from 0.
+        fading: The power of its distance that divides it.
+        sharing: The power of the number of equally long matches that divides it.
+    """
+
+    by_length: ArrayLike | tuple[float, ...]
+    fading: ArrayLike
+    sharing: ArrayLike
+
+    def chances(
+        self, matched: Int[Array, "*paths places"], distance: Int[Array, "*paths places"]
+    ) -> Float[Array, "*paths places"]:
+        """That the next token is copied from each place. One outside the text has matched -1."""
+        is_length = matched[..., None, :] == jnp.arange(LONGEST + 1)[:, None]
+        alike = jnp.maximum(is_length.sum(-1, dtype=jnp.float32), 1)
+        each = jnp.exp(jnp.asarray(self.by_length)) / alike**self.sharing
+        votes = (is_length * each[..., None]).sum(-2) / jnp.maximum(distance, 1) ** self.fading
+        return votes / (1 + votes.sum(-1, keepdims=True))
+
+
+VOTES = Votes(tuple(range(17)), 0.0, 0.5)
+
+
+def suffix_matches(
+    text: Int[Array, " places"], first: Int[Array, ""], last: Int[Array, ""]
+) -> Int[Array, " places"]:
+    """How many tokens up to each place are those up to `last`, within the text from `first`."""
+    places, still = jnp.arange(len(text)), jnp.ones(len(text), bool)
+    matched = jnp.zeros(len(text), jnp.int8)
+    for back in range(LONGEST):
+        still &= (jnp.roll(text, back) == text[last - back]) & (places - back >= first)
+        matched += still
+    return matched
+
+
+class Lookup(Untrained, Stepwise):
+    """Its cache holds each token with the next. A state is the length of each place's match."""
+
+    kind = "lookup"
+
+    @classmethod
+    def of(cls, target: Target) -> Self:
+        config: DrafterConfig = config_for(target, _BLOCK_SIZE, feature_layers=())
+        return cls(config=config, names=Names.of(()), search=_SEARCH, exact=True)
+
+    def empty_cache(self, rows: int, capacity: int, dtype: DTypeLike) -> ByPosition:
+        return ByPosition.empty(rows, capacity, 2, dtype=jnp.int32)
+
+    def commit(self, target: Target, cache: ByPosition, committed: Committed) -> ByPosition:
+        return cache.commit(jnp.stack([committed.tokens, committed.following], -1), committed.path)
+
+    def root_state(self, target: Target, cache: ByPosition, anchors: Anchors) -> Array:
+        places = jnp.arange(cache.values.shape[1])
+        text = jnp.where(places == anchors.position, anchors.root, cache.values[..., 0])
+        matched = jax.vmap(suffix_matches)(text, anchors.text_start[:, 0], anchors.position[:, 0])
+        return jnp.where(_in_text(places, anchors), matched, -1)[:, None]
+
+    def advance(self, target: Target, cache: ByPosition, anchors: Anchors, step: Step) -> Array:
+        parent, token = (pick(x, step.newest) for x in (step.parent, step.tokens))
+        states = pick(step.states, parent)
+        before = jnp.pad(jnp.clip(states[..., :-1], 0, LONGEST - 1), [(0, 0), (0, 0), (1, 0)])
+        matched = jnp.where(cache.values[:, None, :, 0] == token[..., None], before + 1, 0)
+        return jnp.where(states < 0, states, matched)
+
+    def guess(
+        self, target: Target, cache: ByPosition, anchors: Anchors, states: Array
+    ) -> Candidates:
+        following = cache.values[..., 1]
+        distance = anchors.position[..., None] - jnp.arange(following.shape[1])
+        chances = VOTES.chances(states, distance)
+        best, places = top_k(chances, min(self.search.candidates, following.shape[1]))
+        tokens = pick(following, places)
+        is_repeat = jnp.tril(tokens[..., None] == tokens[..., None, :], -1).any(-1)
+        is_its = following[:, None, None] == tokens[..., None]
+        log_probs = jnp.log(jnp.where(is_its, chances[:, :, None], 0).sum(-1))
+        return Candidates(jnp.where((best > 0) & ~is_repeat, tokens, -1), log_probs)
+
+
+def _in_text(places: Int[Array, " places"], anchors: Anchors) -> Bool[Array, "rows places"]:
+    return (places >= anchors.text_start) & (places < anchors.position)

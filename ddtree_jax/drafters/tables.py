@@ -1,0 +1,57 @@
+"""A drafter's own embedding and head, which may be for only some of the target's tokens.
+
+With such a vocabulary, logit `i` is for the token `i + offsets[i]`. Checkpoints call that `d2t`.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from ddtree_jax.layers.linear import Linear
+from ddtree_jax.layers.skeleton import Scope
+from ddtree_jax.ops.mesh import replicate
+from ddtree_jax.targets.target import Target
+
+Offsets = Int[Array, " draft_vocab"]
+
+
+def declare_tables(
+    scope: Scope, vocab: int, proposed: int, hidden: int, may_borrow: bool = True
+) -> dict[str, Any]:
+    """The fields `embedding`, `own_head` and `offsets`. None stands for the target's own."""
+
+    def table(name: str, rows: int) -> Linear | None:
+        has_it = scope.stored_shape(f"{name}.weight") or rows != vocab or not may_borrow
+        return Linear.declare(scope / name, rows, hidden, split=0) if has_it else None
+
+    scope.skip("t2d", "verifier_")  # what speculators keeps only for training
+    is_reduced = proposed != vocab or scope.stored_shape("d2t")
+    return {
+        "embedding": table("embed_tokens", vocab),
+        "own_head": table("lm_head", proposed),
+        "offsets": scope.tensor("d2t", proposed, fill=0, dtype=jnp.int32) if is_reduced else None,
+    }
+
+
+def token_ids(offsets: Offsets | None) -> Array | None:
+    return None if offsets is None else offsets + jnp.arange(len(offsets))
+
+
+def frequent_rows(target: Target, head: Linear | None, counts: np.ndarray) -> dict[str, Any]:
+    """A new drafter's fields: the frequent tokens, with their rows of the target's head."""
+    if head is None:
+        return {}
+    ids = np.sort(np.argsort(-counts, kind="stable")[: head.outputs]).astype(np.int32)
+    rows = target.output_head.linear.rows(jnp.asarray(ids), target.dtype)
+    offsets = replicate(ids - np.arange(len(ids), dtype=np.int32), target.mesh)
+    return {"own_head": head.with_matrix(rows), "offsets": offsets}
+
+
+def stored_maps(offsets: Offsets | None, vocab: int) -> dict[str, Any]:
+    """In the types that the engines read."""
+    if offsets is None:
+        return {}
+    wide = np.asarray(offsets, np.int64)
+    return {"d2t": wide, "t2d": np.isin(np.arange(vocab), wide + np.arange(len(wide)))}
