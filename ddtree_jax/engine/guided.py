@@ -44,7 +44,7 @@ def steering_for(target: Target, job: Job) -> Steering | None:
         return None
     vocabulary = vocabulary_of(target.tokenizer, target.config.vocab_size)
     limit = job.request.max_reasoning_tokens
-    guide = Guide(vocabulary, job.constraint, job.stop_ids, job.reasoning_end, limit)
+    guide = Guide(vocabulary, job.constraint, job.stop_ids, job.reasoning, limit)
     return Steering(guide, Guesser(vocabulary))
 
 

@@ -11,7 +11,7 @@ from ddtree_jax.engine.reply import FinishReason, Reply, Transcript, Update
 from ddtree_jax.engine.request import Job
 from ddtree_jax.engine.trace import Round
 from ddtree_jax.grammar import Tools
-from ddtree_jax.grammar.call_formats import Call
+from ddtree_jax.grammar.calls.form import Call
 from ddtree_jax.targets.tokenizer import Tokenizer
 from ddtree_jax.tree import Tree
 from ddtree_jax.tree.rules import RULES
@@ -42,7 +42,7 @@ class InFlight:
         self._budgets: list[int] = []
         self._trace: list[Round] = []
         self._tokenizer, self._shape = tokenizer, shape
-        self._transcript = tokenizer and Transcript(tokenizer, job.stop_strings, job.reasoning_end)
+        self._transcript = tokenizer and Transcript(tokenizer, job.stop_strings, job.reasoning)
         self._reported = self._given = 0
         self._submitted = self._first_token = self._last_token = now
 
@@ -95,7 +95,7 @@ class InFlight:
         """What is new since the last update."""
         new, self._reported = self.token_ids[self._reported :], len(self.token_ids)
         text = self._transcript.take(self.finish_reason is not None) if self._transcript else ""
-        reasoning, answer = self._parts()
+        reasoning, answer = self._transcript.parts() if self._transcript else (None, None)
         self._given += len(text)
         # The answer is the end of the text, some of which may be held back still.
         start = (
@@ -127,14 +127,6 @@ class InFlight:
             tool_calls=self._tool_calls(answer),
         )
         return Update(self.ticket, new, text, reply, piece)
-
-    def _parts(self) -> tuple[str | None, str | None]:
-        """The reasoning and the answer."""
-        text = self._transcript.text if self._transcript else None
-        if text is None or self.job.reasoning_end is None:
-            return None, text
-        reasoning, _, answer = text.partition(self.job.reasoning_end)
-        return reasoning, answer
 
     def _tool_calls(self, answer: str | None) -> list[Call]:
         if not (isinstance(self.job.constraint, Tools) and self.steering and answer):
