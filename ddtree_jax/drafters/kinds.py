@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from ddtree_jax.drafters.config import OUR_KEY, DrafterConfig, Metadata, Settings
+from ddtree_jax.drafters.dflash.formats import kind_in
 from ddtree_jax.drafters.dflash.kinds import BLOCK_KINDS
 from ddtree_jax.drafters.protocol import Drafter
 from ddtree_jax.drafters.stepwise.eagle3 import Eagle3
@@ -85,7 +86,7 @@ def parse_config(
 
 
 def _refusal(raw: Mapping[str, Any], name: str | None, given: str | None) -> str:
-    what = name or (raw.get("architectures") or ["a model with no architecture"])[0]
+    what = name or kind_in(raw)
     if given:
         return f"the drafter is of the kind {what}, not {given}; give its own kind"
     if name:

@@ -52,7 +52,12 @@ class Votes(NamedTuple):
         return votes / (1 + votes.sum(-1, keepdims=True))
 
 
-VOTES = Votes(tuple(range(17)), 0.0, 0.5)
+VOTES = Votes(
+    (-1.15, 0.52, 1.79, 2.19, 2.53, 2.79, 2.99, 3.15, 3.3, 3.47, 3.65, 3.87, 4.11, 4.34, 4.57, 4.78,
+     4.98),
+    fading=0.24,
+    sharing=0.58,
+)  # fmt: skip
 
 
 def suffix_matches(
