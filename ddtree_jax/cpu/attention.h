@@ -13,18 +13,29 @@ using matrices::Rows;
 
 constexpr int64_t kMostQueries = 48, kKeysAtATime = 48;  // in a task; multiples of every tile
 
-// Keys or values: `slots` of the context's, then the block's own, and `count` in all.
+// Keys or values: `slots` of the context's, then the block's own, and `count` in all. The
+// context's start at position `start`, and wrap round at `capacity`.
 struct Sequence {
   Numbers far, near;
-  int64_t slots, count, size;
+  int64_t start, capacity, slots, count, size;
+
+  Numbers At(int64_t key) const {
+    return key < slots ? far + (start + key) % capacity * size : near + (key - slots) * size;
+  }
+
+  // How many from `key` on to take at a time. They lie end to end.
+  int64_t Run(int64_t key) const {
+    if (key >= slots) return std::min(kKeysAtATime, count - key);
+    return std::min({kKeysAtATime, slots - key, capacity - (start + key) % capacity});
+  }
 
   // Calls `use(first, some, rows)` for one run of them after another. A row is whole vectors of
   // float32; if they are not stored like that, they are copied to `spare`.
   template <typename Use>
   void ForEachRun(Rows spare, const Use& use) const {
     for (int64_t first = 0, some; first < count; first += some) {
-      some = std::min(kKeysAtATime, (first < slots ? slots : count) - first);
-      const Numbers run = first < slots ? far + first * size : near + (first - slots) * size;
+      some = Run(first);
+      const Numbers run = At(first);
       const bool in_place = !run.is_bfloat16 && size == spare.stride;
       for (int64_t key = 0; !in_place && key < some; ++key) {
         for (int64_t channel = 0; channel < size; channel += kLanes) {
@@ -40,6 +51,7 @@ struct Query {
   Numbers input, output;
   int64_t first_slot;   // of those in `Sequence`
   const uint8_t* sees;  // [nodes]
+  float sink;           // a score with no value; minus infinity for none
 };
 
 // Which of a block's nodes are seen by any of some queries, and which by all.
@@ -75,9 +87,10 @@ inline void Hide(Rows scores, const Query* queries, int64_t height, int64_t slot
 }
 
 // Turns the scores of a vector of queries into weights of at most 1, and returns their totals.
-inline Floats Weigh(Rows scores, int64_t keys) {
-  Floats peaks = Floats{} - 1e30f, totals = {};
+inline Floats Weigh(Rows scores, int64_t keys, Floats sinks) {
+  Floats peaks = Larger(sinks, Floats{} - 1e30f);
   for (int64_t key = 0; key < keys; ++key) peaks = Larger(Floats(scores.At(key, 0)), peaks);
+  Floats totals = Exp(sinks - peaks);
   for (int64_t key = 0; key < keys; ++key) {
     totals += scores.At(key, 0) = Exp(scores.At(key, 0) - peaks);
   }
@@ -102,8 +115,8 @@ inline void Attend(const Query* queries, int64_t height, Sequence keys, Sequence
   }
   matrices::Ahead ahead;
   const auto prefetch = [&](const Sequence& of, int64_t first) {
-    const int64_t end = std::min(first + kKeysAtATime, of.slots);
-    ahead = {(of.far + first * size).data, (of.far + end * size).data};
+    const Numbers run = of.At(first);
+    ahead = {run.data, (run + (first < of.slots ? of.Run(first) : 0) * size).data};
   };
   keys.ForEachRun(spare, [&](int64_t first, int64_t some, Rows run) {
     first + some < keys.slots ? prefetch(keys, first + some) : prefetch(values, 0);
@@ -111,7 +124,13 @@ inline void Attend(const Query* queries, int64_t height, Sequence keys, Sequence
   });
   Hide(scores, queries, height, keys.slots, seen);
   Floats totals[kMostQueries / kLanes];
-  for (int64_t n = 0; n < lanes; n += kLanes) totals[n / kLanes] = Weigh(scores.From(0, n), count);
+  for (int64_t n = 0; n < lanes; n += kLanes) {
+    Floats sinks = {};
+    for (int lane = 0; lane < kLanes && n + lane < height; ++lane) {
+      sinks[lane] = queries[n + lane].sink;
+    }
+    totals[n / kLanes] = Weigh(scores.From(0, n), count, sinks);
+  }
   values.ForEachRun(spare, [&](int64_t first, int64_t some, Rows run) {
     prefetch(values, first + some);
     matrices::AddTransposed(scores.From(first, 0), run, mixed, {height, some, width}, ahead);
@@ -133,19 +152,16 @@ inline int64_t Parts(int64_t queries, int64_t readers, int64_t threads) {
   return std::max(CeilDiv(queries, kMostQueries), for_threads);
 }
 
-// The shapes are those of `attention.attend`. With `by_node`, the result has heads after nodes.
+// The shapes are those of `tree_attention`, but the result has heads after nodes.
 ffi::Error AttendAll(ffi::ThreadPool pool, ffi::AnyBuffer query, ffi::AnyBuffer own_keys,
                      ffi::AnyBuffer own_values, ffi::AnyBuffer keys, ffi::AnyBuffer values,
                      ffi::Buffer<ffi::S32> first, ffi::Buffer<ffi::S32> end,
-                     ffi::Buffer<ffi::PRED> visible, ffi::Dictionary options,
-                     ffi::Result<ffi::AnyBuffer> result) {
+                     ffi::Buffer<ffi::PRED> visible, ffi::Buffer<ffi::F32> sinks, bool ring,
+                     float scale, ffi::Result<ffi::AnyBuffer> result) {
   if (!result->element_count()) return ffi::Error::Success();
   const int64_t heads = Size(query, -4), blocks = Size(query, -3), nodes = Size(query, -2);
   const int64_t kv_heads = Size(keys, -3), capacity = Size(keys, -2), size = Size(keys, -1);
   const int64_t group = heads / kv_heads, readers = Size(query, -5) * kv_heads * blocks;
-  const bool by_node = options.contains("by_node");
-  const float scale =
-      options.contains("scale") ? *options.get<float>("scale") : 1 / std::sqrt(size);
   const auto* masks = static_cast<const uint8_t*>(visible.untyped_data());
   Team& team = Team::Of(pool);
   const int64_t parts = Parts(group * nodes, readers, team.size());
@@ -156,23 +172,25 @@ ffi::Error AttendAll(ffi::ThreadPool pool, ffi::AnyBuffer query, ffi::AnyBuffer 
     const int64_t mask = kv_head / kv_heads * blocks + block;
     const int64_t from = group * nodes * part / parts, to = group * nodes * (part + 1) / parts;
     const int32_t* starts = first.typed_data() + mask * nodes;
-    const int64_t last = std::clamp<int64_t>(end.typed_data()[mask], 0, capacity);
-    const int64_t start = std::clamp<int64_t>(
-        *std::min_element(starts + from / group, starts + (to - 1) / group + 1), 0, last);
+    const int64_t last = std::clamp<int64_t>(end.typed_data()[mask], 0, ring ? INT32_MAX : capacity);
+    const int64_t start =
+        std::clamp<int64_t>(*std::min_element(starts + from / group, starts + (to - 1) / group + 1),
+                            std::max<int64_t>(last - capacity, 0), last);
 
     Query queries[kMostQueries];
     for (int64_t n = from; n < to; ++n) {
       const int64_t node = n / group, head = kv_head * group + n % group;
       const int64_t input = (head * blocks + block) * nodes + node;
-      const int64_t output = by_node ? (mask * nodes + node) * heads + head % heads : input;
+      const int64_t output = (mask * nodes + node) * heads + head % heads;
       queries[n - from] = {Numbers(query) + input * size, Numbers(*result) + output * size,
                            std::clamp<int64_t>(starts[node], start, last) - start,
-                           masks + (mask * nodes + node) * nodes};
+                           masks + (mask * nodes + node) * nodes,
+                           sinks.typed_data()[head % heads]};
     }
     const Seen seen(queries, to - from, nodes);
     const auto sequence = [&](Numbers context, Numbers own) {
-      return Sequence{context + (kv_head * capacity + start) * size, own + reader * nodes * size,
-                      last - start, last - start + seen.nodes, size};
+      return Sequence{context + kv_head * capacity * size, own + reader * nodes * size, start,
+                      capacity, last - start, last - start + seen.nodes, size};
     };
     Attend(queries, to - from, sequence(keys, own_keys), sequence(values, own_values), seen, scale);
   });

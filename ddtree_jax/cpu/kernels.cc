@@ -49,7 +49,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(ddtree_attention, attention::AttendAll,
                                   .Arg<ffi::Buffer<ffi::S32>>()   // first
                                   .Arg<ffi::Buffer<ffi::S32>>()   // end
                                   .Arg<ffi::Buffer<ffi::PRED>>()  // visible
-                                  .Attrs()
+                                  .Arg<ffi::Buffer<ffi::F32>>()   // sinks
+                                  .Attr<bool>("ring")
+                                  .Attr<float>("scale")
                                   .Ret<ffi::AnyBuffer>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(ddtree_rank, rank::Rank,

@@ -1,65 +1,49 @@
 """Grouped-query attention with RoPE, and its cache."""
 
-from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax import lax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from ddtree_jax.layers.cache import AcceptedPath, PerRow, Positional, with_length
+from ddtree_jax.layers.cache import PerRow
 from ddtree_jax.layers.config import StackConfig
-from ddtree_jax.layers.layer import Block, Hidden, Layer, Mlp
+from ddtree_jax.layers.layer import Block, Hidden, Layer, Mixer, Mlp
+from ddtree_jax.layers.layer_cache import ByHead
 from ddtree_jax.layers.linear import Linear, Projections
 from ddtree_jax.layers.norm import RmsNorm
 from ddtree_jax.layers.rope import Rope, Rotation
 from ddtree_jax.layers.skeleton import Scope, select, static
-from ddtree_jax.ops import append
 from ddtree_jax.ops.attention.entry import tree_attention
 from ddtree_jax.ops.heads import split_heads
-from ddtree_jax.ops.mesh import DATA, MODEL, constrain
+from ddtree_jax.ops.mesh import MODEL
 from ddtree_jax.ops.platform import platform_of
 from ddtree_jax.pallas.mask import KeyValues
 
 
-class KeyValueCache(Positional):
-    """The slots past a row's length hold zeros, so a weight of 0 is enough to hide one."""
-
+class KeyValueCache(ByHead):
     keys: Float[Array, "rows kv_heads capacity head_size"]
     values: Float[Array, "rows kv_heads capacity head_size"]
 
-    def commit(self, pending: KeyValues, path: AcceptedPath) -> Self:
-        def write(old: Array, new: Array) -> Array:
-            return path.write(old, path.gather(new[:, :, 0], axis=2), axis=2)
 
-        return type(self)(write(self.keys, pending.keys), write(self.values, pending.values))
+class WindowCache(KeyValueCache):
+    """Has room for no more than `window` tokens. Once that is full, each replaces the oldest."""
 
-    def keep_prefix(self, length: PerRow) -> Self:
-        kept = jnp.arange(self.keys.shape[2])[:, None] < length[:, None, None, None]
-        return type(self)(*(jnp.where(kept, x, 0) for x in (self.keys, self.values)))
+    window: int = static()
+
+    @property
+    def is_ring(self) -> bool:
+        return self.capacity == self.window
+
+    def reusable(self, held: PerRow, wanted: PerRow) -> PerRow:
+        return jnp.where((held <= self.window) | (held <= wanted), jnp.minimum(held, wanted), 0)
 
     def resize(self, capacity: int) -> Self:
-        return type(self)(*(with_length(x, capacity, axis=2) for x in (self.keys, self.values)))
-
-    def place(self, mesh: Mesh) -> Self:
-        return type(self)(*(constrain(x, mesh, DATA, MODEL) for x in (self.keys, self.values)))
-
-
-def commit_together(
-    caches: Sequence[KeyValueCache], pending: Sequence[KeyValues], path: AcceptedPath, mesh: Mesh
-) -> list[KeyValueCache] | None:
-    """Each one's `commit`, in one launch of a GPU kernel; or None if that cannot serve them."""
-    arrays = jax.tree.leaves(caches)
-    if not append.kernel_serves(mesh, arrays):
-        return None
-    new = jnp.stack([path.gather(x[:, :, 0], axis=2) for x in jax.tree.leaves(pending)])
-    written = append.append(arrays, new.astype(arrays[0].dtype), path.start, path.count)
-    return list(jax.tree.unflatten(jax.tree.structure(caches), written))
+        return super().resize(min(capacity, self.window))
 
 
 def repeated_heads(mesh: Mesh, heads: int, size: int) -> np.ndarray:
@@ -68,7 +52,7 @@ def repeated_heads(mesh: Mesh, heads: int, size: int) -> np.ndarray:
     return np.arange(heads * size).reshape(heads, size).repeat(copies, axis=0).ravel()
 
 
-class Attention(struct.PyTreeNode):
+class Attention(Mixer):
     """
     Attributes:
         projections: Of the query, the key and the value. The first may give each head a second
@@ -140,9 +124,20 @@ class Attention(struct.PyTreeNode):
     def ropes(self) -> tuple[Rope, ...]:
         return (self.rope,)
 
+    @property
+    def attention_heads(self) -> tuple[int, int, int]:
+        parts = self.mesh.shape[MODEL]
+        return self.heads // parts, self.kv_heads // parts, self.head_size
+
     def empty_cache(self, rows: int, capacity: int, dtype: DTypeLike) -> KeyValueCache:
         shape = (rows, self.kv_heads, capacity, self.head_size)
         return KeyValueCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+
+    def decoding_cache(self, rows: int, capacity: int, dtype: DTypeLike) -> KeyValueCache:
+        if self.window is None:
+            return self.empty_cache(rows, capacity, dtype)
+        empty = self.empty_cache(rows, min(capacity, self.window), dtype)
+        return WindowCache(empty.keys, empty.values, self.window)
 
     def project(
         self, x: Hidden, rotation: Rotation, norm: RmsNorm | None = None, fused: bool = False
@@ -210,7 +205,7 @@ class Attention(struct.PyTreeNode):
             query,
             own,
             KeyValues(cache.keys, cache.values),
-            block.mask.replace(window=self.window, finite=True),
+            block.mask.replace(window=self.window, finite=True, ring=cache.is_ring),
             implementation=block.attention,
             mesh=self.mesh,
             scale=self.scale,
@@ -233,10 +228,6 @@ def qwen3_layer(scope: Scope, stack: StackConfig, index: int, bias: bool) -> Lay
 
 def attention_heads(*models: Any) -> list[tuple[int, int, int]]:
     """The distinct (query heads, KV heads, head size) on one device, in the models' order."""
-    nodes = jax.tree.leaves(models, is_leaf=lambda node: isinstance(node, Attention))
-    found = (
-        (a.heads // a.mesh.shape[MODEL], a.kv_heads // a.mesh.shape[MODEL], a.head_size)
-        for a in nodes
-        if isinstance(a, Attention)
-    )
-    return list(dict.fromkeys(found))
+    nodes = jax.tree.leaves(models, is_leaf=lambda node: isinstance(node, Mixer))
+    found = (node.attention_heads for node in nodes if isinstance(node, Mixer))
+    return list(dict.fromkeys(filter(None, found)))

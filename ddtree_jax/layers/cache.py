@@ -28,11 +28,16 @@ class AcceptedPath(struct.PyTreeNode):
         """Takes each row's path from the `axis` of `x` that holds nodes."""
         return jax.vmap(lambda row, nodes: row.take(nodes, axis - 1, mode="clip"))(x, self.nodes)
 
-    def write(self, buffer: Array, values: Array, axis: int = 1) -> Array:
-        """Writes `values` along the `axis` of `buffer` that holds positions, up to `count`."""
-        steps = jnp.arange(self.nodes.shape[1])
-        past_the_end = buffer.shape[axis]
-        slots = jnp.where(steps < self.count[:, None], self.start[:, None] + steps, past_the_end)
+    def write(self, buffer: Array, values: Array, axis: int = 1, ring: bool = False) -> Array:
+        """Writes `values` along the `axis` of `buffer` that holds positions, up to `count`.
+
+        With `ring`, positions wrap round, and the last of those that share a slot is kept.
+        """
+        steps, capacity = jnp.arange(self.nodes.shape[1]), buffer.shape[axis]
+        slots, is_kept = self.start[:, None] + steps, steps < self.count[:, None]
+        if ring:
+            slots, is_kept = slots % capacity, is_kept & (steps >= self.count[:, None] - capacity)
+        slots = jnp.where(is_kept, slots, capacity)
 
         def write(buffer: Array, slots: Array, values: Array) -> Array:
             return buffer.at[slots].set(values, mode="drop")

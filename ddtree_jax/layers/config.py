@@ -6,9 +6,9 @@ import dataclasses
 import functools
 import importlib.metadata
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 from ddtree_jax.errors import InputError
 from ddtree_jax.files.storage import remembered
@@ -36,6 +36,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "no_rope_layers": (),
     "per_layer_config": ({},),
     "attn_output_gate": (True,),
+    "output_gate_type": ("silu", "swish"),
 }
 # Keys that published configs carry beyond those that transformers defines for the family.
 _KNOWN = {
@@ -43,13 +44,27 @@ _KNOWN = {
     *("partial_rotary_factor", "is_llama_config", "transformers.js_config", "use_mrope"),
     *("unsloth_fixed", "unsloth_version", "layer_types", "num_local_experts", "num_experts"),
     *("quantization_config", "full_attention_interval", "mamba_ssm_dtype", "mlp_only_layers"),
-    *("mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"),
+    *("mtp_num_hidden_layers", "mtp_use_dedicated_embeddings", "max_window_layers"),
+    # Older versions of transformers write these into the `text_config` of any family.
+    *("add_cross_attention", "bad_words_ids", "begin_suppress_tokens", "decoder_start_token_id"),
+    *("cross_attention_hidden_size", "diversity_penalty", "do_sample", "early_stopping", "prefix"),
+    *("encoder_no_repeat_ngram_size", "exponential_decay_length_penalty", "finetuning_task"),
+    *("forced_bos_token_id", "forced_eos_token_id", "is_decoder", "length_penalty", "max_length"),
+    *("min_length", "no_repeat_ngram_size", "num_beam_groups", "num_beams", "output_scores"),
+    *("num_return_sequences", "pruned_heads", "remove_invalid_values", "repetition_penalty"),
+    *("return_dict_in_generate", "sep_token_id", "suppress_tokens", "task_specific_params"),
+    *("temperature", "tf_legacy_loss", "tie_encoder_decoder", "tokenizer_class", "top_k", "top_p"),
+    *("torchscript", "typical_p", "use_bfloat16"),
 }
 
 
 @dataclasses.dataclass(frozen=True)
 class StackConfig:
-    """What targets and drafters have in common."""
+    """What targets and drafters have in common.
+
+    Attributes:
+        arithmetic: A family's further settings that change the results and no weight, by name.
+    """
 
     vocab_size: int
     hidden_size: int
@@ -62,6 +77,7 @@ class StackConfig:
     norm_epsilon: float
     rope: Rope
     context_length: int
+    arithmetic: tuple[tuple[str, Any], ...] = ()
 
     @property
     def depth(self) -> int:
@@ -76,7 +92,11 @@ class StackConfig:
             "epsilon": float(self.norm_epsilon),
             "rope": [f"{x:.6g}" for x in (*self.rope.frequencies, self.rope.amplitude)],
             "windows": [self.window(layer) for layer in range(self.depth)],
+            **dict(self.arithmetic),
         }
+
+    def with_arithmetic(self, **settings: Any) -> Self:
+        return dataclasses.replace(self, arithmetic=(*self.arithmetic, *settings.items()))
 
 
 @contextlib.contextmanager
@@ -109,10 +129,22 @@ def reading(what: str) -> Iterator[None]:
 version_of = functools.cache(importlib.metadata.version)
 
 
-def with_defaults(raw: Mapping[str, Any], model_type: str) -> Any:
-    """The attributes of transformers' config, which knows a family's defaults and old spellings."""
-    for key, neutral in _NEUTRAL.items():
-        if raw.get(key) is not None and raw[key] not in neutral:
+def with_defaults(
+    raw: Mapping[str, Any],
+    model_type: str,
+    *,
+    neutral: Mapping[str, tuple[Any, ...]] | None = None,
+    understood: Collection[str] = (),
+) -> Any:
+    """The attributes of transformers' config, which knows a family's defaults and old spellings.
+
+    Args:
+        neutral: Further keys that are refused, unless they have one of these values.
+        understood: Keys that the family obeys, or knows to change nothing.
+    """
+    refused = _NEUTRAL | dict(neutral or {})
+    for key, harmless in refused.items():
+        if key not in understood and raw.get(key) is not None and raw[key] not in harmless:
             raise InputError(
                 f"config.json sets {key} = {raw[key]!r}, which changes the arithmetic and is not "
                 "supported; use a model without it"
@@ -128,7 +160,7 @@ def with_defaults(raw: Mapping[str, Any], model_type: str) -> Any:
         return list(kind().to_dict()), config.to_dict() | aliases
 
     keys, values = remembered("configs", [version_of("transformers"), model_type, raw], ask)
-    known = {*_KNOWN, *_NEUTRAL, *keys}
+    known = {*_KNOWN, *refused, *understood, *keys}
     if unknown := sorted(key for key in raw if key not in known and not key.startswith("_")):
         log.warning("ignoring %s in config.json, as transformers does", ", ".join(unknown))
     return SimpleNamespace(**values)
@@ -139,6 +171,8 @@ def parse_stack(config: Any, layer_types: list[str], partial_rope: bool = False)
         getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     )
     share = config.rope_parameters.get("partial_rotary_factor", 1.0)
+    if config.rope_parameters.get("rope_type") == "proportional":
+        share = 1  # It spans the whole head, and gives the share its own meaning.
     if share != 1 and not partial_rope:
         raise InputError(
             f"config.json sets partial_rotary_factor = {share}, which this family does not "

@@ -12,9 +12,10 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from ddtree_jax.layers.layer import Hidden, Mlp
+from ddtree_jax.layers.layer import FeedForward, Hidden, Mlp
 from ddtree_jax.layers.linear import Linear, Projections
 from ddtree_jax.layers.norm import RmsNorm
+from ddtree_jax.layers.routing import Router
 from ddtree_jax.layers.skeleton import Scope, each_part, select, stack, static
 from ddtree_jax.layers.storage.weight import Chosen, Dense, Weight
 from ddtree_jax.ops.mesh import DATA, constrain, row_groups
@@ -27,68 +28,47 @@ _TILES_AT_ONCE = 32
 
 
 class Experts(struct.PyTreeNode):
-    """Each token goes through its `chosen` best experts, and through the shared one if any.
+    """Each token goes through the experts that the router chooses, and through `shared` if any.
 
     Attributes:
         experts: With a leading axis of experts on every array. Each is split by its columns.
-        normalise: Whether the chosen experts' weights are scaled to sum to 1.
     """
 
-    router: Linear
+    router: Router
     experts: Mlp
-    shared: Mlp | None
-    shared_gate: Linear | None
-    chosen: int = static()
-    normalise: bool = static()
+    shared: FeedForward | None
     mesh: Mesh = static()
 
     @classmethod
-    def declare(
-        cls,
-        scope: Scope,
-        hidden: int,
-        size: int,
-        count: int,
-        chosen: int,
-        normalise: bool,
-        shared_size: int | None = None,
+    def of(
+        cls, scope: Scope, router: Router, experts: Mlp, shared: FeedForward | None = None
     ) -> "Experts":
-        if not 1 <= chosen <= count:
-            raise ValueError(f"{chosen} of {count} experts cannot be chosen")
-        shared = shared_gate = None
-        if shared_size:
-            shared = Mlp.declare(scope / "shared_expert", hidden, shared_size)
-            shared_gate = Linear.declare(scope / "shared_expert_gate", 1, hidden)
-        router = Linear.declare(scope / "gate", count, hidden)
-        if isinstance(router.weight, Dense):
-            router = router.replace(weight=router.weight.replace(delicate=True))
-        experts = _declare_experts(scope / "experts", hidden, size, count)
-        return cls(router, experts, shared, shared_gate, chosen, normalise, scope.mesh)
+        if not 1 <= router.chosen <= router.scorer.outputs:
+            raise ValueError(f"{router.chosen} of {router.scorer.outputs} experts cannot be chosen")
+        return cls(router, experts, shared, scope.mesh)
 
     def __call__(
         self, x: Hidden, norm: RmsNorm | None = None, residual: Hidden | None = None
     ) -> Hidden:
         x = norm(x) if norm else x
-        # Tokens are sorted by expert within each device's rows, so none changes device.
-        tokens = constrain(
-            x.reshape(row_groups(self.mesh, len(x)), -1, x.shape[-1]), self.mesh, DATA
-        )
-        scores = self.router.in_float32(tokens)
-        best, chosen = lax.top_k(scores, self.chosen)
-        weights, rivals = (
-            jnp.exp(x - best[..., :1]) for x in (best, best if self.normalise else scores)
-        )
-        weights /= sum_in_pairs(rivals, -1)[..., None]
-        outputs = self._through_experts(tokens, chosen)
-        mixed = sum_in_pairs(outputs * weights[..., None], -2).reshape(x.shape).astype(x.dtype)
-        if self.shared is not None and self.shared_gate is not None:
-            mixed += jax.nn.sigmoid(self.shared_gate(x)) * self.shared(x)
+        mixed = self.routed(x, by=x)
+        if self.shared is not None:
+            mixed += self.shared(x, None, None)
         return mixed if residual is None else residual + mixed
+
+    def routed(self, x: Hidden, by: Hidden) -> Hidden:
+        """The weighted sum of the experts that the router chooses when it is given `by`."""
+        # Tokens are sorted by expert within each device's rows, so none changes device.
+        shape = (row_groups(self.mesh, len(x)), -1, x.shape[-1])
+        tokens, by = (constrain(each.reshape(shape), self.mesh, DATA) for each in (x, by))
+        weights, chosen = self.router(by)
+        outputs = self._through_experts(tokens, chosen)
+        return sum_in_pairs(outputs * weights[..., None], -2).reshape(x.shape).astype(x.dtype)
 
     def _through_experts(
         self, x: Float[Array, "groups tokens hidden"], chosen: Int[Array, "groups tokens chosen"]
     ) -> Float[Array, "groups tokens chosen hidden"]:
-        count, pairs = self.router.outputs, chosen[0].size
+        count, pairs = self.router.scorer.outputs, chosen[0].size
         linears = (*self.experts.gate_and_up.parts, self.experts.down)
         in_xla = each_part(self.experts, Weight, lambda weight: weight.replace(kernel=None))
         if all(linear.weight.kernel_serves(x.dtype) for linear in linears):
@@ -147,7 +127,11 @@ def deal(
 
 
 def _in_place(experts: Mlp, numbers: Int[Array, "groups tiles"], inputs: Array) -> Array:
-    return each_part(experts, Weight, lambda stack: Chosen(stack, numbers.ravel()))(inputs)
+    def chosen(stacked: Linear) -> Linear:
+        bias = None if stacked.bias is None else stacked.bias[numbers][:, :, None]
+        return Linear(Chosen(stacked.weight, numbers.ravel()), bias)
+
+    return each_part(experts, Linear, chosen)(inputs)
 
 
 def _gathered(experts: Mlp, numbers: Int[Array, "groups tiles"], inputs: Array) -> Array:
@@ -161,18 +145,20 @@ def _gathered(experts: Mlp, numbers: Int[Array, "groups tiles"], inputs: Array) 
     return outputs
 
 
-def _declare_experts(scope: Scope, hidden: int, size: int, count: int) -> Mlp:
+def declare_experts(scope: Scope, hidden: int, size: int, count: int) -> Mlp:
     """Checkpoints have either three tensors for each expert, or two for all of them."""
-    if scope.checkpoint is not None and scope.stored_shape("gate_up_proj") is None:
-        separate = [Mlp.declare(scope / index, hidden, size) for index in range(count)]
-        stacked: Mlp = jax.tree.map(stack, *separate)
-        return each_part(stacked, Dense, lambda dense: _dense_stack(dense.values, scope))
+    if scope.stored_shape("gate_up_proj") is None and (scope.checkpoint or scope.formats):
+        # With no checkpoint, only their sizes count.
+        distinct = count if scope.checkpoint else 1
+        separate = [Mlp.declare(scope / index, hidden, size) for index in range(distinct)]
+        stacked: Mlp = jax.tree.map(stack, *separate * (count // distinct))
+        return each_part(stacked, Dense, lambda dense: dense_stack(dense.values, scope))
     fused = scope.tensor("gate_up_proj", count, 2 * size, hidden, split=1)
     gate, up = (select(fused, half, axis=1) for half in np.arange(2 * size).reshape(2, -1))
     down = scope.tensor("down_proj", count, hidden, size, split=2)
-    linears = [Linear(_dense_stack(values, scope)) for values in (gate, up, down)]
+    linears = [Linear(dense_stack(values, scope)) for values in (gate, up, down)]
     return Mlp(Projections.of(*linears[:2]), linears[2])
 
 
-def _dense_stack(values: Any, scope: Scope) -> Dense:
+def dense_stack(values: Any, scope: Scope) -> Dense:
     return Dense(values).on(platform_of(scope.mesh), values.split - 1)

@@ -18,11 +18,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from ddtree_jax.layers.attention import repeated_heads
-from ddtree_jax.layers.cache import AcceptedPath, Cache
-from ddtree_jax.layers.layer import Block, Hidden
+from ddtree_jax.layers.cache import AcceptedPath
+from ddtree_jax.layers.layer import Block, Hidden, Mixer
+from ddtree_jax.layers.layer_cache import LayerCache
 from ddtree_jax.layers.linear import Linear, Projections
 from ddtree_jax.layers.norm import RmsNorm
-from ddtree_jax.layers.rope import Rope
 from ddtree_jax.layers.skeleton import Scope, select, static
 from ddtree_jax.ops.mesh import DATA, MODEL, constrain, for_each_shard
 from ddtree_jax.pallas.mask import unpack_bits
@@ -37,7 +37,7 @@ class _Pending(NamedTuple):
     log_decay: Float[Array, "rows heads nodes"]
 
 
-class Recurrent(Cache):
+class Recurrent(LayerCache):
     """A layer's cache.
 
     Attributes:
@@ -96,7 +96,7 @@ class Convolved(struct.PyTreeNode):
         return jax.nn.silu((windows * taps).sum(3))
 
 
-class GatedDelta(struct.PyTreeNode):
+class GatedDelta(Mixer):
     projections: Projections  # of the query, the key and the value
     streams: tuple[Convolved, ...]
     gate: Linear
@@ -143,10 +143,6 @@ class GatedDelta(struct.PyTreeNode):
             output=Linear.declare(scope / "out_proj", hidden, width, split=1),
             mesh=scope.mesh,
         )
-
-    @property
-    def ropes(self) -> tuple[Rope, ...]:
-        return ()
 
     def empty_cache(self, rows: int, capacity: int, dtype: DTypeLike) -> Recurrent:
         _, key, value = self.streams

@@ -11,7 +11,7 @@ import jax
 from flax import struct
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from ddtree_jax.layers.config import StackConfig
 from ddtree_jax.layers.linear import Linear, Projections
@@ -30,11 +30,13 @@ class Block(struct.PyTreeNode):
     Attributes:
         rotations: To the nodes' positions, made once for each kind that some layer uses.
         attention: The implementation.
+        chosen: The keys that an earlier layer's indexer chose for each node.
     """
 
     mask: TreeMask
     rotations: Mapping[Rope, Rotation]
     attention: str = static()
+    chosen: Int[Array, "rows blocks nodes count"] | None = None
 
     @classmethod
     def of(cls, mask: TreeMask, layers: Iterable["Layer"], attention: str) -> Self:
@@ -42,21 +44,35 @@ class Block(struct.PyTreeNode):
         return cls(mask, {rope: rope.at(mask.positions) for rope in sorted(ropes)}, attention)
 
 
-class Mixer(Protocol):
-    """The sublayer through which a node sees earlier tokens.
-
-    A call gives `residual + output(norm(x))`, so that its first and last products can take in
-    those two steps; and what its cache's `commit` takes along with a path.
-    """
+class Mixer(struct.PyTreeNode):
+    """The sublayer through which a node sees earlier tokens."""
 
     @property
-    def ropes(self) -> tuple[Rope, ...]: ...
+    def ropes(self) -> tuple[Rope, ...]:
+        return ()
 
-    def empty_cache(self, rows: int, capacity: int, dtype: DTypeLike) -> Any: ...
+    @property
+    def attention_heads(self) -> tuple[int, int, int] | None:
+        """The query heads, KV heads and head size that attention meets on one device."""
+        return None
+
+    def empty_cache(self, rows: int, capacity: int, dtype: DTypeLike) -> Any:
+        raise NotImplementedError
+
+    def decoding_cache(self, rows: int, capacity: int, dtype: DTypeLike) -> Any:
+        """As `empty_cache`, for passes that start only at the end of the committed tokens."""
+        return self.empty_cache(rows, capacity, dtype)
 
     def __call__(
         self, x: Hidden, cache: Any, block: Block, norm: RmsNorm | None, residual: Hidden | None
-    ) -> tuple[Hidden, Any]: ...
+    ) -> tuple[Hidden, Any]:
+        """`residual + output(norm(x))`, so that the first and last products can take in those two
+        steps; and what the cache's `commit` takes along with a path."""
+        raise NotImplementedError
+
+    def hand_on(self, block: Block, pending: Any) -> tuple[Block, Any]:
+        """Moves what later layers need from a call's second result into their block."""
+        return block, pending
 
 
 class FeedForward(Protocol):
@@ -69,11 +85,16 @@ class Wrapper(Protocol):
     def __call__(self, x: Hidden) -> tuple[Hidden, Callable[[Hidden], Hidden]]: ...
 
 
+def swiglu(gate: Array, up: Array) -> Array:
+    return jax.nn.silu(gate) * up
+
+
 class Mlp(struct.PyTreeNode):
-    """SwiGLU, from `hidden` channels through `size` and back."""
+    """A gated MLP, from `hidden` channels through `size` and back."""
 
     gate_and_up: Projections
     down: Linear
+    activation: Callable[[Array, Array], Array] = static(default=swiglu)
 
     @classmethod
     def declare(cls, scope: Scope, hidden: int, size: int, bias: bool = False) -> Self:
@@ -87,10 +108,9 @@ class Mlp(struct.PyTreeNode):
     def __call__(
         self, x: Array, norm: RmsNorm | None = None, residual: Array | None = None
     ) -> Float[Array, "*tokens hidden"]:
-        if whole := self.gate_and_up.whole:
+        if (whole := self.gate_and_up.whole) and self.activation is swiglu:
             return self.down(whole(x, norm=norm, gated=True), residual=residual)
-        gate, up = self.gate_and_up(x, norm)
-        return self.down(jax.nn.silu(gate) * up, residual=residual)
+        return self.down(self.activation(*self.gate_and_up(x, norm)), residual=residual)
 
 
 class Layer(struct.PyTreeNode):

@@ -1,4 +1,4 @@
-"""Rotary position embeddings of the default, linear, Llama 3 and YaRN types."""
+"""Rotary position embeddings of the default, linear, proportional, Llama 3 and YaRN types."""
 
 import dataclasses
 import math
@@ -54,10 +54,14 @@ def parse_rope(parameters: Mapping[str, Any], channels: int, context: int) -> Ro
         return Rope(tuple(frequencies))
     if kind == "linear":
         return Rope(tuple(frequencies / parameters["factor"]))
+    if kind == "proportional":
+        turning = int(parameters.get("partial_rotary_factor", 1.0) * channels // 2)
+        frequencies[turning:] = 0
+        return Rope(tuple(frequencies / parameters.get("factor", 1.0)))
     if kind not in ("llama3", "yarn"):
         raise InputError(
-            f"RoPE of type {kind!r} is not supported; use a model with default, linear, llama3 or "
-            "yarn RoPE"
+            f"RoPE of type {kind!r} is not supported; use a model with default, linear, "
+            "proportional, llama3 or yarn RoPE"
         )
 
     # Both slow down the channels that turn rarely in the original context, and keep the others.

@@ -18,8 +18,10 @@ _MOST_CACHES = 256  # Their addresses must fit in a kernel's 4 KiB of parameters
 _TRIAL = guard.Trial("cache append", f"{__name__}:try_kernel", ())
 
 
-def kernel_serves(mesh: Mesh, caches: Sequence[Array]) -> bool:
-    """For a mesh whose attention is a GPU kernel. The first question on a card starts the trial."""
+def kernel_serves(mesh: Mesh, attention: str, caches: Sequence[Array]) -> bool:
+    """Only beside a GPU kernel for attention. The first question on a card starts the trial."""
+    if attention not in cards.KERNELS:
+        return False
     alike = len({(cache.shape, cache.dtype) for cache in caches}) == 1
     if mesh.size > 1 or not alike or caches[0].shape[-1] % _THREADS or len(caches) > _MOST_CACHES:
         return False
@@ -30,12 +32,17 @@ def kernel_serves(mesh: Mesh, caches: Sequence[Array]) -> bool:
 
 
 def append(
-    caches: Sequence[Array], new: Array, start: Array, count: Array, interpret: Any = None
+    caches: Sequence[Array],
+    new: Array,
+    start: Array,
+    count: Array,
+    ring: bool = False,
+    interpret: Any = None,
 ) -> list[Array]:
     """See `pallas.append`, which is slow to import."""
     from ddtree_jax.pallas.append import append_in_place
 
-    return append_in_place(caches, new, start, count, interpret)
+    return append_in_place(caches, new, start, count, ring, interpret)
 
 
 def try_kernel(interpret: Any = None, caches: int = 72, heads: int = 8) -> dict[str, Any]:
@@ -45,13 +52,14 @@ def try_kernel(interpret: Any = None, caches: int = 72, heads: int = 8) -> dict[
         random.normal(size=(caches, len(start), heads, length, _THREADS)).astype(jnp.bfloat16)
         for length in (16, 3)
     )
-    wanted = old.copy()
-    for row, (first, steps) in enumerate(zip(start, count, strict=True)):
-        room = wanted[:, row, :, first : first + steps]
-        room[...] = new[:, row, :, : room.shape[2]]
-    run = jax.jit(functools.partial(append, interpret=interpret))
-    found = [np.stack(run(list(old), new, start, count)) for _ in range(2)]
-    return {
-        "error": float(not np.array_equal(found[0], wanted)),
-        "repeatable": bool(np.array_equal(found[0], found[1])),
-    }
+    errors, repeatable = [], []
+    for ring in (False, True):
+        wanted = old.copy()
+        for row, step in np.argwhere(np.arange(3) < count[:, None]):
+            if ring or start[row] + step < 16:
+                wanted[:, row, :, (start[row] + step) % 16] = new[:, row, :, step]
+        run = jax.jit(functools.partial(append, ring=ring, interpret=interpret))
+        found = [np.stack(run(list(old), new, start, count)) for _ in range(2)]
+        errors.append(not np.array_equal(found[0], wanted))
+        repeatable.append(np.array_equal(found[0], found[1]))
+    return {"error": float(any(errors)), "repeatable": all(repeatable)}

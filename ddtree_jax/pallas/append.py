@@ -17,19 +17,24 @@ def append_in_place(
     new: Float[Array, "caches rows heads steps size"],
     start: Int[Array, " rows"],
     count: Int[Array, " rows"],
+    ring: bool = False,
     interpret: Any = None,
 ) -> list[Array]:
     """Writes each row's first `count` steps from `start` on, as far as the capacity goes.
 
+    With `ring`, they wrap round, and the last of those that share a slot is kept.
+
     The size must be a multiple of 128, since each thread of a warpgroup moves a share.
     """
     refs = [jax.new_ref(cache) for cache in caches]
+    capacity = caches[0].shape[2]
 
     def thread_block(new: Any, start: Any, count: Any) -> None:
         row, head, step = map(lax.axis_index, _GRID)
-        slot = start[row] + step
+        slot = lax.rem(start[row] + step, capacity) if ring else start[row] + step
+        has_room = step >= count[row] - capacity if ring else slot < capacity
 
-        @pl.when((step < count[row]) & (slot < caches[0].shape[2]))
+        @pl.when((step < count[row]) & has_room)
         def _() -> None:
             # A load that followed a store would have to wait for it.
             vectors = [new[number, row, head, step] for number in range(len(refs))]

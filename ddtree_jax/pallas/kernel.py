@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from ddtree_jax.pallas.mask import KeyValues, TreeMask
+from ddtree_jax.pallas.mask import KeyValues, TreeMask, ring_positions
 from ddtree_jax.pallas.merge import NODES_AT_ONCE, merge_splits
 from ddtree_jax.pallas.pipeline import Ring, aligned, fetch, load_key_blocks, swizzled
 from ddtree_jax.pallas.schedule import Schedule, Steps, hide, make_schedule
@@ -87,6 +87,7 @@ def _thread_block(
     architecture: Architecture,
     tiling: Tiling,
     scale: float,
+    wraps: bool,
     interpreted: bool,
 ) -> None:
     row, kv_head, split, tile = map(lax.axis_index, _GRID)
@@ -99,7 +100,7 @@ def _thread_block(
         if trades_registers:
             plgpu.set_max_registers(_LOADER_REGISTERS, action="decrease")
         near, far = jax.tree.map(lambda ref: ref.at[head], (own, context))
-        load_key_blocks(steps, near, far, scratch.keys, scratch.values, scratch.landed)
+        load_key_blocks(steps, near, far, scratch.keys, scratch.values, scratch.landed, wraps)
 
     def compute() -> None:
         if trades_registers:
@@ -130,6 +131,17 @@ def _thread_block(
     lax.cond(warpgroup < tiling.warpgroups, compute, load)
 
 
+def _in_whole_blocks(ring: KeyValues, mask: TreeMask, keys: int) -> KeyValues:
+    """A ring in which no key block wraps round. Only an unusual window needs a copy for that."""
+    capacity = ring.keys.shape[2]
+    if capacity % keys == 0:
+        return ring
+    longer = capacity + -capacity % keys
+    slots = ring_positions(mask.end, jnp.arange(longer), longer)[:, None, :, None] % capacity
+    copied: KeyValues = jax.tree.map(lambda x: jnp.take_along_axis(x, slots, axis=2), ring)
+    return copied
+
+
 def kernel_attention(
     query: Array,
     own: KeyValues,
@@ -157,6 +169,7 @@ def kernel_attention(
             [(0, 0), (0, aligned(length) - length), (0, width - size)],
         )
 
+    context = _in_whole_blocks(context, mask, tiling.keys) if mask.ring else context
     packed = by_head(query, tiling.head_size)
     own, context = (
         KeyValues(by_head(seen.keys, tiling.head_size), by_head(seen.values, tiling.value_size))
@@ -178,6 +191,7 @@ def kernel_attention(
             architecture=architecture,
             tiling=tiling,
             scale=math.log2(math.e) * (scale or head_size**-0.5),
+            wraps=mask.ring,
             interpreted=interpret is not None,
         ),
         out_type=(

@@ -5,7 +5,7 @@ Axis names, here and in the rest of the package:
     rows      independent sequences
     blocks    groups of queries that share a row's context: 1 in decoding, the anchors in training
     nodes     queries in one block: a tree's nodes, a drafter's slots or a chunk of a prompt
-    capacity  context slots allocated for a row; slot `s` holds position `s`
+    capacity  context slots allocated for a row; slot `s` holds position `s`, but in a ring
 """
 
 import jax.numpy as jnp
@@ -33,6 +33,8 @@ class TreeMask(struct.PyTreeNode):
         window: If set, a key is also hidden unless its position is less than this far from
             the query's, on either side.
         finite: A promise that the hidden slots hold no NaN or infinity, which spares XLA a copy.
+        ring: Position `p` of the context lies in slot `p % capacity`, until a later one takes its
+            place. `start` and `end` are then positions, and the window must fit in the capacity.
     """
 
     start: Int[Array, "rows blocks"]
@@ -41,6 +43,7 @@ class TreeMask(struct.PyTreeNode):
     bits: UInt32[Array, "rows blocks nodes words"]
     window: int | None = struct.field(pytree_node=False, default=None)
     finite: bool = struct.field(pytree_node=False, default=False)
+    ring: bool = struct.field(pytree_node=False, default=False)
 
 
 def pack_bits(visible: Bool[Array, "*queries keys"]) -> UInt32[Array, "*queries words"]:
@@ -72,3 +75,16 @@ def first_visible_slot(mask: TreeMask) -> Int[Array, "rows blocks nodes"]:
     if mask.window is None:
         return start
     return jnp.maximum(start, mask.positions - mask.window + 1)
+
+
+def ring_positions(end: Array, slots: Array, capacity: int) -> Array:
+    """The last position before `end` that lies in each slot; negative if there is none."""
+    return end - 1 - (end - 1 - slots) % capacity
+
+
+def visible_in_context(
+    mask: TreeMask, slots: Int[Array, " slots"], capacity: int
+) -> Bool[Array, "rows blocks nodes slots"]:
+    end = mask.end[..., None, None]
+    positions = ring_positions(end, slots, capacity) if mask.ring else slots
+    return (positions >= first_visible_slot(mask)[..., None]) & (positions < end)

@@ -80,16 +80,29 @@ class Ring(NamedTuple):
 
 
 def load_key_blocks(
-    steps: Steps, own: KeyValues, context: KeyValues, keys: Ring, values: Ring, landed: Any
+    steps: Steps,
+    own: KeyValues,
+    context: KeyValues,
+    keys: Ring,
+    values: Ring,
+    landed: Any,
+    wraps: bool,
 ) -> None:
-    """Fills the rings from one head's references. `landed` is a barrier of the loader's own."""
+    """Fills the rings from one head's references. `landed` is a barrier of the loader's own.
+
+    With `wraps`, the context is as under `TreeMask.ring`, and whole key blocks long.
+    """
+
+    def span(first: Array) -> Any:
+        return pl.ds(pl.multiple_of(first, steps.keys), steps.keys)
 
     def copy(step: Array, own_ref: Any, context_ref: Any, block: Any, barrier: Any) -> None:
-        span = pl.ds(pl.multiple_of(steps.offset(step), steps.keys), steps.keys)
+        offset = steps.offset(step)
+        slot = lax.rem(offset, context_ref.shape[0]) if wraps else offset
         lax.cond(
             steps.is_own(step),
-            lambda: fetch(own_ref.at[span], block, barrier),
-            lambda: fetch(context_ref.at[span], block, barrier),
+            lambda: fetch(own_ref.at[span(offset)], block, barrier),
+            lambda: fetch(context_ref.at[span(slot)], block, barrier),
         )
 
     def load_values(step: Array) -> None:

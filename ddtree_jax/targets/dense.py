@@ -61,6 +61,13 @@ def qwen3(raw: Mapping[str, Any], scope: Scope) -> Target:
     return assemble(scope, stack, layer, config.tie_word_embeddings)
 
 
+def text_model(scope: Scope) -> tuple[Scope, Scope]:
+    """Where the layers are, and the head: a multimodal checkpoint nests them, in several ways."""
+    layouts = ("model", "model.language_model", "language_model.model", "language_model")
+    body = next((name for name in layouts if scope.stored_shape(f"{name}.norm.weight")), "model")
+    return scope / body, scope / ("language_model.lm_head" if body in layouts[2:] else "lm_head")
+
+
 def assemble(
     scope: Scope,
     stack: StackConfig,
@@ -68,7 +75,6 @@ def assemble(
     tied: bool,
     split: Mapping[str, int] | None = None,
     repeated: Mapping[str, int] | None = None,
-    body: str = "model",
     norm_offset: float = 0.0,
 ) -> Target:
     """Puts the embedding, the final norm and the head around a family's layers.
@@ -80,14 +86,14 @@ def assemble(
         {"heads": stack.heads, "MLP columns": stack.mlp_size, **(split or {})},
         {"KV heads": stack.kv_heads, **(repeated or {})},
     )
-    at, size = scope / body, (stack.vocab_size, stack.hidden_size)
+    (at, head), size = text_model(scope), (stack.vocab_size, stack.hidden_size)
     # As in transformers, a head that was saved wins over the tie.
-    tied = tied and scope.stored_shape("lm_head.weight") is None
+    tied = tied and not (head.stored_shape("weight") or head.stored_shape("weight_packed"))
     return Target(
         embedding=Linear.declare(at / "embed_tokens", *size, split=0),
         layers=tuple(layer(at / "layers" / index, index) for index in range(stack.depth)),
         norm=RmsNorm.declare(at / "norm", stack.hidden_size, stack.norm_epsilon, norm_offset),
-        head=None if tied else Linear.declare(scope / "lm_head", *size, split=0),
+        head=None if tied else Linear.declare(head, *size, split=0),
         config=stack,
         mesh=scope.mesh,
     )

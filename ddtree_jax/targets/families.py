@@ -10,7 +10,7 @@ from ddtree_jax.layers.names import Names
 from ddtree_jax.layers.skeleton import Scope
 from ddtree_jax.layers.storage.schemes import formats_of
 from ddtree_jax.ops.mesh import MODEL
-from ddtree_jax.targets import dense, qwen3_5, qwen3_moe
+from ddtree_jax.targets import deepseek, deepseek_sparse, dense, gemma, gpt_oss, qwen3_5, qwen3_moe
 from ddtree_jax.targets.family import Family, MtpParts, Raw
 from ddtree_jax.targets.target import Target
 
@@ -24,6 +24,20 @@ _FAMILIES = {
     "qwen3_5_text": _QWEN3_5,
     "qwen3_5_moe": _QWEN3_5,
     "qwen3_5_moe_text": _QWEN3_5,
+    "deepseek_v3": deepseek.DEEPSEEK_V3,
+    "kimi_k2": deepseek.DEEPSEEK_V3,
+    "kimi_k25": deepseek.DEEPSEEK_V3,
+    "glm4_moe": deepseek.GLM4_MOE,
+    "glm4_moe_lite": deepseek.GLM4_MOE_LITE,
+    "deepseek_v32": deepseek_sparse.DEEPSEEK_V32,
+    "glm_moe_dsa": deepseek_sparse.GLM5,
+    "gemma3": Family(gemma.gemma3),
+    "gemma3_text": Family(gemma.gemma3),
+    "gemma4": Family(gemma.gemma4),
+    "gemma4_text": Family(gemma.gemma4),
+    "gemma4_unified": Family(gemma.gemma4),
+    "gemma4_unified_text": Family(gemma.gemma4),
+    "gpt_oss": Family(gpt_oss.gpt_oss),
 }
 _LANGUAGE_MODELS = ("ForCausalLM", "ForConditionalGeneration")
 

@@ -4,6 +4,9 @@ import dataclasses
 import functools
 from typing import Any
 
+import jax
+from flax import struct
+
 from ddtree_jax.layers.attention import Attention
 from ddtree_jax.layers.config import (
     FULL,
@@ -12,14 +15,14 @@ from ddtree_jax.layers.config import (
     parse_stack,
     with_defaults,
 )
-from ddtree_jax.layers.experts import Experts
 from ddtree_jax.layers.gated_delta import GatedDelta
-from ddtree_jax.layers.layer import FeedForward, Layer, Mixer, Mlp
+from ddtree_jax.layers.layer import FeedForward, Hidden, Layer, Mixer, Mlp
 from ddtree_jax.layers.linear import Linear
 from ddtree_jax.layers.norm import RmsNorm
 from ddtree_jax.layers.skeleton import Scope
 from ddtree_jax.targets.dense import assemble
 from ddtree_jax.targets.family import MtpParts, Raw, require_mtp
+from ddtree_jax.targets.qwen3_moe import qwen_experts
 from ddtree_jax.targets.target import Target
 
 _RECURRENT = "linear_attention"
@@ -29,7 +32,6 @@ _NORM_OFFSET = 1.0  # Its norms store their scale less 1.
 def qwen3_5(raw: Raw, scope: Scope) -> Target:
     config, stack = _parse(raw)
     scope.skip("mtp.", "model.visual.")
-    nested = scope.stored_shape("model.language_model.norm.weight") is not None
     split = {"recurrent heads": config.linear_num_value_heads}
     if _has_experts(config):
         split["expert columns"] = config.moe_intermediate_size
@@ -40,7 +42,6 @@ def qwen3_5(raw: Raw, scope: Scope) -> Target:
         tied=raw.get("tie_word_embeddings", config.tie_word_embeddings),
         split=split,
         repeated={"recurrent key heads": config.linear_num_key_heads},
-        body="model.language_model" if nested else "model",
         norm_offset=_NORM_OFFSET,
     )
 
@@ -105,14 +106,22 @@ def _mixer(config: Any, stack: StackConfig, at: Scope, index: int) -> Mixer:
 
 
 def _mlp(config: Any, stack: StackConfig, at: Scope) -> FeedForward:
+    hidden = stack.hidden_size
     if not _has_experts(config):
-        return Mlp.declare(at, stack.hidden_size, stack.mlp_size)
-    return Experts.declare(
-        at,
-        stack.hidden_size,
-        config.moe_intermediate_size,
-        config.num_experts,
-        config.num_experts_per_tok,
-        normalise=True,
-        shared_size=config.shared_expert_intermediate_size,
-    )
+        return Mlp.declare(at, hidden, stack.mlp_size)
+    sizes = (config.moe_intermediate_size, config.num_experts, config.num_experts_per_tok)
+    experts = qwen_experts(at, hidden, *sizes, normalise=True)
+    if not config.shared_expert_intermediate_size:
+        return experts
+    shared = Mlp.declare(at / "shared_expert", hidden, config.shared_expert_intermediate_size)
+    gate = Linear.declare(at / "shared_expert_gate", 1, hidden)
+    return experts.replace(shared=_SharedExpert(shared, gate))
+
+
+class _SharedExpert(struct.PyTreeNode):
+    mlp: Mlp
+    gate: Linear
+
+    def __call__(self, x: Hidden, norm: RmsNorm | None, residual: Hidden | None) -> Hidden:
+        output = jax.nn.sigmoid(self.gate(x, norm=norm)) * self.mlp(x, norm)
+        return output if residual is None else residual + output

@@ -2,25 +2,23 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from flax import struct
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from ddtree_jax.files.storage import digest
-from ddtree_jax.layers.attention import KeyValueCache, commit_together
 from ddtree_jax.layers.cache import AcceptedPath
 from ddtree_jax.layers.config import StackConfig
 from ddtree_jax.layers.head import Head
 from ddtree_jax.layers.layer import Block, Hidden, Layer
+from ddtree_jax.layers.layer_cache import commit_layers
 from ddtree_jax.layers.linear import Linear
 from ddtree_jax.layers.names import Names
 from ddtree_jax.layers.norm import RmsNorm
 from ddtree_jax.layers.skeleton import static
 from ddtree_jax.ops.mesh import DATA, constrain
 from ddtree_jax.ops.platform import CPU_KERNELS, Platform, platform_of
-from ddtree_jax.pallas.cards import KERNELS
 from ddtree_jax.pallas.mask import TreeMask
 from ddtree_jax.targets.tokenizer import Tokenizer
 
@@ -57,6 +55,8 @@ class Target(struct.PyTreeNode):
         on_kernels: Whether its products are the C++ kernels'.
         stop_ids: From the generation config.
         attention: The implementation that its passes, and its drafter's, use.
+        embedding_scale: Of the first layer's input. `embed` gives the rows without it.
+        logit_cap: As `Head.cap`.
         config_json: The text of the config that it was declared from.
     """
 
@@ -73,6 +73,8 @@ class Target(struct.PyTreeNode):
     on_kernels: bool = static(default=False)
     stop_ids: tuple[int, ...] = static(default=())
     attention: str = static(default="xla")
+    embedding_scale: float = static(default=1.0)
+    logit_cap: float | None = static(default=None)
     config_json: str = static(default="{}")
 
     def __repr__(self) -> str:
@@ -88,7 +90,7 @@ class Target(struct.PyTreeNode):
 
     @property
     def output_head(self) -> Head:
-        return Head(self.head or self.embedding)
+        return Head(self.head or self.embedding, cap=self.logit_cap)
 
     def identity(self) -> str:
         """A digest of every weight and of the arithmetic's settings, but not of its precision."""
@@ -102,7 +104,8 @@ class Target(struct.PyTreeNode):
         return constrain(self.output_head(hidden), self.mesh, DATA)
 
     def empty_cache(self, rows: int, capacity: int) -> LayerCaches:
-        return tuple(layer.mixer.empty_cache(rows, capacity, self.dtype) for layer in self.layers)
+        """For passes that start where the committed tokens end."""
+        return tuple(each.mixer.decoding_cache(rows, capacity, self.dtype) for each in self.layers)
 
     def __call__(
         self, tokens: Int[Array, "rows nodes"], cache: LayerCaches, mask: TreeMask
@@ -113,33 +116,21 @@ class Target(struct.PyTreeNode):
             passed = self(tokens.repeat(2, axis=1), cache, _with_twin(mask))
             return passed._replace(outputs=tuple(x[:, :1] for x in passed.outputs))
         block = Block.of(mask, self.layers, self.attention)
-        x: Hidden = self.embed(tokens[:, None])
+        x: Hidden = self.embed(tokens[:, None]) * self.embedding_scale
         outputs, pending = [], []
         for layer, layer_cache in zip(self.layers, cache, strict=True):
             x, added = layer(x, layer_cache, block)
+            block, added = layer.mixer.hand_on(block, added)
             outputs.append(x[:, 0])
             pending.append(added)
         return Pass((*outputs[:-1], self.norm(outputs[-1])), tuple(pending))
 
     def commit(self, cache: LayerCaches, passed: Pass, path: AcceptedPath) -> LayerCaches:
         """Keeps the nodes of `path`."""
-        done: dict[int, Any] = {}
-        if self.attention in KERNELS:
-            alike = [index for index, each in enumerate(cache) if type(each) is KeyValueCache]
-            caches, pending = ([x[index] for index in alike] for x in (cache, passed.pending))
-            if together := commit_together(caches, pending, path, self.mesh):
-                done = dict(zip(alike, together, strict=True))
-        pairs = enumerate(zip(cache, passed.pending, strict=True))
-        return tuple(done.get(index) or _commit(*pair, path) for index, pair in pairs)
+        return commit_layers(cache, passed.pending, path, self.mesh, self.attention)
 
 
 def _with_twin(mask: TreeMask) -> TreeMask:
     """For a lone node and a copy of it, each of which sees itself."""
     bits = jnp.concatenate([mask.bits, mask.bits << 1], axis=2)
     return mask.replace(positions=mask.positions.repeat(2, axis=2), bits=bits)
-
-
-# Under `jit`, caches of one kind are traced and lowered once, not once each.
-@jax.jit
-def _commit(cache: Any, pending: Any, path: AcceptedPath) -> Any:
-    return cache.commit(pending, path)

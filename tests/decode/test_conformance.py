@@ -36,7 +36,7 @@ def check(case, method, mesh=(1, 1)):
 
 @pytest.mark.parametrize("case", cases.CASES)
 def test_a_batch_of_unequal_prompts_gives_each_reference_run(case):
-    check(case, "chain" if case == "dflash2" else "tree:12")
+    check(case, "tree:12" if "tree:12" in cases.expected(case)["rows"][0]["rounds"] else "chain")
 
 
 @pytest.mark.parametrize("method", ["plain", "chain", "tree:3", "tree:63"])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import ddtree_jax as dd
-from ddtree_jax.layers.attention import KeyValueCache, commit_together
+from ddtree_jax.layers.attention import KeyValueCache, WindowCache
 from ddtree_jax.layers.cache import AcceptedPath
 from ddtree_jax.layers.rope import Rope
 from ddtree_jax.ops import append, platform
@@ -67,7 +67,10 @@ def test_the_kernel_that_appends_passes_its_trial(interpret):
 
 
 @needs_kernels
-def test_caches_commit_together_what_each_would_alone(interpret, monkeypatch):
+@pytest.mark.parametrize(
+    ("kind", "capacity"), [(KeyValueCache, 8), (functools.partial(WindowCache, window=2), 2)]
+)
+def test_caches_commit_together_what_each_would_alone(kind, capacity, interpret, monkeypatch):
     monkeypatch.setattr(append, "kernel_serves", lambda *_: True)
     monkeypatch.setattr(append, "append", functools.partial(append.append, interpret=interpret))
     random = np.random.default_rng(0)
@@ -75,8 +78,8 @@ def test_caches_commit_together_what_each_would_alone(interpret, monkeypatch):
     def layers(kind, *tokens):
         return [kind(*random.normal(size=(2, 2, 2, *tokens, 128)).astype("f")) for _ in range(2)]
 
-    caches, pending = jax.device_put((layers(KeyValueCache, 8), layers(KeyValues, 1, 5)))
-    path = AcceptedPath(jnp.array([[0, 3], [0, 4]]), jnp.array([2, 1]), jnp.array([6, 1]))
-    together = jax.jit(lambda: commit_together(caches, pending, path, None))()
+    caches, pending = jax.device_put((layers(kind, capacity), layers(KeyValues, 1, 5)))
+    path = AcceptedPath(jnp.array([[0, 2, 3], [0, 4, 0]]), jnp.array([3, 1]), jnp.array([5, 1]))
+    together = jax.jit(lambda: caches[0].commit_group(caches, pending, path, None, "sm90"))()
     alone = [cache.commit(new, path) for cache, new in zip(caches, pending, strict=True)]
     jax.tree.map(np.testing.assert_array_equal, together, alone)

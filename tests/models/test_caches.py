@@ -36,9 +36,11 @@ def test_rows_are_taken_and_put_and_capacity_grows_and_shrinks(case):
     assert answers(case, state) == expected(case, 3, 0)
 
 
-@pytest.mark.parametrize(("case", "kept"), [("qwen2-sliding-target", 3), ("qwen3.5-hybrid", 0)])
+@pytest.mark.parametrize(
+    ("case", "kept"), [("qwen3", 3), ("qwen2-sliding-target", 0), ("qwen3.5-hybrid", 0)]
+)
 def test_a_row_goes_back_to_the_prefix_that_all_its_caches_can_keep(case, kept):
-    """A recurrent state cannot be unwound, so it starts again."""
+    """Neither a window that has moved on nor a recurrent state can be unwound."""
     models, prompt = cases.pair(case), cases.prompts(case)[2]
     old = cases.prefill(*models, dd.new_state(*models, [[*prompt[:3], 9, 9, 9, 9]]))
     caches = (old.cache, old.drafter_cache)

@@ -21,6 +21,7 @@ from ddtree_jax.ops import guard, in_place, platform
 from ddtree_jax.ops.mesh import make_mesh
 from ddtree_jax.pallas import cards
 from ddtree_jax.targets.families import declare_target
+from ddtree_jax.targets.qwen3_moe import qwen_experts
 from tests import cases
 from tests.pallas.conditions import needs_kernels, needs_no_gpu
 
@@ -121,7 +122,7 @@ def test_spare_scales_leave_the_digest_of_the_first_format_as_it_was(tmp_path, m
 
 def experts_and_inputs(tokens, dtype):
     mesh = make_mesh()
-    layer = initialise(Experts.declare(Scope(mesh), 64, 64, 6, 2, True), 0, mesh, dtype)
+    layer = initialise(qwen_experts(Scope(mesh), 64, 64, 6, 2, True), 0, mesh, dtype)
     return layer, trial.random_inputs(tokens, 64).astype(dtype)[None, None]
 
 

@@ -31,8 +31,17 @@ def require_support(dtype: DTypeLike) -> None:
 
 
 def cpu_attention(
-    query: Array, own: KeyValues, context: KeyValues, mask: TreeMask, scale: float | None = None
+    query: Array,
+    own: KeyValues,
+    context: KeyValues,
+    mask: TreeMask,
+    sinks: Array | None = None,
+    scale: float | None = None,
 ) -> Array:
+    if own.values.shape[-1] != query.shape[-1]:
+        raise InputError(
+            "attention 'cpu' does not take values of another width than the keys; use 'xla'"
+        )
     operands = (query, own.keys, own.values, context.keys, context.values)
     for operand in operands:
         require_support(operand.dtype)
@@ -46,11 +55,14 @@ def cpu_attention(
     masks = [(rows, blocks, nodes), (rows, blocks), (rows, blocks, nodes, nodes)]
     if shapes != [near, near, far, far, *masks] or heads % kv_heads:
         raise InputError(f"queries of shape {query.shape} do not suit keys and masks of {shapes}")
+    if sinks is not None and sinks.shape != (heads,):
+        raise InputError(f"sinks of shape {sinks.shape} do not suit {heads} heads")
+    sunk = np.full(heads, -np.inf, np.float32) if sinks is None else sinks.astype(jnp.float32)
     first, end, visible = spelt_out
     ranges = (first.astype(jnp.int32), end.astype(jnp.int32))
-    options = {"by_node": True, "scale": np.float32(size**-0.5 if scale is None else scale)}
+    options = {"ring": mask.ring, "scale": np.float32(size**-0.5 if scale is None else scale)}
     shape = (rows, blocks, nodes, heads, size)
-    inputs = (*operands, *ranges, visible)
+    inputs = (*operands, *ranges, visible, sunk)
     # The layer moves the heads back, and XLA then drops both moves.
     return jnp.moveaxis(
         library.call("attention", shape, *inputs, dtype=query.dtype, **options), 3, 1

@@ -13,7 +13,6 @@ from jaxtyping import Array, Float
 from ddtree_jax.errors import InputError, did_you_mean
 from ddtree_jax.ops.attention import cpu_kernel
 from ddtree_jax.ops.attention.choice import choose_for_card
-from ddtree_jax.ops.attention.dense import dense_attention
 from ddtree_jax.ops.attention.prefill import prefill_attention
 from ddtree_jax.ops.attention.reference import xla_attention
 from ddtree_jax.pallas.cards import KERNELS, current_card, require_support
@@ -85,7 +84,7 @@ _IMPLEMENTATIONS: dict[str, Callable[..., Array]] = {
     "xla": xla_attention,
     "cpu": cpu_kernel.cpu_attention,
     "prefill": prefill_attention,
-    "dense": dense_attention,
+    "dense": xla_attention,
     **{kernel: functools.partial(_kernel_attention, kernel) for kernel in KERNELS},
 }
 
@@ -109,40 +108,32 @@ def tree_attention(
         context: Committed keys and values, `[rows, kv_heads, capacity, head_size]`. In both,
             values may have another width than keys.
         mask: What each query sees, and the window.
-        implementation: `xla`, `cpu`, `sm90`, `sm100`, `sm120`, `prefill` for a chunk of a
-            prompt, or `dense` for training in 16 bits. Only that and `xla` can be differentiated,
-            and the GPU kernels take one block a row.
+        implementation: `xla`, `cpu`, `sm90`, `sm100`, `sm120`, or `prefill` for a chunk of a
+            prompt. Only `xla` can be differentiated, the GPU kernels take one block a row, and
+            `cpu` refuses values of another width.
         mesh: Of two axes. Each device attends for its own rows (first axis) and heads (second).
+            A lone KV head is whole on every device.
         scale: Of the scores; one over the square root of the head size if None.
         sinks: For each head, one more score in its softmax, which has no value.
-
-    `cpu` refuses sinks, and values of another width. `prefill` leaves those and a scale to XLA.
     """
     if implementation not in _IMPLEMENTATIONS:
         cure = did_you_mean(implementation, _IMPLEMENTATIONS)
         raise InputError(f"unknown attention {implementation!r}; {cure}")
-    attend = _IMPLEMENTATIONS[implementation]
-    unusual = {
-        "sinks": sinks is not None,
-        "values of another width than the keys": own.values.shape[-1] != query.shape[-1],
-    }
-    asked = [what for what, is_asked in unusual.items() if is_asked]
-    if asked and implementation == "cpu":
-        raise InputError(f"attention 'cpu' does not take {asked[0]}; use 'xla'")
-    if implementation in ("prefill", "dense") and (asked or scale is not None):
-        attend = xla_attention
-    if scale is not None:
-        attend = functools.partial(attend, scale=scale)
+    _, kv_heads, capacity, _ = context.keys.shape
+    if mask.ring and not 0 < (mask.window or 0) <= capacity:
+        raise InputError(f"a ring of {capacity} slots does not hold a window of {mask.window}")
+    attend = functools.partial(_IMPLEMENTATIONS[implementation], scale=scale)
     by_head = () if sinks is None else (sinks,)
     if mesh is None or mesh.size == 1:
         return attend(query, own, context, mask, *by_head)
     row_axis, head_axis = mesh.axis_names
     rows = row_axis if len(query) % mesh.shape[row_axis] == 0 else None
     split = jax.P(rows, head_axis)
+    keys = split if kv_heads > 1 else jax.P(rows)
     return jax.shard_map(
         attend,
         mesh=mesh,
-        in_specs=(split, split, split, jax.P(rows), *[jax.P(head_axis)] * len(by_head)),
+        in_specs=(split, keys, keys, jax.P(rows), *[jax.P(head_axis)] * len(by_head)),
         out_specs=split,
         check_vma=False,
     )(query, own, context, mask, *by_head)

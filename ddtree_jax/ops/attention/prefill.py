@@ -15,36 +15,46 @@ from jaxtyping import Array, Bool
 from ddtree_jax.ops.attention import cpu_kernel, measure
 from ddtree_jax.ops.attention.reference import xla_attention
 from ddtree_jax.ops.guard import MOST_ERROR
-from ddtree_jax.pallas.cards import current_card, current_device
-from ddtree_jax.pallas.mask import KeyValues, TreeMask, first_visible_slot, visible_in_block
+from ddtree_jax.pallas.cards import WIDEST_HEAD, current_card, current_device
+from ddtree_jax.pallas.mask import KeyValues, TreeMask, visible_in_block, visible_in_context
 from ddtree_jax.pallas.tiling import Sizes
 
 _MASK_ALIGNMENT = 64
 
 
-def prefill_attention(query: Array, own: KeyValues, context: KeyValues, mask: TreeMask) -> Array:
-    offered = current_card() is not None and query.dtype.itemsize == 2 and query.shape[2] == 1
-    shape = Sizes.of(query, context, mask)._replace(rows=2, nodes=128, capacity=256, window=None)
-    if offered and _cudnn_works(current_device(), shape, query.dtype.name):
-        return library_attention(query, own, context, mask, library="cudnn")
-    if cpu_kernel.suits([query.shape[-1]], query.dtype):
-        return cpu_kernel.cpu_attention(query, own, context, mask)
-    return xla_attention(query, own, context, mask)
+def prefill_attention(
+    query: Array,
+    own: KeyValues,
+    context: KeyValues,
+    mask: TreeMask,
+    sinks: Array | None = None,
+    scale: float | None = None,
+) -> Array:
+    *_, blocks, _, size = query.shape
+    if own.values.shape[-1] != size:
+        return xla_attention(query, own, context, mask, sinks, scale)
+    offered = current_card() is not None and query.dtype.itemsize == 2 and blocks == 1
+    if offered and sinks is None and size <= WIDEST_HEAD:
+        shape = Sizes(2, query.shape[1], own.keys.shape[1], nodes=128, capacity=256, head_size=size)
+        if _cudnn_works(current_device(), shape, query.dtype.name):
+            return library_attention(query, own, context, mask, scale, library="cudnn")
+    attend = cpu_kernel.cpu_attention if cpu_kernel.suits([size], query.dtype) else xla_attention
+    return attend(query, own, context, mask, sinks, scale)
 
 
 def joined(
     own: KeyValues, context: KeyValues, mask: TreeMask
 ) -> tuple[KeyValues, Bool[Array, "rows nodes keys"]]:
     """One run of keys, the nodes' and then the context's with dead slots zeroed, and its mask."""
-    slots = jnp.arange(context.keys.shape[2])
-    live = (mask.start <= slots) & (slots < mask.end)
-    padding = (0, -(mask.positions.shape[-1] + len(slots)) % _MASK_ALIGNMENT)
+    capacity = context.keys.shape[2]
+    in_context = visible_in_context(mask, jnp.arange(capacity), capacity)[:, 0]
+    live = in_context.any(1)
+    padding = (0, -(mask.positions.shape[-1] + capacity) % _MASK_ALIGNMENT)
 
     def join(near: Array, far: Array) -> Array:
         both = jnp.concatenate([near[:, :, 0], jnp.where(live[:, None, :, None], far, 0)], axis=2)
         return jnp.pad(both, [(0, 0), (0, 0), padding, (0, 0)])
 
-    in_context = live[:, None] & (slots >= first_visible_slot(mask)[:, 0, :, None])
     visible = jnp.concatenate([visible_in_block(mask)[:, 0], in_context], axis=-1)
     return jax.tree.map(join, own, context), jnp.pad(visible, [(0, 0), (0, 0), padding])
 
@@ -54,6 +64,7 @@ def library_attention(
     own: KeyValues,
     context: KeyValues,
     mask: TreeMask,
+    scale: float | None = None,
     *,
     library: Literal["cudnn", "xla"],
 ) -> Array:
@@ -63,12 +74,14 @@ def library_attention(
     softmax's normaliser to 16 bits.
     """
     seen, visible = joined(own, context, mask)
+    held = jnp.minimum(mask.end[:, 0], context.keys.shape[2])
     output = jax.nn.dot_product_attention(
         query[:, :, 0].swapaxes(1, 2),
         seen.keys.swapaxes(1, 2),
         seen.values.swapaxes(1, 2),
         mask=visible[:, None],
-        key_value_seq_lengths=(query.shape[3] + mask.end[:, 0]).astype(jnp.int32),
+        scale=scale,
+        key_value_seq_lengths=(query.shape[3] + held).astype(jnp.int32),
         implementation=library,
     )
     sees_any = visible.any(-1)[:, :, None, None]

@@ -11,7 +11,16 @@ from jaxtyping import Array, Bool, Float
 
 from ddtree_jax.ops.product import einsum
 from ddtree_jax.pallas.cards import current_device
-from ddtree_jax.pallas.mask import KeyValues, TreeMask, first_visible_slot, visible_in_block
+from ddtree_jax.pallas.mask import (
+    KeyValues,
+    TreeMask,
+    first_visible_slot,
+    visible_in_block,
+    visible_in_context,
+)
+
+Grouped = Float[Array, "rows kv_heads blocks group nodes width"]
+Visible = Bool[Array, "rows blocks nodes keys"]
 
 # Finite, so that a query that sees nothing gives neither a NaN nor a NaN gradient.
 _HIDDEN = -1e30
@@ -25,73 +34,9 @@ class _Softmax(NamedTuple):
     total: Array
     weighted: Array
 
-
-def _absorb(
-    so_far: _Softmax | None,
-    query: Float[Array, "rows kv_heads blocks group nodes head_size"],
-    seen: KeyValues,
-    visible: Bool[Array, "rows blocks nodes keys"],
-    scale: float,
-) -> _Softmax:
-    """One step of the online softmax. `seen` is each block's own, or shared by a row's blocks."""
-    keys = "rhbkd" if seen.keys.ndim == 5 else "rhkd"
-    visible = visible[:, None, :, None]
-    # With the keys on the left, a CPU need not transpose them.
-    scores = einsum(f"{keys},rhbgnd->rhbgnk", seen.keys, query) * scale
-    scores = jnp.where(visible, scores, _HIDDEN)
-    peak = lax.stop_gradient(scores.max(-1, keepdims=True))
-    if so_far is not None:
-        peak = jnp.maximum(peak, so_far.peak)
-    weights = jnp.where(visible, jnp.exp(scores - peak), 0)
-    total = weights.sum(-1, keepdims=True)
-    weighted = einsum(f"rhbgnk,{keys}->rhbgnd", weights.astype(query.dtype), seen.values)
-    if so_far is None:
-        return _Softmax(peak, total, weighted)
-    decay = jnp.exp(so_far.peak - peak)
-    return _Softmax(peak, so_far.total * decay + total, so_far.weighted * decay + weighted)
-
-
-def _attend(
-    query: Array,
-    own: KeyValues,
-    context: KeyValues,
-    sinks: Array | None,
-    mask: TreeMask,
-    scale: float,
-    chunk: int,
-) -> Array:
-    rows, _, blocks, nodes, head_size = query.shape
-    _, kv_heads, capacity, _ = context.keys.shape
-    grouped = query.reshape(rows, kv_heads, -1, blocks, nodes, head_size).swapaxes(2, 3)
-    first = first_visible_slot(mask)
-    chunk = min(chunk, capacity)
-
-    def absorb_chunk(index: Array | int, so_far: _Softmax) -> _Softmax:
-        # The last chunk is moved back to fit; the slots that it repeats are hidden.
-        offset = jnp.minimum(index * chunk, capacity - chunk)
-        slots = offset + jnp.arange(chunk)
-        visible = (slots >= jnp.maximum(first, index * chunk)[..., None]) & (
-            slots < mask.end[..., None, None]
-        )
-        seen = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, offset, chunk, axis=2), context)
-        if not mask.finite:
-            live = visible.any((1, 2))[:, None, :, None]
-            seen = jax.tree.map(lambda x: jnp.where(live, x, 0), seen)
-        return _absorb(so_far, grouped, seen, visible, scale)
-
-    sunk = None
-    if sinks is not None:
-        peak = sinks.astype(jnp.float32).reshape(kv_heads, 1, -1, 1, 1)
-        sunk = _Softmax(peak, jnp.ones(()), jnp.zeros(()))
-    result = _absorb(sunk, grouped, own, visible_in_block(mask), scale)
-    if chunk < capacity:
-        result = lax.fori_loop(
-            first.min() // chunk, -(-mask.end.max() // chunk), absorb_chunk, result
-        )
-    elif capacity:
-        result = absorb_chunk(0, result)
-    output = result.weighted / jnp.where(result.total > 0, result.total, 1)
-    return output.swapaxes(2, 3).reshape(*query.shape[:-1], -1).astype(query.dtype)
+    @property
+    def share(self) -> Array:
+        return 1 / jnp.where(self.total > 0, self.total, 1)
 
 
 def xla_attention(
@@ -103,14 +48,81 @@ def xla_attention(
     scale: float | None = None,
 ) -> Array:
     """Reads only the chunks of the context that some query sees."""
-    return _in_chunks(query, own, context, sinks, mask, scale or query.shape[-1] ** -0.5)
+    rows, _, blocks, nodes, size = query.shape
+    kv_heads = context.keys.shape[1]
+    grouped = query.reshape(rows, kv_heads, -1, blocks, nodes, size).swapaxes(2, 3)
+    if sinks is not None:
+        sinks = sinks.astype(jnp.float32).reshape(kv_heads, 1, -1, 1, 1)
+    output: Array = _attend(grouped, own, context, sinks, mask, scale or size**-0.5)
+    return output.swapaxes(2, 3).reshape(*query.shape[:-1], -1)
+
+
+def _sunk(sinks: Array | None) -> _Softmax | None:
+    return None if sinks is None else _Softmax(sinks, jnp.ones(()), jnp.zeros(()))
+
+
+def _scores(query: Grouped, keys: Array) -> Grouped:
+    # With the keys on the left, a CPU need not transpose them.
+    return einsum(f"{'rhbkd' if keys.ndim == 5 else 'rhkd'},rhbgnd->rhbgnk", keys, query)
+
+
+def _times(x: Grouped, matrices: Array, dtype: Any = None) -> Grouped:
+    """By each block's own matrix, or by one that a row's blocks share."""
+    # Given more axes to sum over, the derivative would transpose a copy of the scores.
+    flat = x.reshape(*matrices.shape[:-2], -1, x.shape[-1])
+    precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
+    product = jnp.matmul(flat, matrices, precision=precision, preferred_element_type=dtype)
+    return product.reshape(*x.shape[:-1], -1)
+
+
+def _absorb(
+    so_far: _Softmax | None, scores: Grouped, values: Array, visible: Visible, scale: float
+) -> tuple[_Softmax, Grouped]:
+    """One step of the online softmax, and the weights that it gave to `values`."""
+    scores = jnp.where(visible[:, None, :, None], scores.astype(jnp.float32) * scale, -jnp.inf)
+    peak = lax.stop_gradient(scores.max(-1, keepdims=True, initial=_HIDDEN))
+    if so_far is not None:
+        peak = jnp.maximum(peak, so_far.peak)
+    weights = jnp.exp(scores - peak)
+    total, weights = weights.sum(-1, keepdims=True), weights.astype(values.dtype)
+    weighted = _times(weights, values, jnp.float32)
+    if so_far is not None:
+        decay = jnp.exp(so_far.peak - peak)
+        total, weighted = so_far.total * decay + total, so_far.weighted * decay + weighted
+    return _Softmax(peak, total, weighted), weights
+
+
+def _finite(context: KeyValues, visible: Visible, mask: TreeMask) -> KeyValues:
+    live = visible.any((1, 2))[:, None, :, None]
+    return context if mask.finite else jax.tree.map(lambda x: jnp.where(live, x, 0), context)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(5,))
-def _in_chunks(
-    query: Array, own: KeyValues, context: KeyValues, sinks: Any, mask: TreeMask, scale: float
-) -> Array:
-    return _attend(query, own, context, sinks, mask, scale, _chunk_size(query, context))
+def _attend(
+    query: Grouped, own: KeyValues, context: KeyValues, sinks: Any, mask: TreeMask, scale: float
+) -> Grouped:
+    capacity = context.keys.shape[2]
+    chunk = min(_chunk_size(query, context), capacity)
+
+    def absorb(so_far: _Softmax | None, seen: KeyValues, visible: Visible) -> _Softmax:
+        return _absorb(so_far, _scores(query, seen.keys), seen.values, visible, scale)[0]
+
+    def absorb_chunk(index: Array | int, so_far: _Softmax) -> _Softmax:
+        # The last chunk is moved back to fit; the slots that it repeats are hidden.
+        offset = jnp.minimum(index * chunk, capacity - chunk)
+        slots = offset + jnp.arange(chunk)
+        visible = visible_in_context(mask, slots, capacity) & (slots >= index * chunk)
+        seen = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, offset, chunk, axis=2), context)
+        return absorb(so_far, _finite(seen, visible, mask), visible)
+
+    result = absorb(_sunk(sinks), own, visible_in_block(mask))
+    if chunk < capacity:
+        first = 0 if mask.ring else first_visible_slot(mask).min() // chunk
+        end = jnp.minimum(mask.end.max(), capacity)
+        result = lax.fori_loop(first, -(-end // chunk), absorb_chunk, result)
+    elif capacity:
+        result = absorb_chunk(0, result)
+    return (result.weighted * result.share).astype(query.dtype)
 
 
 def _chunk_size(query: Array, context: KeyValues) -> int:
@@ -126,9 +138,35 @@ def _chunk_size(query: Array, context: KeyValues) -> int:
     return capacity if scores + cache <= _MOST_BYTES_AT_ONCE else 4096
 
 
-@_in_chunks.defjvp
+@_attend.defjvp
 def _jvp(scale: float, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
-    # A loop with a traced bound has no transpose, so derivatives take the context in one chunk.
-    *operands, mask = primals
-    whole = functools.partial(_attend, mask=mask, scale=scale, chunk=operands[2].keys.shape[2])
-    return jax.jvp(whole, tuple(operands), tuple(tangents[:4]))
+    """Takes the context whole, since a loop with a traced bound has no transpose.
+
+    Scores are most of what a training step moves, so here they keep the operands' type.
+    """
+    query, own, context, sinks, mask = primals
+    d_query, d_own, d_context, d_sinks, _ = tangents
+    parts = [(own, d_own, visible_in_block(mask))]
+    if capacity := context.keys.shape[2]:
+        visible = visible_in_context(mask, jnp.arange(capacity), capacity)
+        parts.append((_finite(context, visible, mask), _finite(d_context, visible, mask), visible))
+
+    result, steps = _sunk(sinks), []
+    for seen, d_seen, visible in parts:
+        result, weights = _absorb(result, _times(query, seen.keys.mT), seen.values, visible, scale)
+        d_scores = _times(d_query * scale, seen.keys.mT) + _times(query * scale, d_seen.keys.mT)
+        d_weights = weights * d_scores
+        d_weighted = _times(d_weights, seen.values) + _times(weights, d_seen.values)
+        steps.append((result.peak, d_weighted, d_weights.sum(-1, keepdims=True, dtype=jnp.float32)))
+    if sinks is not None:
+        steps.append((sinks, jnp.zeros(()), d_sinks))
+    assert result is not None
+    output = result.weighted * result.share
+    d_output = functools.reduce(
+        jnp.add,
+        (
+            jnp.exp(peak - result.peak) * result.share * (d_weighted - output * d_total)
+            for peak, d_weighted, d_total in steps
+        ),
+    )
+    return output.astype(query.dtype), d_output.astype(query.dtype)

@@ -1,0 +1,84 @@
+"""The parts that only Gemma's models have."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Float
+
+from ddtree_jax.layers.attention import Attention
+from ddtree_jax.layers.experts import Experts
+from ddtree_jax.layers.layer import Block, Hidden, Layer, Mlp
+from ddtree_jax.layers.layer_cache import LayerCache
+from ddtree_jax.layers.norm import RmsNorm
+from ddtree_jax.layers.rope import Rotation
+from ddtree_jax.layers.routing import Router, Routes
+from ddtree_jax.ops.mesh import DATA, constrain
+from ddtree_jax.pallas.mask import KeyValues
+
+
+def geglu(gate: Array, up: Array) -> Array:
+    return jax.nn.gelu(gate.astype(jnp.float32), approximate=True).astype(up.dtype) * up
+
+
+class SandwichLayer(Layer):
+    """Normalises each sublayer's output too.
+
+    Attributes:
+        scale: Of the whole layer's output.
+    """
+
+    _: dataclasses.KW_ONLY
+    after_mixer: RmsNorm
+    after_mlp: RmsNorm
+    scale: Float[Array, " 1"] | None = None
+
+    @jax.jit
+    def __call__(self, x: Hidden, cache: LayerCache, block: Block) -> tuple[Hidden, KeyValues]:
+        mixed, pending = self.mixer(x, cache, block, self.mixer_norm, None)
+        x = constrain(x + self.after_mixer(mixed), self.mesh, DATA)
+        x += self.after_mlp(self.mlp(x, self.mlp_norm, None))
+        return constrain(x if self.scale is None else x * self.scale, self.mesh, DATA), pending
+
+
+class NormedValueAttention(Attention):
+    """Its values pass a norm with no weight. If they have no projection, they share the keys'."""
+
+    def project(
+        self, x: Hidden, rotation: Rotation, norm: RmsNorm | None = None, fused: bool = False
+    ) -> tuple[Array, None, KeyValues]:
+        assert self.query_norm is not None
+        assert self.key_norm is not None
+        query, *others = (
+            projected.reshape(*x.shape[:-1], -1, self.head_size)
+            for projected in self.projections(x, norm)
+        )
+        value_norm = self.key_norm.replace(weight=jnp.ones_like(self.key_norm.weight))
+        turned = rotation(self.query_norm(query)), rotation(self.key_norm(others[0]))
+        query, keys, values = (jnp.moveaxis(y, -2, 1) for y in (*turned, value_norm(others[-1])))
+        return query, None, KeyValues(keys, values)
+
+
+class ScaledRouter(Router):
+    norm: RmsNorm
+    expert_scales: Float[Array, " experts"]
+
+    def __call__(self, x: Float[Array, "*tokens hidden"]) -> Routes:
+        weights, chosen = super().__call__(self.norm(x) * x.shape[-1] ** -0.5)
+        return weights * self.expert_scales[chosen], chosen
+
+
+class MlpBesideExperts(struct.PyTreeNode):
+    """The norm that a call is given is the MLP's. The experts and their router have their own."""
+
+    mlp: Mlp
+    after_mlp: RmsNorm
+    before_experts: RmsNorm
+    experts: Experts
+    after_experts: RmsNorm
+
+    def __call__(self, x: Hidden, norm: RmsNorm | None, residual: Hidden | None) -> Hidden:
+        routed = self.experts.routed(self.before_experts(x), by=x)
+        both = self.after_mlp(self.mlp(x, norm)) + self.after_experts(routed)
+        return both if residual is None else residual + both

@@ -1,0 +1,101 @@
+"""Routers: which experts a token goes through, and what each one's output weighs."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from ddtree_jax.layers.linear import Linear
+from ddtree_jax.layers.skeleton import Scope, static
+from ddtree_jax.layers.storage.weight import Dense
+from ddtree_jax.ops.product import sum_in_pairs
+
+Routes = tuple[Float[Array, "*tokens chosen"], Int[Array, "*tokens chosen"]]
+"""The weights, in float32, and the experts."""
+
+
+def declare_scorer(scope: Scope, outputs: int, inputs: int, bias: bool = False) -> Linear:
+    """A projection that decides a ranking, so that it is never rounded to int8."""
+    linear = Linear.declare(scope, outputs, inputs, bias=bias)
+    if isinstance(linear.weight, Dense):
+        return linear.replace(weight=linear.weight.replace(delicate=True))
+    return linear
+
+
+class Router(struct.PyTreeNode):
+    """Takes the `chosen` experts that score best, and weighs them by a softmax of the scores.
+
+    Attributes:
+        normalise: Whether the chosen experts' weights are scaled to sum to 1.
+    """
+
+    scorer: Linear
+    chosen: int = static()
+    normalise: bool = static()
+
+    def __call__(self, x: Float[Array, "*tokens hidden"]) -> Routes:
+        scores = self.scorer.in_float32(x)
+        best, chosen = lax.top_k(scores, self.chosen)
+        weights, rivals = (
+            jnp.exp(x - best[..., :1]) for x in (best, best if self.normalise else scores)
+        )
+        return weights / sum_in_pairs(rivals, -1)[..., None], chosen
+
+
+class GroupedRouter(Router):
+    """DeepSeek-V3's (arXiv 2412.19437): sigmoid weights, from the best groups of experts only.
+
+    Attributes:
+        preference: Counts in the choice, and not in the weights.
+    """
+
+    preference: Float[Array, " experts"]
+    groups: int = static()
+    kept_groups: int = static()
+    scale: float = static()
+
+    @classmethod
+    def declare(
+        cls,
+        scope: Scope,
+        hidden: int,
+        count: int,
+        *,
+        chosen: int,
+        normalise: bool,
+        groups: int,
+        kept_groups: int,
+        scale: float,
+    ) -> Self:
+        if not 1 <= kept_groups <= groups or count % groups or count < 2 * groups:
+            raise ValueError(
+                f"{count} experts do not make n_group = {groups} equal groups of two or more, of "
+                f"which topk_group = {kept_groups} are kept"
+            )
+        if chosen > count // groups * kept_groups:
+            raise ValueError(f"topk_group = {kept_groups} groups do not hold {chosen} experts")
+        preference = scope.tensor("e_score_correction_bias", count, fill=0.0, dtype=jnp.float32)
+        scorer = declare_scorer(scope, count, hidden)
+        return cls(scorer, chosen, normalise, preference, groups, kept_groups, scale)
+
+    def __call__(self, x: Float[Array, "*tokens hidden"]) -> Routes:
+        affinity = jax.nn.sigmoid(self.scorer.in_float32(x))
+        _, chosen = lax.top_k(self._in_best_groups(affinity + self.preference), self.chosen)
+        weights = jnp.take_along_axis(affinity, chosen, -1)
+        if self.normalise:
+            weights /= sum_in_pairs(weights, -1)[..., None] + 1e-20
+        return weights * self.scale, chosen
+
+    def _in_best_groups(self, scores: Float[Array, "*tokens experts"]) -> Array:
+        """A group scores the sum of its best two."""
+        if self.kept_groups == self.groups:
+            return scores
+        grouped = scores.reshape(*scores.shape[:-1], self.groups, -1)
+        is_best = jnp.arange(grouped.shape[-1]) == grouped.argmax(-1, keepdims=True)
+        best_two = grouped.max(-1) + jnp.where(is_best, -jnp.inf, grouped).max(-1)
+        _, kept = lax.top_k(best_two, self.kept_groups)
+        is_kept = (kept[..., None] == jnp.arange(self.groups)).any(-2)
+        return jnp.where(is_kept[..., None], grouped, -jnp.inf).reshape(scores.shape)

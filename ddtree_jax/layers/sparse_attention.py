@@ -1,0 +1,126 @@
+"""DeepSeek Sparse Attention (arXiv 2512.02556): latent attention to an indexer's choice."""
+
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+from flax import struct
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from ddtree_jax.layers.latent_attention import (
+    Absorbed,
+    LatentAttention,
+    LatentCache,
+    with_pairs_apart,
+)
+from ddtree_jax.layers.layer import Block, Hidden
+from ddtree_jax.layers.linear import Linear
+from ddtree_jax.layers.norm import RmsNorm
+from ddtree_jax.layers.rope import Rotation
+from ddtree_jax.layers.routing import declare_scorer
+from ddtree_jax.layers.skeleton import Scope, static
+from ddtree_jax.ops.attention.sparse import Chosen, attend_to_chosen, choose_keys
+from ddtree_jax.pallas.mask import TreeMask
+
+
+class IndexedCache(LatentCache):
+    index_keys: Float[Array, "rows 1 capacity size"]
+
+
+class _Pending(NamedTuple):
+    keys: Array
+    index_keys: Array
+    chosen: Chosen | None
+
+
+class Indexer(struct.PyTreeNode):
+    """Scores each key by a weighted sum, over a few small heads, of its product's positive part.
+
+    Attributes:
+        key_norm, key_bias: With the mean taken off first, they make a LayerNorm.
+        count: How many keys a node attends to.
+    """
+
+    query: Linear
+    key: Linear
+    key_norm: RmsNorm
+    key_bias: Float[Array, " size"]
+    head_weights: Linear
+    count: int = static()
+
+    @classmethod
+    def declare(
+        cls,
+        scope: Scope,
+        hidden: int,
+        query_latent: int,
+        *,
+        heads: int,
+        size: int,
+        rotary: int,
+        adjacent_pairs: bool,
+        count: int,
+    ) -> Self:
+        if count < 1 or size < rotary:
+            raise ValueError("index_topk must be positive, and index_head_dim hold the rotary part")
+        parts = (
+            Linear.declare(scope / "wq_b", heads * size, query_latent),
+            Linear.declare(scope / "wk", size, hidden),
+            RmsNorm.declare(scope / "k_norm", size),
+            scope.tensor("k_norm.bias", size, fill=0.0),
+        )
+        parts = with_pairs_apart(parts, size, 0, rotary) if adjacent_pairs else parts
+        return cls(*parts, declare_scorer(scope / "weights_proj", heads, hidden), count)
+
+    def keys(self, x: Hidden, rotation: Rotation) -> Float[Array, "rows 1 blocks nodes size"]:
+        raw = self.key(x)[..., None, :]
+        centred = (raw - raw.mean(-1, keepdims=True, dtype=jnp.float32)).astype(x.dtype)
+        return jnp.moveaxis(rotation(self.key_norm(centred) + self.key_bias), -2, 1)
+
+    def choose(
+        self, x: Hidden, source: Array, rotation: Rotation, own: Array, held: Array, mask: TreeMask
+    ) -> Chosen | None:
+        """None if no node can see more keys than it may choose."""
+        if held.shape[2] + x.shape[2] <= self.count:
+            return None
+        query = rotation(self.query(source).reshape(*x.shape[:-1], -1, held.shape[-1]))
+        weights = self.head_weights.in_float32(x)
+        return choose_keys(query, weights, own[:, 0], held[:, 0], mask, self.count)
+
+
+class SparseAttention(LatentAttention):
+    """
+    Attributes:
+        indexer: None where the layer takes over the last choice that was made.
+        lends_choice: Whether the next layer takes over this one's.
+    """
+
+    indexer: Indexer | None
+    lends_choice: bool = static()
+
+    def empty_cache(self, rows: int, capacity: int, dtype: DTypeLike) -> LatentCache:
+        cache = super().empty_cache(rows, capacity, dtype)
+        if self.indexer is None:
+            return cache
+        shape = (rows, 1, capacity, self.indexer.key.outputs)
+        return IndexedCache(cache.keys, jnp.zeros(shape, dtype))
+
+    def attend(self, x: Hidden, own: Absorbed, cache: Any, block: Block) -> tuple[Array, Any]:
+        chosen, rotation = block.chosen, block.rotations[self.rope]
+        pending: Any = own.keys
+        if self.indexer is not None:
+            keys = self.indexer.keys(x, rotation)
+            chosen = self.indexer.choose(
+                x, own.query_source, rotation, keys, cache.index_keys, block.mask
+            )
+            pending = _Pending(own.keys, keys, chosen if self.lends_choice else None)
+        if chosen is None:
+            return super().attend(x, own, cache, block)[0], pending
+        options = {"implementation": block.attention, "mesh": self.mesh, "scale": self.scale}
+        attended = attend_to_chosen(own.query, own.keys[:, 0], cache.keys[:, 0], chosen, **options)
+        return attended, pending
+
+    def hand_on(self, block: Block, pending: Any) -> tuple[Block, Any]:
+        if self.indexer is None:
+            return block, pending
+        return block.replace(chosen=pending.chosen), pending._replace(chosen=None)
