@@ -16,6 +16,9 @@ class Prediction(NamedTuple):
             best tokens, through which no gradient flows.
         given_path: A vector for each slot, and a function from token ids to vectors. Their
             products are added to the logits, and the loss is then of the sums.
+        uncorrected: Before the path is taken into account. `loss.curriculum` starts with it.
+        confidence: The logit of its own estimate that a slot's draft is accepted. The
+            cross-entropy from the true chance is added to any loss.
     """
 
     hidden: Float[Array, "rows anchors slots hidden"]
@@ -25,3 +28,5 @@ class Prediction(NamedTuple):
     given_path: tuple[Float[Array, "rows anchors slots rank"], Callable[[Array], Array]] | None = (
         None
     )
+    uncorrected: "Prediction | None" = None
+    confidence: Float[Array, "rows anchors slots"] | None = None

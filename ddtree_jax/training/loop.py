@@ -139,7 +139,9 @@ def _take_steps(
         for step, batch in enumerate(data.from_step(done, recipe.steps), done + 1):
             if pace.has_ended:
                 break
-            state, metrics = turns[(step - 1) % len(turns)](target, pace.advance(state), batch)
+            state, program = pace.advance(state), turns[(step - 1) % len(turns)]
+            done_share = np.float32((pace.position - 1) / recipe.steps)
+            state, metrics = program(target, state, batch, progress=done_share)
             metrics = jax.device_get(metrics)
             record = _record(step, metrics, time.perf_counter() - started)
             skipped = 0 if metrics.finite else skipped + 1

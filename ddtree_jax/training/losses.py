@@ -23,7 +23,8 @@ class Scores(NamedTuple):
         cross_entropy: From the target's distribution to its own.
         correct: Whether its first choice is the corpus's token.
         selector_loss: The drafter's own term, such as a DFlash2 selector's cross-entropy among
-            the slot's candidates; else 0. The step adds it to any loss.
+            the slot's candidates, or that of DSpark's confidence; else 0.
+            The step adds it to any loss.
         valid: False where there is no label. Such a slot is left out, whatever its weight.
         drafter, target: Each model's logits, and the `hidden` states that they come from. The
             target's are at the objective's temperature.
@@ -44,6 +45,11 @@ class Scores(NamedTuple):
         assert self.drafter is not None
         assert self.target is not None
         return self.drafter.sum_with(self.target, function)
+
+
+def overlap(scores: Scores) -> PerSlot:
+    """The chance that rejection sampling accepts the slot's draft."""
+    return scores.sum_over_vocabulary(lambda ours, theirs: jnp.exp(jnp.minimum(ours, theirs)))
 
 
 Loss = Callable[[Scores], tuple[PerSlot, PerSlot]]
@@ -79,6 +85,20 @@ class DPace:
         survival = jnp.cumprod(0.5 * jnp.exp(scores.label_log_prob) + 0.5, axis=-1) * scores.valid
         losses = scores.cross_entropy if self.distil else -scores.label_log_prob
         return losses, lax.cumsum(survival, axis=survival.ndim - 1, reverse=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class MostlyL1:
+    """DSpark's loss: nine parts the L1 distance between the distributions, to one of `other`.
+
+    The slots weigh what they do in `other`.
+    """
+
+    other: Loss
+
+    def __call__(self, scores: Scores) -> tuple[PerSlot, PerSlot]:
+        losses, weights = self.other(scores)
+        return 0.1 * losses + 0.9 * 2 * (1 - overlap(scores)), weights
 
 
 class _Sums(NamedTuple):

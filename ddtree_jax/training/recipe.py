@@ -1,12 +1,14 @@
 """A recipe: every setting of a training run, read from TOML."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 from ddtree_jax.drafters.config import Settings
-from ddtree_jax.drafters.kinds import kind_named, read_settings
+from ddtree_jax.drafters.kinds import KINDS, kind_named, read_settings
+from ddtree_jax.drafters.loading import read_config
 from ddtree_jax.errors import InputError
 from ddtree_jax.files.storage import read_toml
 from ddtree_jax.settings import conform, defaults, from_table, within
@@ -63,24 +65,28 @@ class BatchRecipe:
 
 @dataclasses.dataclass(frozen=True)
 class LossRecipe:
-    """What is minimised.
+    """What is minimised. A kind of drafter may have other defaults.
 
     Attributes:
         function: A loss of your own, as `FILE.py:NAME`, in place of `labels` and `weights`.
-        labels: The corpus's `tokens`, or the target's `distribution` at `temperature`.
+        labels: The corpus's `tokens`, or the target's `distribution` at `temperature`. Or `l1`:
+            mostly the L1 distance from that distribution, with a tenth of `tokens`.
         weights: Over slots: `decay` as `exp(-(slot - 1) / gamma)`, or `d-pace`.
         gamma: The paper's for the block size if None.
         vocabulary: Takes the softmax over only this many frequent tokens, which is cheaper.
         sampled: And over this many others, drawn in each step to stand for the rest.
+        curriculum: Over this share of the steps, the loss moves from the logits without the path's
+            correction to those with it.
     """
 
-    labels: Literal["tokens", "distribution"] = "distribution"
+    labels: Literal["tokens", "distribution", "l1"] = "distribution"
     temperature: float = within(0.5, 1e-3, 100)
     weights: Literal["decay", "d-pace"] = "d-pace"
     gamma: float | None = within(None, 1e-3)
     vocabulary: int | None = within(None, 2)
     sampled: int = within(512, 0)
     function: str | None = None
+    curriculum: float = within(0.0, 0, 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,12 +148,23 @@ def parse_recipe(table: Mapping[str, Any]) -> Recipe:
         if not isinstance(own := table.get(name, {}), Mapping):
             raise InputError(f"{name} in the recipe is a section; write it as [{name}]")
         others = [key for key in flatten(usual) if not key.startswith(f"{name}.")]
+        if name == "loss":
+            own = {**_default_loss(values["drafter"]), **own}
         values[name] = (
             read_settings(own, _RECIPE, others)
             if name == "drafter"
             else from_table(type(section), own, _RECIPE, f"{name}.", others)
         )
     return from_table(Recipe, values, _RECIPE, more=flatten(usual))
+
+
+def _default_loss(settings: Settings) -> Mapping[str, Any]:
+    """A drafter to start from says which built-in kind it is. A run reports an unreadable one."""
+    kind = kind_named(settings.kind)
+    if settings.start_from is not None and settings.kind in KINDS:
+        with contextlib.suppress(InputError):
+            kind = read_config(settings.start_from, None)[0]
+    return kind.Config.default_loss
 
 
 def _sections(recipe: Recipe) -> dict[str, Any]:

@@ -30,7 +30,7 @@ from ddtree_jax.layers.skeleton import Scope, Selection, abstract, initialise
 from ddtree_jax.ops.mesh import sharding, spread
 from ddtree_jax.targets.target import Target
 from ddtree_jax.training.batches import Batch
-from ddtree_jax.training.losses import Decayed, DPace, Loss
+from ddtree_jax.training.losses import Decayed, DPace, Loss, MostlyL1
 from ddtree_jax.training.recipe import LossRecipe, OptimiserRecipe, Recipe
 from ddtree_jax.training.step import Objective, TrainState, train_step, with_features
 
@@ -56,6 +56,7 @@ def drafter_skeleton(target: Target, settings: Settings, thinking: bool = False)
         config = kind.Config.for_target(target, settings)
     else:
         kind, config, _ = read_config(settings.start_from, own_kind(settings))
+        config = config.completed(target)
     config.check_target(target)
     skeleton = declare(kind, config, Metadata(thinking), Scope(target.mesh))
     with reading(f"the config of {kind.kind}, as its config.json would hold it,"):
@@ -82,8 +83,8 @@ def with_shortlist(target: Target, skeleton: Drafter, counts: np.ndarray) -> Dra
     """Names the corpus's frequent tokens, if a head over only those is much cheaper."""
     frequent = np.argsort(-counts, kind="stable")[: len(counts) // _SHORTLIST_SHARE]
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype or "f"), skeleton)
-    is_reduced = jax.eval_shape(lambda t, d: d.head(t).vocabulary, target, shapes) is not None
-    if is_reduced or counts[frequent].sum() < _SHORTLIST_COVERAGE * counts.sum():
+    cheaper = jax.eval_shape(lambda t, d: d.restricted(t, [0]).draft_head, target, shapes)
+    if cheaper is None or counts[frequent].sum() < _SHORTLIST_COVERAGE * counts.sum():
         return skeleton
     shortlist = tuple(sorted(frequent[counts[frequent] > 0].tolist()))
     return skeleton.replace(metadata=dataclasses.replace(skeleton.metadata, shortlist=shortlist))
@@ -107,7 +108,8 @@ def make_optimiser(recipe: OptimiserRecipe, steps: int) -> optax.GradientTransfo
 def _loss(recipe: LossRecipe) -> Loss:
     distil = recipe.labels == "distribution"
     if recipe.function is None:
-        return DPace(distil) if recipe.weights == "d-pace" else Decayed(recipe.gamma, distil)
+        loss = DPace(distil) if recipe.weights == "d-pace" else Decayed(recipe.gamma, distil)
+        return MostlyL1(loss) if recipe.labels == "l1" else loss
     own: Loss = load_named(recipe.function)
     if isinstance(own, type) or not callable(own):
         raise InputError(f"{recipe.function} is no loss; name a function of a slot's Scores")
@@ -121,6 +123,7 @@ def make_objective(recipe: Recipe, target: Target) -> Objective:
         dtype=recipe.optimiser.dtype or target.dtype.name,
         accumulate=recipe.batch.accumulate,
         rematerialise=recipe.optimiser.rematerialise,
+        curriculum=recipe.loss.curriculum,
     )
 
 
@@ -176,7 +179,7 @@ def first_state(
     else:
         # Only what the skeleton names: whole tables of its own are copies of the target's.
         loaded = load_drafter(start_from, target, kind=own_kind(recipe.drafter))
-        drafter = skeleton.names.assembled(skeleton, loaded.names.published(loaded))
+        drafter = skeleton.names.assembled(skeleton, skeleton.names.published(loaded))
 
     def create(target: Target, drafter: Drafter, batch: Batch) -> TrainState:
         scale = _feature_scale(target, drafter, batch)
@@ -195,7 +198,7 @@ def compiled_step(
     optimiser: optax.GradientTransformation,
     objective: Objective,
 ) -> Any:
-    """`train_step` as a function of the target, the state and the batch."""
+    """`train_step` as a function of the target, the state and the batch, and of `progress=`."""
     return jax.jit(
         functools.partial(train_step, optimiser=optimiser, objective=objective),
         donate_argnums=1,

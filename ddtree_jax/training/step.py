@@ -1,6 +1,8 @@
 """One step of training, as a pure function."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,13 +13,13 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from ddtree_jax.drafters import Anchors, Drafter
+from ddtree_jax.drafters import Anchors, Drafter, Prediction
 from ddtree_jax.errors import InputError
 from ddtree_jax.layers.head import Logits
 from ddtree_jax.targets.target import Target
 from ddtree_jax.training.batches import Batch
 from ddtree_jax.training.features import compute_features, training_layers
-from ddtree_jax.training.losses import Decayed, Loss, Scores, score_slots
+from ddtree_jax.training.losses import Decayed, Loss, Scores, overlap, score_slots
 from ddtree_jax.training.narrow import narrow_head, narrowed
 from ddtree_jax.training.path_scores import score_paths, widened
 
@@ -32,6 +34,8 @@ class Objective:
         accumulate: The batch's rows are taken in this many parts, one after another.
         rematerialise: Computes each layer again for the gradient, to save memory.
         block_size: If shorter than the drafter's own.
+        curriculum: Over this share of the run, the loss moves from the drafter's uncorrected logits
+            to its corrected ones.
     """
 
     loss: Loss = dataclasses.field(default_factory=Decayed)
@@ -40,6 +44,7 @@ class Objective:
     accumulate: int = 1
     rematerialise: bool = False
     block_size: int | None = None
+    curriculum: float = 0.0
 
 
 class TrainState(struct.PyTreeNode):
@@ -98,13 +103,26 @@ def train_step(
     batch: Batch,
     optimiser: optax.GradientTransformation,
     objective: Objective,
+    progress: float | Float[Array, ""] = 1.0,
 ) -> tuple[TrainState, Metrics]:
-    """Under `jit`, make `optimiser` and `objective` static, and donate `state`."""
+    """Under `jit`, make `optimiser` and `objective` static, and donate `state`.
+
+    `progress` is the share of the run that lies behind, which only a curriculum reads.
+    """
 
     def weighted_sum(weights: Drafter, part: Batch) -> tuple[Array, tuple[Array, ...]]:
         drafter = state.replace(weights=weights).drafter
-        scores = score_batch(target, drafter, part._replace(vocabulary=batch.vocabulary), objective)
-        losses, slot_weights = _losses_and_weights(objective.loss, scores)
+        part = part._replace(vocabulary=batch.vocabulary)
+        prediction, score = _predict(target, drafter, part, objective)
+        losses, slot_weights = _losses_and_weights(objective.loss, scores := score(prediction))
+        if objective.curriculum:
+            if prediction.uncorrected is None:
+                raise InputError(
+                    f"the drafter {drafter.kind} has no correction to phase in; set "
+                    "loss.curriculum = 0"
+                )
+            share = jnp.clip(1 - progress / objective.curriculum, 0, 1)
+            losses += share * (objective.loss(score(prediction.uncorrected))[0] - losses)
         slot_weights = jnp.where(scores.valid, lax.stop_gradient(slot_weights), 0)
         counts = (slot_weights.sum(), scores.correct.sum((0, 1)), scores.valid.sum((0, 1)))
         return (
@@ -193,6 +211,14 @@ def label_slots(batch: Batch, count: int) -> tuple[Array, Bool[Array, "rows bloc
 
 
 def score_batch(target: Target, drafter: Drafter, batch: Batch, objective: Objective) -> Scores:
+    prediction, score = _predict(target, drafter, batch, objective)
+    return score(prediction)
+
+
+def _predict(
+    target: Target, drafter: Drafter, batch: Batch, objective: Objective
+) -> tuple[Prediction, Callable[[Prediction], Scores]]:
+    """Also returns what scores a prediction against this batch."""
     drafter = drafter.astype(objective.dtype).replace(rematerialise=objective.rematerialise)
     drafter = drafter.with_block_size(objective.block_size) if objective.block_size else drafter
     if is_narrow := jnp.dtype(objective.dtype).itemsize == 2:
@@ -200,7 +226,6 @@ def score_batch(target: Target, drafter: Drafter, batch: Batch, objective: Objec
     if target.dtype.itemsize == 2:
         target = target.replace(layers=narrowed(target.layers))
     batch = with_features(target, drafter, batch)
-    assert batch.features is not None
     slots, valid = label_slots(batch, drafter.depth)
     path = at_slots(batch.tokens, jnp.concatenate([slots[..., :1] - 1, slots], axis=-1))
     inputs = drafter_inputs(
@@ -214,7 +239,20 @@ def score_batch(target: Target, drafter: Drafter, batch: Batch, objective: Objec
             f"the drafter {drafter.kind} gives its head no states of shape {wanted}; mend its "
             "`__call__`, or define its `predict`"
         )
-    labels, own = path[..., 1:], prediction.head
+    return prediction, functools.partial(_score, target, batch, objective, slots, valid)
+
+
+def _score(
+    target: Target,
+    batch: Batch,
+    objective: Objective,
+    slots: Int[Array, "rows blocks slots"],
+    valid: Bool[Array, "rows blocks slots"],
+    prediction: Prediction,
+) -> Scores:
+    assert batch.features is not None
+    labels, own = at_slots(batch.tokens, slots), prediction.head
+    is_narrow = jnp.dtype(objective.dtype).itemsize == 2
     head, log_count = target.output_head.replace(temperature=objective.temperature), None
     if own.vocabulary is None and batch.vocabulary is not None:
         ids, log_count = map(jnp.asarray, batch.vocabulary)
@@ -233,9 +271,14 @@ def score_batch(target: Target, drafter: Drafter, batch: Batch, objective: Objec
         if prediction.own_loss or own.scale != 1 or own.cap or own.linear.bias is not None:
             raise InputError("given_path goes with a head that is a bare product, and no own_loss")
         wide = widened(logits, *prediction.given_path)
-        return score_paths(logits, wide, taught, for_slots, labels, valid)
-    taught = taught.replace(hidden=for_slots(taught.hidden))
-    scores, best, index = score_slots(logits, taught, labels, valid, prediction.candidates)
-    if prediction.own_loss is None:
+        scores = score_paths(logits, wide, taught, for_slots, labels, valid)
+    else:
+        taught = taught.replace(hidden=for_slots(taught.hidden))
+        scores, best, index = score_slots(logits, taught, labels, valid, prediction.candidates)
+        if prediction.own_loss is not None:
+            scores = scores._replace(selector_loss=prediction.own_loss(best, own.tokens(index)))
+    if prediction.confidence is None:
         return scores
-    return scores._replace(selector_loss=prediction.own_loss(best, own.tokens(index)))
+    accepted = lax.stop_gradient(overlap(scores))
+    doubt = optax.sigmoid_binary_cross_entropy(prediction.confidence, accepted)
+    return scores._replace(selector_loss=scores.selector_loss + doubt)

@@ -71,7 +71,7 @@ def test_the_window_is_measured_from_the_anchor(tmp_path):
 
 @pytest.mark.parametrize(
     ("changes", "message"),
-    [({"sample_from_anchor": True}, "sample_from_anchor"), ({"target_hidden_size": 64}, "64")],
+    [({"mlp_bias": True}, "mlp_bias"), ({"target_hidden_size": 64}, "64")],
 )
 def test_what_it_cannot_do_is_refused(changes, message, tmp_path):
     with pytest.raises(dd.InputError, match=message):

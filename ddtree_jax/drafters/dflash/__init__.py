@@ -1,1 +1,1 @@
-"""DFlash and DFlash2."""
+"""DFlash, and the kinds that add to it: DFlash2, DSpark and Domino."""

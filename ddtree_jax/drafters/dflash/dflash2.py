@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int
 
-from ddtree_jax.drafters.dflash.config import DFlashConfig, DFlashSettings, dflash_settings
+from ddtree_jax.drafters.dflash.config import DFlashConfig, DFlashSettings
 from ddtree_jax.drafters.dflash.model import Caches, DFlash
 from ddtree_jax.drafters.prediction import Prediction
 from ddtree_jax.drafters.protocol import Anchors
@@ -25,6 +25,7 @@ _SIZES = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DFlash2Config(DFlashConfig):
+    name = "dflash2"
     architecture = "DFlash2DraftModel"
 
     conv_kernel_size: int
@@ -50,7 +51,7 @@ class DFlash2Config(DFlashConfig):
 
     @classmethod
     def from_json(cls, raw: Mapping[str, Any], **more: Any) -> Self:
-        sizes = {key: int(dflash_settings(raw)[key]) for key in _SIZES}
+        sizes = {key: int(cls.settings_in(raw)[key]) for key in _SIZES}
         return super().from_json(raw, **sizes, **more)
 
 
@@ -123,10 +124,6 @@ class DFlash2(DFlash):
     kind = "dflash2"
 
     selector: CandidateSelector
-
-    @classmethod
-    def recognises(cls, raw: Mapping[str, Any]) -> bool:
-        return (raw.get("architectures") or [None])[0] == DFlash2Config.architecture
 
     @classmethod
     def declare(cls, config: Any, scope: Scope, **more: Any) -> Self:

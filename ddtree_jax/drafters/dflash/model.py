@@ -10,8 +10,10 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from ddtree_jax.drafters.dflash import speculators, suspects
+from ddtree_jax.drafters import tables
+from ddtree_jax.drafters.dflash import suspects
 from ddtree_jax.drafters.dflash.config import DFlashConfig
+from ddtree_jax.drafters.dflash.formats import kind_in
 from ddtree_jax.drafters.protocol import Anchors, Committed, Drafter, Suspect
 from ddtree_jax.layers.attention import Attention, KeyValueCache, qwen3_layer
 from ddtree_jax.layers.head import Head
@@ -19,19 +21,20 @@ from ddtree_jax.layers.layer import Block, Hidden, Layer
 from ddtree_jax.layers.linear import Linear
 from ddtree_jax.layers.norm import RmsNorm
 from ddtree_jax.layers.skeleton import Scope
-from ddtree_jax.ops.mesh import check_divides, replicate
+from ddtree_jax.ops.mesh import check_divides
 from ddtree_jax.pallas.mask import TreeMask, pack_bits
 from ddtree_jax.targets.target import Target
 
 Caches = tuple[KeyValueCache, ...]
 """Each layer's keys and values of the target's features."""
 
-_COMMANDS = """\
-ddtree generate --target {target} --drafter DRAFTER "Hello"
+_OUR_COMMAND = 'ddtree generate --target {target} --drafter DRAFTER "Hello"'
+SGLANG_COMMAND = """\
 python -m sglang.launch_server --model-path {target} --speculative-algorithm DFLASH \\
-    --speculative-draft-model-path DRAFTER --speculative-num-draft-tokens {block}
+    --speculative-draft-model-path DRAFTER --speculative-num-draft-tokens {slots}"""
+VLLM_COMMAND = """\
 vllm serve {target} --speculative-config \\
-    '{{"method": "dflash", "model": "DRAFTER", "num_speculative_tokens": {drafts}}}'"""
+    '{{"method": "{method}", "model": "DRAFTER", "num_speculative_tokens": {drafts}}}'"""
 
 
 class DFlash(Drafter):
@@ -44,6 +47,7 @@ class DFlash(Drafter):
 
     Config: ClassVar[type[DFlashConfig]] = DFlashConfig
     kind = "dflash"
+    paper: ClassVar[str] = "2602.06036"
     frozen = ("embedding", "own_head", "offsets")
 
     fuse: Linear
@@ -57,8 +61,7 @@ class DFlash(Drafter):
 
     @classmethod
     def recognises(cls, raw: Mapping[str, Any]) -> bool:
-        named = (raw.get("architectures") or [None])[0]
-        return speculators.is_speculators(raw) or named == DFlashConfig.architecture
+        return kind_in(raw) == cls.Config.name
 
     @classmethod
     def declare(cls, config: DFlashConfig, scope: Scope, **more: Any) -> Self:
@@ -66,26 +69,18 @@ class DFlash(Drafter):
         check_divides(
             scope.mesh, {"drafter heads": stack.heads}, {"drafter KV heads": stack.kv_heads}
         )
-        scope.skip("t2d", "verifier_")  # what speculators keeps only for training
 
         def layer(index: int) -> Layer:
             layer = qwen3_layer(scope / "layers" / index, stack, index, config.bias)
             windowless = cast(Attention, layer.mixer).replace(window=None)
             return layer.replace(mixer=windowless) if config.window_from_anchor else layer
 
-        def table(name: str, rows: int) -> Linear | None:
-            has_it = scope.stored_shape(f"{name}.weight") or rows != stack.vocab_size
-            return Linear.declare(scope / name, rows, hidden, split=0) if has_it else None
-
-        offsets = scope.tensor("d2t", proposed, fill=0, dtype=jnp.int32)
         return cls(
-            fuse=Linear.declare(scope / "fc", hidden, len(config.feature_layers) * hidden),
+            fuse=Linear.declare(scope / "fc", hidden, len(config.layer_ids) * hidden),
             context_norm=RmsNorm.declare(scope / "hidden_norm", hidden, stack.norm_epsilon),
             layers=tuple(map(layer, range(stack.depth))),
             norm=RmsNorm.declare(scope / "norm", hidden, stack.norm_epsilon),
-            embedding=table("embed_tokens", stack.vocab_size),
-            own_head=table("lm_head", proposed),
-            offsets=offsets if config.reduced else None,
+            **tables.declare_tables(scope, stack.vocab_size, proposed, hidden),
             trial_mask_id=None,
             **more,
         )
@@ -99,8 +94,11 @@ class DFlash(Drafter):
 
     def commit(self, target: Target, cache: Caches, committed: Committed) -> Caches:
         """Every layer projects the same fused features, which skip its input norm."""
-        positions = committed.positions[:, None]
-        fused = self.context_norm(self.fuse(committed.features.reshape(*positions.shape, -1)))
+        positions, features = committed.positions[:, None], committed.features
+        if self.config.reads_embedding:
+            embedded = target.embed(committed.tokens).astype(features.dtype)
+            features = jnp.concatenate([embedded[:, :, None], features], axis=2)
+        fused = self.context_norm(self.fuse(features.reshape(*positions.shape, -1)))
         rotation = self.config.stack.rope.at(positions)
         return tuple(
             old.commit(attention.project(fused, rotation)[-1], committed.path)
@@ -112,7 +110,8 @@ class DFlash(Drafter):
     ) -> Float[Array, "rows anchors slots hidden"]:
         """A block holds its root and then mask tokens. It sees the cache, and no other block."""
         config, end = self.config, anchors.position
-        slots = jnp.arange(anchors.slots + 1 if all(config.causal) else config.block_size)
+        first = 0 if config.shifted else 1  # of the slots that draft
+        slots = jnp.arange(first + anchors.slots if all(config.causal) else config.slots)
         positions = end[..., None] + slots
         rotations = {
             attention.rope: config.stack.rope.at(positions) for attention in self._attentions
@@ -132,7 +131,7 @@ class DFlash(Drafter):
             if window and config.window_from_anchor:
                 mask = mask.replace(start=jnp.maximum(mask.start, end - window))
             x, _ = apply(layer, x, own, Block(mask, rotations, target.attention))
-        return self.norm(x[:, :, 1:])
+        return self.norm(x[:, :, first:])
 
     def with_block_size(self, block_size: int) -> Self:
         """Its slots see one another, so a shorter block is another computation."""
@@ -140,35 +139,29 @@ class DFlash(Drafter):
         return self.replace(config=dataclasses.replace(self.config, block_size=shorter))
 
     def head(self, target: Target) -> Head:
-        ids = None if self.offsets is None else self.offsets + jnp.arange(len(self.offsets))
+        ids = tables.token_ids(self.offsets)
         linear = self.own_head or target.output_head.linear
         return Head(linear, ids, self.config.logit_scale, self.config.logit_cap)
 
     def started(self, target: Target, counts: np.ndarray) -> Self:
-        """A reduced vocabulary is the frequent tokens, with their rows of the target's head."""
-        if self.own_head is None:
-            return self
-        ids = np.sort(np.argsort(-counts, kind="stable")[: self.own_head.outputs]).astype(np.int32)
-        rows = target.output_head.linear.rows(jnp.asarray(ids), target.dtype)
-        offsets = replicate(ids - np.arange(len(ids), dtype=np.int32), target.mesh)
-        return self.replace(own_head=self.own_head.with_matrix(rows), offsets=offsets)
+        return self.replace(**tables.frequent_rows(target, self.own_head, counts))
 
     def scale_features(self, scale: Float[Array, " inputs"]) -> Self:
+        if self.config.reads_embedding:
+            scale = jnp.pad(scale, (self.config.hidden_size, 0), constant_values=1)
         return self.replace(fuse=self.fuse.with_matrix(self.fuse.weight.matrix("float32") * scale))
 
     def tensors(self) -> dict[str, Any]:
-        if self.offsets is None:
-            return super().tensors()
-        offsets = np.asarray(self.offsets, np.int64)
-        proposed = np.isin(np.arange(self.config.vocab_size), offsets + np.arange(len(offsets)))
-        return super().tensors() | {"d2t": offsets, "t2d": proposed}
+        return super().tensors() | tables.stored_maps(self.offsets, self.config.vocab_size)
 
     def model_card(self, target: str) -> tuple[str, str]:
-        commands = _COMMANDS.format(target=target, block=self.depth + 1, drafts=self.depth)
-        return (
-            f"{len(self.layers)}-layer {type(self).__name__} drafter (arXiv 2602.06036)",
-            commands,
-        )
+        summary = f"{len(self.layers)}-layer {type(self).__name__} drafter (arXiv {self.paper})"
+        sizes = {"slots": self.config.slots, "drafts": self.depth}
+        return summary, "\n".join([_OUR_COMMAND, *self.engines()]).format(target=target, **sizes)
+
+    def engines(self) -> list[str]:
+        """The commands of the engines that read it, for its card."""
+        return [SGLANG_COMMAND, VLLM_COMMAND.replace("{method}", "dflash")]
 
     def suspects(self, target: Target) -> list[Suspect]:
         def mended(config: DFlashConfig) -> DFlash:

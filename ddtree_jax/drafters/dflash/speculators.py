@@ -1,28 +1,42 @@
 """The config.json of the speculators library, to and from z-lab's."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ddtree_jax.errors import InputError
 from ddtree_jax.layers.config import FULL
 
 _LLAMA_KEYS = ("model_type", "mlp_bias", "pretraining_tp")
+# What the library takes for a key that is left out.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "dflash2": {
+        "sliding_window_non_causal": True,
+        "conv_kernel_size": 2,
+        "conv_group_size": 16,
+        "selector_rank": 256,
+        "selector_top_k": 16,
+    },
+    "dspark": {
+        "markov_rank": 256,
+        "enable_confidence_head": True,
+        "confidence_head_with_markov": True,
+    },
+}
 
 
 def is_speculators(raw: Mapping[str, Any]) -> bool:
     return "speculators_model_type" in raw or "speculators_config" in raw
 
 
-def to_z_lab(raw: Mapping[str, Any]) -> dict[str, Any]:
-    """What z-lab's format cannot say, the reduced vocabulary and the window, stays in `raw`."""
-    if (kind := raw.get("speculators_model_type")) != "dflash":
-        raise InputError(f"speculators' {kind} drafters are not supported; use a DFlash drafter")
+def to_z_lab(raw: Mapping[str, Any], settings: Collection[str]) -> dict[str, Any]:
+    """What z-lab's format cannot say, the reduced vocabulary and the window, stays in `raw`.
+
+    `settings` are the keys that mean the same in both.
+    """
+    raw = {**_DEFAULTS.get(raw["speculators_model_type"], {}), **raw}
+    _check_layout(raw)
     layers = dict(raw["transformer_layer_config"])
-    for key, neutral in (
-        ("sample_from_anchor", False),
-        ("mlp_bias", False),
-        ("target_hidden_size", layers["hidden_size"]),
-    ):
+    for key, neutral in (("mlp_bias", False), ("target_hidden_size", layers["hidden_size"])):
         if (value := raw.get(key, layers.get(key))) not in (None, neutral):
             raise InputError(
                 f"the drafter sets {key} = {value!r}, which is not supported; use one without it"
@@ -32,28 +46,42 @@ def to_z_lab(raw: Mapping[str, Any]) -> dict[str, Any]:
     if rope := layers.get("rope_parameters"):
         layers["rope_parameters"] = _without(rope, "partial_rotary_factor")
     return layers | {
-        "architectures": ["DFlashDraftModel"],
+        **{key: raw[key] for key in settings if key in raw},
         "head_dim": layers.get("head_dim")
         or layers["hidden_size"] // layers["num_attention_heads"],
         "layer_types": layers.get("layer_types") or [FULL] * layers["num_hidden_layers"],
         "use_sliding_window": True,
-        "is_causal": False if raw.get("sliding_window_non_causal") else None,
+        "is_causal": False if raw.get("sliding_window_non_causal") else raw.get("is_causal"),
         "block_size": raw.get("block_size", 8),
         "mask_token_id": raw["mask_token_id"],
         "target_layer_ids": [layer - 1 for layer in raw["aux_hidden_state_layer_ids"]],
     }
 
 
-def from_z_lab(raw: Mapping[str, Any], draft_vocab_size: int, target_name: str) -> dict[str, Any]:
+def _check_layout(raw: Mapping[str, Any]) -> None:
+    """With no key, speculators takes DSpark for shifted and vLLM does not."""
+    if raw["speculators_model_type"] != "dspark" or raw.get("sample_from_anchor") is not None:
+        return
+    methods = raw.get("speculators_config", {}).get("proposal_methods", ())
+    if raw.get("block_size", 8) not in (method.get("speculative_tokens") for method in methods):
+        raise InputError(
+            "the drafter's config.json does not say which slot predicts what; set "
+            "sample_from_anchor to true if it was trained to draft block_size tokens, else to false"
+        )
+
+
+def from_z_lab(
+    raw: Mapping[str, Any], kind: str, drafts: int, draft_vocab_size: int, target_name: str
+) -> dict[str, Any]:
     """For a new drafter with a reduced vocabulary, which only this format can hold."""
     settings, block_size = raw["dflash_config"], raw["block_size"]
     layers = _without(raw, "architectures", "dflash_config", "block_size", "num_target_layers")
-    proposal = {"proposal_type": "greedy", "speculative_tokens": block_size - 1}
+    proposal = {"proposal_type": "greedy", "speculative_tokens": drafts}
     return {
-        "architectures": ["DFlashDraftModel"],
-        "speculators_model_type": "dflash",
+        "architectures": raw["architectures"],
+        "speculators_model_type": kind,
         "speculators_config": {
-            "algorithm": "dflash",
+            "algorithm": kind,
             "default_proposal_method": "greedy",
             "proposal_methods": [proposal],
             "verifier": {"architectures": [], "name_or_path": target_name},

@@ -40,8 +40,9 @@ def _feature_layers(target: Target, config: DFlashConfig) -> _Changes:
     shifted = [tuple(layer + step for layer in own) for step in (-1, 1)]
     singly = [(*own[:n], own[n] + step, *own[n + 1 :]) for n in range(len(own)) for step in (-1, 1)]
     for layers in (*shifted, *singly, tuple(sorted(own)), own[::-1]):
-        if min(layers) >= 0 and max(layers) < target.config.depth:
-            cure = f"set target_layer_ids to {list(layers)}"
+        if all(0 <= layer < target.config.depth for layer in layers):
+            ids = dataclasses.replace(config, feature_layers=layers).layer_ids
+            cure = f"set target_layer_ids to {ids}"
             yield "feature layers", cure, {"feature_layers": layers}
 
 
