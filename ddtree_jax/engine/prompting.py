@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ddtree_jax.errors import InputError
@@ -23,6 +23,7 @@ class Chat:
     messages: Sequence[Message]
     tools: Sequence[Any] | None
     thinking: bool
+    options: Mapping[str, Any] | None = None
 
     @classmethod
     def of(
@@ -32,6 +33,7 @@ class Chat:
         system: str | None,
         thinking: bool,
         functions: Sequence[Any] = (),
+        options: Mapping[str, Any] | None = None,
     ) -> "Chat":
         """Its own system message wins over `system`, and `functions` over its own tools."""
         template = template_of(tokenizer)
@@ -43,10 +45,12 @@ class Chat:
                 message["role"] = "system"
         if system is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
-        return cls(tokenizer, *shown(messages, functions or own, template), thinking)
+        return cls(tokenizer, *shown(messages, functions or own, template), thinking, options)
 
     def text(self, messages: Sequence[Message], answered: bool = False) -> str:
-        text = self.tokenizer.render_chat(messages, self.thinking, answered, self.tools)
+        text = self.tokenizer.render_chat(
+            messages, self.thinking, answered, self.tools, self.options
+        )
         for message in messages:
             if message["role"] not in _USUAL_ROLES and not _holds(text, message["content"].strip()):
                 raise InputError(

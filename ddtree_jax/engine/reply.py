@@ -7,7 +7,8 @@ from typing import Literal
 import numpy as np
 
 from ddtree_jax.engine.trace import Round
-from ddtree_jax.grammar.call_formats import Call
+from ddtree_jax.grammar.calls.form import Call
+from ddtree_jax.grammar.reasoning import Reasoning
 from ddtree_jax.plots.drawing import rounds_html
 from ddtree_jax.targets.tokenizer import Tokenizer
 
@@ -33,7 +34,7 @@ class Reply:
         pieces: The text of the first token, and then of each round.
         trace: Each round's tree, if the engine traces.
         reasoning, answer: The text before and after the marker that ends reasoning. With no
-            reasoning, None and the whole text.
+            reasoning, None and the whole text. The headers of channels are in neither.
         tool_calls: The `name` and `arguments` of each call, if the constraint is `Tools`.
     """
 
@@ -98,13 +99,13 @@ class Transcript:
     """The text of an answer, a token at a time. It never takes back what it has given out."""
 
     def __init__(
-        self, tokenizer: Tokenizer, stop_strings: Sequence[str], reasoning_end: str | None = None
+        self, tokenizer: Tokenizer, stop_strings: Sequence[str], reasoning: Reasoning | None = None
     ) -> None:
         self.text = ""
         self.stopped = False
         self._tokenizer = tokenizer
         self._stop_strings = stop_strings
-        self._reasoning_end = reasoning_end or ""
+        self._reasoning = reasoning
         self._given = 0
         # A token's text can depend on the one before, so the last settled ones are decoded again.
         self._settled: list[int] = []
@@ -127,8 +128,13 @@ class Transcript:
         self._ends.append(self._settled_length)
 
     def _answer_start(self) -> int:
-        marker = self.text.find(self._reasoning_end)
-        return len(self.text) if marker < 0 else marker + len(self._reasoning_end)
+        start = self._reasoning.split(self.text)[1] if self._reasoning else 0
+        return len(self.text) if start is None else start
+
+    def parts(self) -> tuple[str | None, str]:
+        """The reasoning, and the answer, which is the end of the text."""
+        reasoning = self._reasoning.split(self.text)[0] if self._reasoning else None
+        return reasoning, self.text[self._answer_start() :]
 
     def between(self, first: int, end: int) -> str:
         """The text of the tokens from `first` up to `end`. A split character goes to its last."""
@@ -136,7 +142,7 @@ class Transcript:
         return "" if start is None else self.text[start:stop]
 
     def take(self, final: bool) -> str:
-        """The text since the last call, less a part of a character or of a stop string."""
+        """The text since the last call, less a part of a character, a stop string or a header."""
         end = len(self.text)
         if not final:
             settled = self.text[: self._settled_length]
@@ -147,5 +153,7 @@ class Transcript:
                 if settled.endswith(stop[:length])
             ]
             end = len(settled) - max(held, default=0)
+            if self._reasoning and self._reasoning.split(self.text)[1] is None:
+                end = min(end, self._reasoning.decided(settled))
         piece, self._given = self.text[self._given : end], max(end, self._given)
         return piece

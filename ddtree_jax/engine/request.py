@@ -8,7 +8,8 @@ from ddtree_jax.engine.prompting import Chat
 from ddtree_jax.errors import InputError
 from ddtree_jax.files.conversation import Message
 from ddtree_jax.grammar import Constraint, Tools
-from ddtree_jax.grammar.reasoning import MAX_MARKER_LENGTH, is_closed, template_marker
+from ddtree_jax.grammar.call_formats import known_format
+from ddtree_jax.grammar.reasoning import MAX_MARKER_LENGTH, Reasoning, is_closed, template_reasoning
 from ddtree_jax.grammar.refusals import check_text
 from ddtree_jax.grammar.shorthand import as_constraint
 from ddtree_jax.grammar.vocabulary import template_of
@@ -40,7 +41,7 @@ class Request:
         stop: The answer ends before the first of these strings. Reasoning may hold them.
         stop_ids: The answer ends with the first of these tokens; the target's own if None.
         system: A system message.
-        thinking: Passed to the chat template as `enable_thinking`.
+        thinking: Passed to the chat template as `enable_thinking`, and as `thinking`.
         raw: Skips the chat template.
         accept_threshold_single, accept_threshold_acc: SGLang's. Below 1 they accept more drafts
             when sampling, and the output is no longer the target's.
@@ -83,7 +84,7 @@ class Job:
     """A request that has passed its checks, with the defaults filled in.
 
     Attributes:
-        reasoning_end: None if there is no reasoning, or the prompt has ended it.
+        reasoning: None if there is none, or the prompt has ended it.
     """
 
     request: Request
@@ -92,12 +93,12 @@ class Job:
     stop_ids: tuple[int, ...]
     stop_strings: tuple[str, ...]
     constraint: Constraint | None = None
-    reasoning_end: str | None = None
+    reasoning: Reasoning | None = None
 
     @property
     def is_guided(self) -> bool:
         """Whether its tokens are chosen under masks."""
-        limited = self.reasoning_end is not None and self.request.max_reasoning_tokens is not None
+        limited = self.reasoning is not None and self.request.max_reasoning_tokens is not None
         return limited or self.constraint is not None
 
     @property
@@ -138,7 +139,7 @@ def prepare(target: Target, request: Request) -> Job:
             f"max_new_tokens is {request.max_new_tokens}, and the model's context holds {context}; "
             f"use at most {context}"
         )
-    stop_ids = target.stop_ids
+    stop_ids = tuple(dict.fromkeys([*target.stop_ids, *_end_of_calls(target, constraint)]))
     if request.stop_ids is not None:
         stop_ids = checked_ids(target, request.stop_ids, "stop_ids")
     if len(stop_ids) > MAX_STOP_IDS:
@@ -148,23 +149,34 @@ def prepare(target: Target, request: Request) -> Job:
     limit = min(request.max_new_tokens or DEFAULT_MAX_NEW_TOKENS, context - len(ids))
     if constraint and target.tokenizer is None:
         raise InputError("the target has no tokenizer, and a constraint is about text; drop it")
-    marker = _reasoning_end(target, request, ids)
-    return Job(request, ids, limit, stop_ids, _stop_strings(request), constraint, marker)
+    reasoning = _reasoning(target, request, ids, isinstance(constraint, Tools))
+    return Job(request, ids, limit, stop_ids, _stop_strings(request), constraint, reasoning)
 
 
-def _reasoning_end(target: Target, request: Request, prompt_ids: Sequence[int]) -> str | None:
+def _end_of_calls(target: Target, constraint: Constraint | None) -> list[int]:
+    """Not every checkpoint lists the token with which its model waits for a tool."""
+    tokenizer = target.tokenizer
+    form = tokenizer and isinstance(constraint, Tools) and known_format(template_of(tokenizer))
+    ids = tokenizer.encode_framed(form.stop) if tokenizer and form and form.stop else []
+    return ids if len(ids) == 1 and ids[0] < target.config.vocab_size else []
+
+
+def _reasoning(
+    target: Target, request: Request, prompt_ids: Sequence[int], calls: bool
+) -> Reasoning | None:
     marker, tokenizer = request.reasoning_end, target.tokenizer
     if marker is not None and tokenizer is None:
         raise InputError("the target has no tokenizer to find reasoning_end with; drop it")
     tail = tokenizer.decode(prompt_ids[-MAX_MARKER_LENGTH:]) if tokenizer else ""
+    reasoning = None if marker is None else Reasoning(marker)
     if marker is None and tokenizer:
-        marker = template_marker(template_of(tokenizer), tail, request.thinking)
-    if marker is None:
+        reasoning = template_reasoning(template_of(tokenizer), tail, request.thinking, calls)
+    if reasoning is None:
         if request.max_reasoning_tokens is not None:
             raise InputError("a limit on reasoning needs its end; give reasoning_end, or thinking")
         return None
-    check_text(marker, "reasoning_end")
-    return None if is_closed(tail, marker) else marker
+    check_text(reasoning.end, "reasoning_end")
+    return None if is_closed(tail, reasoning) else reasoning
 
 
 def _stop_strings(request: Request) -> tuple[str, ...]:

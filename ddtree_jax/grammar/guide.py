@@ -9,7 +9,7 @@ from jaxtyping import UInt32
 from ddtree_jax.errors import InputError
 from ddtree_jax.grammar.constraints import Constraint
 from ddtree_jax.grammar.matcher import Matcher, Options
-from ddtree_jax.grammar.reasoning import marker_of
+from ddtree_jax.grammar.reasoning import Reasoning, marker_of
 from ddtree_jax.grammar.vocabulary import Vocabulary, contains
 
 Continuation = tuple[int, ...]
@@ -42,7 +42,7 @@ class Guide:
     """Free reasoning up to a marker, then an answer under a constraint. Either may be absent.
 
     Args:
-        reasoning_end: None if the answer starts at once.
+        reasoning: None if the answer starts at once.
         max_reasoning_tokens: After this many, only the rest of the marker is legal.
     """
 
@@ -51,7 +51,7 @@ class Guide:
         vocabulary: Vocabulary,
         constraint: Constraint | None,
         stop_ids: Sequence[int],
-        reasoning_end: str | None = None,
+        reasoning: Reasoning | None = None,
         max_reasoning_tokens: int | None = None,
     ) -> None:
         if constraint and not stop_ids:
@@ -59,7 +59,9 @@ class Guide:
         self.vocabulary = vocabulary
         self._stop_ids = frozenset(stop_ids)
         self._matcher = constraint and Matcher(vocabulary, constraint.lark(vocabulary), stop_ids)
-        self._marker = marker_of(vocabulary, reasoning_end) if reasoning_end else None
+        self._marker = marker_of(vocabulary, reasoning.end) if reasoning else None
+        self._opening = vocabulary.spell(reasoning.opening.encode()) if reasoning else []
+        self._binding = len(reasoning.binding.encode()) if reasoning else 0
         self._limit = max_reasoning_tokens
         self._stops = vocabulary.mask_of(stop_ids)
         self._nothing = Options(vocabulary.mask_of(()))
@@ -115,7 +117,11 @@ class Guide:
         free, state = Options(self.vocabulary.everything, is_open=True), place.marker_state
         if self._marker is None or state is None:
             return self._matcher.after(place.spoken) if self._matcher else free
-        if self._limit is not None and place.reasoned >= self._limit:
+        if tokens := self._opening[place.reasoned :]:
+            rest = b"".join(self.vocabulary.pieces[token] for token in tokens)
+            return Options(self.vocabulary.mask_of(tokens[:1]), rest)
+        is_spent = self._limit is not None and place.reasoned >= self._limit
+        if is_spent or 0 < self._binding <= state:
             rest = self._marker.rest(state)
             if tokens := self.vocabulary.spell(rest):
                 return Options(self.vocabulary.mask_of(tokens[:1]), rest)

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 Schema = dict[str, Any]
 
 _NUMERIC = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
-_BY_TYPE = {
+BY_TYPE = {
     "string": ("minLength", "maxLength", "pattern", "format"),
     "number": _NUMERIC,
     "integer": _NUMERIC,
@@ -17,7 +17,7 @@ _BY_TYPE = {
         *("minProperties", "maxProperties"),
     ),
 }
-_TYPED = {keyword for keywords in _BY_TYPE.values() for keyword in keywords}
+_TYPED = {keyword for keywords in BY_TYPE.values() for keyword in keywords}
 ENFORCED = frozenset({"type", "enum", "const", "anyOf", "oneOf", "allOf", "$ref", *_TYPED})
 ANNOTATIONS = {
     *("$schema", "$id", "id", "$anchor", "$defs", "definitions", "$comment", "title"),
@@ -60,7 +60,7 @@ def types_of(schema: Schema) -> list[str]:
 
 def idle_keywords(schema: Schema) -> list[str]:
     types = types_of(schema)
-    active = {keyword for name in types for keyword in _BY_TYPE.get(name, ())}
+    active = {keyword for name in types for keyword in BY_TYPE.get(name, ())}
     return sorted(_TYPED.intersection(schema) - active) if types else []
 
 

@@ -1,6 +1,8 @@
-"""The marker that ends reasoning. It is text, and is found however the model spells it."""
+"""Where reasoning ends. Its marker is text, and is found however the model spells it."""
 
+import dataclasses
 import functools
+import re
 
 from ddtree_jax.errors import InputError
 from ddtree_jax.grammar.vocabulary import Mask, Vocabulary
@@ -9,18 +11,93 @@ from ddtree_jax.grammar.vocabulary import Mask, Vocabulary
 KNOWN_MARKERS = {"</think>": "<think>", "</seed:think>": "<seed:think>", "[/THINK]": "[THINK]"}
 MAX_MARKER_LENGTH = 256
 
+_THOUGHT, _END_OF_THOUGHT = "<|channel>thought\n", "<channel|>"  # Gemma 4's
 
-def template_marker(template: str, prompt: str, thinking: bool) -> str | None:
-    """The template's marker, if the model was asked to think or the prompt has begun to."""
+# gpt-oss's
+_ASSISTANT, _END = "<|start|>assistant", "<|end|>"
+NEXT_MESSAGE = _END + _ASSISTANT
+_ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
+_HEADER = re.compile(rf"(?:^|{re.escape(_ASSISTANT)})(.{{0,256}}?)<\|message\|>")
+
+
+def before(marker: str, text: str, final: bool = False) -> str:
+    """Up to the marker. Unless the text is `final`, that may be one that has only begun."""
+    text, found, _ = text.partition(marker)
+    begun = (n for n in range(1, len(marker)) if text.endswith(marker[:n]))
+    return text if found or final else text[: len(text) - max(begun, default=0)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Reasoning:
+    """How an answer's reasoning is marked.
+
+    Attributes:
+        opening: What the model has yet to write, if it is to reason at all. A guide forces it.
+        binding: The start of `end` after which a guide forces the rest; empty for none.
+    """
+
+    end: str
+    opening: str = ""
+    binding: str = ""
+
+    def split(self, text: str) -> tuple[str, int | None]:
+        """The reasoning so far, and where the answer starts once that is known."""
+        if not self.opening.startswith(text[: len(self.opening)]):
+            return "", 0
+        reasoning, marker, _ = text.partition(self.end)
+        return reasoning[len(self.opening) :], len(reasoning + marker) if marker else None
+
+    def settled(self, text: str) -> str:
+        """Of an unfinished text: the reasoning, less what may be the start of its marker."""
+        reasoning, start = self.split(text)
+        return before(self.binding or self.end, reasoning) if start is None else reasoning
+
+    def decided(self, text: str) -> int:
+        """How much of a text that has no answer yet is sure to lie before it."""
+        return len(text) if text.startswith(self.opening) else 0
+
+
+class _Channels(Reasoning):
+    """Messages with headers. The answer is the first that is not analysis: a call, with its
+    header, or else just the text."""
+
+    def split(self, text: str) -> tuple[str, int | None]:
+        thoughts: list[str] = []
+        for header in _HEADER.finditer(text):
+            if "to=" in header[1]:
+                return "\n".join(thoughts), header.start(1)
+            if "analysis" not in header[1]:
+                return "\n".join(thoughts), header.end()
+            thoughts.append(text[header.end() :].partition(_END)[0])
+        return "\n".join(thoughts), None
+
+    def decided(self, text: str) -> int:
+        earlier, start, message = text.rpartition(_ASSISTANT)
+        return len(text) if "<|message|>" in message else len(earlier + start)
+
+
+def template_reasoning(template: str, prompt: str, thinking: bool, calls: bool) -> Reasoning | None:
+    """The template's own, if the model always reasons, was asked to, or has begun in the prompt.
+
+    Args:
+        calls: Whether the answer may be a call of a tool.
+    """
+    if "<|channel|>" in template and prompt.endswith(_ASSISTANT):
+        # Then the grammar of calls chooses the channel.
+        return _Channels(NEXT_MESSAGE + FINAL * (not calls), _ANALYSIS, _END)
+    if _END_OF_THOUGHT in template and (thinking or prompt.endswith(_THOUGHT)):
+        return Reasoning(_END_OF_THOUGHT, "" if prompt.endswith(_THOUGHT) else _THOUGHT)
     for marker, opening in KNOWN_MARKERS.items():
         if marker in template and (thinking or prompt.rstrip().endswith(opening)):
-            return marker
+            return Reasoning(marker)
     return None
 
 
-def is_closed(prompt: str, marker: str) -> bool:
+def is_closed(prompt: str, reasoning: Reasoning) -> bool:
     """Whether the prompt has ended the reasoning already. A marker further back does not count."""
-    return not marker.isspace() and prompt.rstrip().endswith(marker.rstrip())
+    if isinstance(reasoning, _Channels) or reasoning.end.isspace():
+        return False
+    return prompt.rstrip().endswith(reasoning.end.rstrip())
 
 
 class Marker:

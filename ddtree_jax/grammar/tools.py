@@ -1,14 +1,16 @@
 """Tool calls: OpenAI's description of the tools, and the model's own way of calling them."""
 
 import dataclasses
-import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ddtree_jax.errors import InputError, did_you_mean
 from ddtree_jax.files.conversation import Message, function_of
-from ddtree_jax.grammar.call_formats import Call, Functions, Tagged, call_format, takes_tools
+from ddtree_jax.grammar.call_formats import call_format, known_format, takes_tools
+from ddtree_jax.grammar.calls.as_json import Described, Hermes, as_text
+from ddtree_jax.grammar.calls.form import Call, CallFormat, Functions
+from ddtree_jax.grammar.calls.rules import Rules
 from ddtree_jax.grammar.constraints import Constraint, schema_of
 from ddtree_jax.grammar.refusals import json_text
 from ddtree_jax.grammar.schema import json_rule
@@ -42,12 +44,17 @@ class Tools(Constraint):
                 cure = did_you_mean(str(name), [*_MODES, *functions])
                 raise InputError(f"tool_choice cannot be {name!r}; {cure}")
             functions, mode, parallel = {name: functions[name]}, "required", False
-        form = call_format(vocabulary.template) if vocabulary else Tagged()
-        return form.lark(functions, str(mode), parallel, vocabulary)
+        form = call_format(vocabulary.template) if vocabulary else Hermes()
+        rules = Rules(vocabulary)
+        return rules.lark(form.start(rules, functions, str(mode), parallel))
 
     def calls(self, answer: str, template: str) -> list[Call]:
         """The complete calls in an answer."""
         return call_format(template).parse(answer, self._functions())
+
+    def content(self, answer: str, template: str, final: bool = True) -> str:
+        """The text before an answer's calls. Unless it is `final`, only what is sure to be that."""
+        return call_format(template).content(answer, final)
 
     def described(self) -> list[dict[str, Any]]:
         if not isinstance(self.tools, list | tuple) or not self.tools:
@@ -89,13 +96,17 @@ def shown(
     messages: Sequence[Message], functions: Sequence[Mapping[str, Any]], template: str
 ) -> tuple[Sequence[Message], list[dict[str, Any]] | None]:
     """The messages and tools for a chat template. One that knows no tools is told in words."""
+    form = known_format(template) or CallFormat()
+    described = form if isinstance(form, Described) else Hermes()
     in_words = bool(functions) and not takes_tools(template)
     if in_words or "tool_calls" not in template:
-        messages = list(map(Tagged.spelled_out, messages))
+        messages = list(map(described.spelled_out, messages))
+    messages = form.history(messages)
     if not in_words:
-        return messages, [{"type": "function", "function": each} for each in functions] or None
-    listing = "\n".join(json.dumps(each, ensure_ascii=False, default=str) for each in functions)
-    notice = f"You can call these tools:\n{listing}\nWrite each call as:\n{Tagged.EXAMPLE}"
+        tools = [{"type": "function", "function": form.listed(each)} for each in functions]
+        return messages, tools or None
+    listing = "\n".join(map(as_text, functions))
+    notice = f"You can call these tools:\n{listing}\nWrite each call as:\n{described.example}"
     if messages[0]["role"] == "system":
         notice, messages = f"{messages[0]['content']}\n\n{notice}", messages[1:]
     return [{"role": "system", "content": notice}, *messages], None

@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import hashlib
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ddtree_jax.errors import InputError
 from ddtree_jax.files.conversation import Message
 from ddtree_jax.files.hub import CONFIG_FILE, ModelFiles
-from ddtree_jax.files.storage import digest, remembered
+from ddtree_jax.files.storage import digest, read_json, remembered
 from ddtree_jax.layers.config import quiet_transformers, reading, version_of
 from ddtree_jax.targets.frame import Frame
 from ddtree_jax.targets.shortcut import FORMAT, Shortcut
@@ -17,6 +18,12 @@ from ddtree_jax.targets.shortcut import FORMAT, Shortcut
 _OTHER_FILES = (
     *("chat_template.jinja", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer.model", "vocab.json", "merges.txt"),
+)
+# What is set here, the special tokens, and the arguments that transformers takes for itself.
+_RESERVED = re.compile(
+    r"(enable_)?thinking|add_generation_prompt|messages|tools|documents|\w+_tokens?|self"
+    r"|conversations?|chat_template|continue_final_message|tokenize|tokenizer_kwargs|return_\w+"
+    r"|padding|truncation|max_length"
 )
 
 
@@ -65,13 +72,26 @@ class Tokenizer:
         thinking: bool = False,
         answered: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        options: Mapping[str, Any] | None = None,
     ) -> str:
-        """Ends with the assistant's header, unless the conversation is already `answered`."""
+        """Ends with the assistant's header, unless the conversation is already `answered`.
+
+        Args:
+            options: More variables for the template, such as `reasoning_effort`.
+        """
         from jinja2 import TemplateError
 
         if not self.chat_template:
-            raise InputError("the target has no chat template; use --raw (raw=True in Python)")
-        options = {"add_generation_prompt": not answered, "enable_thinking": thinking}
+            raise InputError(
+                "the target has no chat template; use --raw (raw=True in Python), or put a "
+                "chat_template.jinja in its folder"
+            )
+        for key in options or ():
+            if not isinstance(key, str) or not key.isidentifier() or _RESERVED.fullmatch(key):
+                raise InputError(f"{key!r} cannot be an option of the chat template; remove it")
+        # Kimi's and DeepSeek's templates read the second name.
+        switches = dict.fromkeys(("enable_thinking", "thinking"), thinking)
+        options = {**(options or {}), **switches, "add_generation_prompt": not answered}
         text = self.shortcut.render(messages, options) if self.shortcut and not tools else None
         try:
             return str(
@@ -104,9 +124,30 @@ def tokenizer_identity(tokenizer: Tokenizer | None) -> str:
     return digest(tokenizer and [tokenizer.backend.get_vocab(), tokenizer.backend.chat_template])
 
 
-def load_tokenizer(files: ModelFiles) -> Tokenizer | None:
-    if not (main := files.fetch("tokenizer.json") or files.fetch("tokenizer.model", "vocab.json")):
+def _remote_code(files: ModelFiles) -> str | None:
+    """The tokenizer's class, if it comes with the model and transformers has none of that name."""
+    found = files.fetch("tokenizer_config.json")
+    settings = read_json(*found) if found else {}
+    classes = settings.get("auto_map")
+    classes = classes.get("AutoTokenizer") if isinstance(classes, Mapping) else classes
+    if not classes:
         return None
+    with quiet_transformers():
+        import transformers
+    if hasattr(transformers, str(settings.get("tokenizer_class"))):
+        return None
+    return classes if isinstance(classes, str) else " or ".join(filter(None, classes))
+
+
+def load_tokenizer(files: ModelFiles) -> Tokenizer | None:
+    if not (main := files.fetch("tokenizer.json")):
+        if code := _remote_code(files):
+            raise InputError(
+                f"the tokenizer needs remote code ({code}), which is never run; put a "
+                "tokenizer.json in a local copy of the model, as docs/models.md shows"
+            )
+        if not (main := files.fetch("tokenizer.model", "vocab.json")):
+            return None
     others = files.fetch("tokenizer_config.json", usual=True) + files.fetch(
         CONFIG_FILE, *_OTHER_FILES
     )
@@ -114,9 +155,13 @@ def load_tokenizer(files: ModelFiles) -> Tokenizer | None:
     @functools.cache
     def load() -> Any:
         with quiet_transformers(), reading(f"the tokenizer in {files.folder}"):
-            from transformers import AutoTokenizer
+            from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedTokenizerFast
 
-            return AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
+            # `AutoTokenizer` reads the model's config too, and fails on Kimi K2's.
+            family = next((read_json(x).get("model_type") for x in files.fetch(CONFIG_FILE)), None)
+            is_foreign = _remote_code(files) or (family and family not in CONFIG_MAPPING)
+            kind: Any = PreTrainedTokenizerFast if is_foreign else AutoTokenizer
+            return kind.from_pretrained(files.folder, trust_remote_code=False)
 
     def describe() -> dict[str, Any]:
         shortcut = Shortcut.of(load())

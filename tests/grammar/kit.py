@@ -7,6 +7,7 @@ import numpy as np
 import tokenizers
 
 from ddtree_jax.grammar.guide import Guide
+from ddtree_jax.grammar.reasoning import Reasoning
 from ddtree_jax.grammar.shorthand import as_constraint
 from ddtree_jax.grammar.vocabulary import contains, unpack, vocabulary_of
 from ddtree_jax.layers.config import quiet_transformers
@@ -43,8 +44,9 @@ def vocabulary(*arguments):
     return vocabulary_of(tokenizer(*arguments), 300)
 
 
-def guide(constraint, words=None, **reasoning):
-    return Guide(words or vocabulary(), as_constraint(constraint), [STOP], **reasoning)
+def guide(constraint, words=None, reasoning_end=None, **limit):
+    reasoning = reasoning_end and Reasoning(reasoning_end)
+    return Guide(words or vocabulary(), as_constraint(constraint), [STOP], reasoning, **limit)
 
 
 def legal(options):

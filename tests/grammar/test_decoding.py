@@ -83,7 +83,8 @@ def test_the_marker_is_found_from_the_chat_template(header, thinking, marker):
     template = "{# </think> #}" + kit.CHAT + "{{ " + json.dumps(header) + " }}"
     target = cases.pair("dflash2")[0].replace(tokenizer=kit.tokenizer(template, small=True))
     turns = [{"role": "assistant", "content": "<think>a</think>"}, {"role": "user", "content": "b"}]
-    assert prepare(target, dd.Request(turns, thinking=thinking)).reasoning_end == marker
+    reasoning = prepare(target, dd.Request(turns, thinking=thinking)).reasoning
+    assert (reasoning and reasoning.end) == marker
 
 
 def test_the_limit_on_reasoning_and_a_streamed_answer():

@@ -1,0 +1,71 @@
+"""Writing a Lark grammar whose marks may be text in one tokenizer and special in another."""
+
+import json
+import re
+
+from ddtree_jax.grammar.vocabulary import Vocabulary
+
+ANY_TEXT = "/(?s:.*)/"
+
+_MARK = re.compile("(<[^<>]+>|\N{FULLWIDTH VERTICAL LINE}DSML\N{FULLWIDTH VERTICAL LINE})")
+
+
+def without(text: str) -> str:
+    """A condition on a terminal."""
+    return f"~({ANY_TEXT} {json.dumps(text)} {ANY_TEXT})"
+
+
+class Rules:
+    """Collects definitions. Each method returns an expression for use in later ones."""
+
+    def __init__(self, vocabulary: Vocabulary | None) -> None:
+        self._vocabulary = vocabulary
+        self._lines: list[str] = []
+        self._names = 0
+
+    def lark(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._lines])
+
+    def name(self) -> str:
+        """For a rule that is used before it is defined."""
+        self._names += 1
+        return f"part_{self._names}"
+
+    def rule(self, expression: str, name: str | None = None, options: str = "") -> str:
+        name = name or self.name()
+        self._lines.append(f"{name}{options}: {expression}")
+        return name
+
+    def terminal(self, expression: str) -> str:
+        return self.rule(expression, self.name().upper())
+
+    def special(self, mark: str) -> str | None:
+        """In a grammar, text never matches a special token: that is named by its id."""
+        words = self._vocabulary
+        tokens = words.spell(mark.encode()) if words else []
+        if words and len(tokens) == 1 and words.native.is_special_token(tokens[0]):
+            return f"<[{tokens[0]}]>"
+        return None
+
+    def literal(self, text: str) -> str:
+        before, special, after = self._partition(text)
+        quoted = json.dumps(before) if before else ""
+        return f"{quoted} {special} {self.literal(after)}".strip() if special else quoted
+
+    def until(self, terminal: str, ending: str) -> str:
+        """Text that matches `terminal`, and then `ending`.
+
+        The lexer never goes back, so the ending's own text must be part of the same lexeme.
+        """
+        before, special, after = self._partition(ending)
+        lexeme = f"({terminal}) {json.dumps(before) if before else ''}"
+        if not special:
+            return self.rule(lexeme, options="[lazy]")
+        return f"{self.terminal(lexeme)} {special} {self.literal(after)}"
+
+    def _partition(self, text: str) -> tuple[str, str | None, str]:
+        """At its first special token."""
+        for start in range(len(text)):
+            if (mark := _MARK.match(text, start)) and (special := self.special(mark[0])):
+                return text[:start], special, text[mark.end() :]
+        return text, None, ""
