@@ -133,7 +133,7 @@ class Projections(struct.PyTreeNode):
     def joined(self) -> Self:
         first, *others = self.parts
         weight = first.weight.joined([part.weight for part in others])
-        if weight is None:
+        if weight is None or len({part.bias is None for part in self.parts}) > 1:
             return self
         biases: list[Any] = [part.bias for part in self.parts]
         bias: Any = None if first.bias is None else concatenate(biases, axis=-1)

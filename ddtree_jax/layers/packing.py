@@ -25,7 +25,7 @@ def is_large(model: Any) -> bool:
 
 def convert(
     skeleton: Model,
-    checkpoint: Checkpoint,
+    checkpoint: Checkpoint | None,
     dtype: DTypeLike,
     platform: Platform,
     on_kernels: bool,
@@ -34,13 +34,15 @@ def convert(
     """On a skeleton, so that no more than one weight is ever held in both forms.
 
     Without `to_int8`, a weight goes into panels only if bfloat16 holds all of it that counts.
+    Without a checkpoint, it is taken to.
     """
 
     def packed(dense: Dense) -> Weight:
         if to_int8 and not dense.delicate:
             return Packed.declare(dense, jnp.int8, platform, on_kernels)
         tensor: Any = dense.values
-        is_exact = dtype == jnp.bfloat16 or all(map(checkpoint.is_bfloat16, tensor.stored_names))
+        is_short = checkpoint is None or all(map(checkpoint.is_bfloat16, tensor.stored_names))
+        is_exact = dtype == jnp.bfloat16 or is_short
         return (
             Packed.declare(dense, jnp.bfloat16, platform, True)
             if on_kernels and is_exact

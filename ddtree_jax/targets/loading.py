@@ -21,6 +21,7 @@ from ddtree_jax.layers.storage.schemes import UNUSED_TENSORS
 from ddtree_jax.ops.mesh import make_mesh
 from ddtree_jax.ops.platform import arithmetic_type
 from ddtree_jax.targets.families import declare_target
+from ddtree_jax.targets.room import check_room
 from ddtree_jax.targets.target import Target
 from ddtree_jax.targets.tokenizer import load_tokenizer
 
@@ -49,10 +50,14 @@ def load_target(
     # The config is judged before any weights are downloaded.
     files = open_model(name)
     raw = _config(files)
-    vocab_size = declare_target(raw, Scope(devices)).config.vocab_size
-    if weights and "quantization_config" in {**raw, **raw.get("text_config", {})}:
+    outline = declare_target(raw, Scope(devices))
+    is_quantised = any(each.get("quantization_config") for each in _sections(raw))
+    if weights and is_quantised:
         raise InputError(f"{name} is quantised already; leave out weights, or use the original")
+    shapes = skeleton.abstract(_packed(outline, None, dtype, weights), devices, dtype)
+    check_room(os.fspath(name), shapes, devices, may_quantise=not (weights or is_quantised))
     stop_ids, tokenizer = _stop_ids(files, raw), load_tokenizer(files)
+    vocab_size = outline.config.vocab_size
     ends = [n for n in tokenizer.end_of_turn_ids if n < vocab_size] if tokenizer else []
     stop_ids = tuple(dict.fromkeys([*stop_ids, *ends]))
 
@@ -66,7 +71,7 @@ def load_target(
 
 
 def _packed(
-    declared: Target, checkpoint: Checkpoint, dtype: DTypeLike, weights: str | None
+    declared: Target, checkpoint: Checkpoint | None, dtype: DTypeLike, weights: str | None
 ) -> Target:
     on_kernels = (bool(weights) or packing.is_large(declared)) and declared.platform.has_kernels()
     converted = packing.convert(
@@ -80,7 +85,7 @@ def _packed(
 
 
 def outline_target(name: Name, mesh: Mesh, dtype: DTypeLike) -> Target:
-    """Shapes and placements, from the config alone. Quantised weights count as `dtype`."""
+    """Shapes and placements, from the config alone."""
     declared = declare_target(_config(open_model(name)), Scope(mesh))
     return skeleton.abstract(declared, mesh, dtype).replace(name=os.fspath(name))
 
@@ -92,10 +97,14 @@ def _config(files: ModelFiles) -> dict[str, Any]:
     return raw
 
 
+def _sections(raw: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """The text model's settings, and those of a multimodal wrapper."""
+    return [raw.get("text_config") or {}, raw]
+
+
 def _stop_ids(files: ModelFiles, raw: Mapping[str, Any]) -> tuple[int, ...]:
     generation = files.fetch("generation_config.json", usual=True)
-    ids = read_json(*generation).get("eos_token_id") if generation else None
-    if ids is None:
-        ids = raw.get("text_config", raw).get("eos_token_id", raw.get("eos_token_id"))
+    own = read_json(*generation).get("eos_token_id") if generation else None
+    given = [each.get("eos_token_id") for each in _sections(raw)] if own is None else [own]
     with reading(f"eos_token_id in {files.folder}"):
-        return () if ids is None else tuple(int(token) for token in np.atleast_1d(ids))
+        return tuple(int(token) for ids in given if ids is not None for token in np.atleast_1d(ids))

@@ -10,6 +10,7 @@ from ddtree_jax.drafters.dflash.config import default_feature_layers
 from ddtree_jax.drafters.loading import BUNDLED_DRAFTER, read_config
 from ddtree_jax.engine.request import prepare
 from ddtree_jax.engine.shaping import default_shape
+from ddtree_jax.targets import room
 from ddtree_jax.training import new_drafter
 from ddtree_jax.tree import NoiseAware
 from tests import cases, toys
@@ -111,6 +112,59 @@ def test_the_end_of_a_turn_stops_an_answer_whatever_the_config_says(named_by, tm
     changes = {"chat_template": None} if is_own else {"chat_template": template, "eos_token": None}
     path.write_text(json.dumps(settings | changes))
     assert dd.load_target(tmp_path).stop_ids == (3, toys.STOP)
+
+
+def test_a_wrapper_adds_its_stop_ids_to_its_text_models(tmp_path):
+    text = json.loads((cases.FIXTURES / "gemma4/target/config.json").read_text())["text_config"]
+    changes = {"text_config": text | {"eos_token_id": 1}, "eos_token_id": [1, 6]}
+    assert dd.load_target(cases.edited("gemma4/target", tmp_path / "a", **changes)).stop_ids == (
+        1,
+        6,
+    )
+
+
+def test_a_tokenizer_in_remote_code_is_refused_until_there_is_a_plain_one(tmp_path):
+    toys.write_target(tmp_path, toys.counting())
+    expected = dd.load_target(tmp_path).tokenizer.encode("abc")
+    settings = json.loads((path := tmp_path / "tokenizer_config.json").read_text())
+    code = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["mine.Own", None]}}
+    path.write_text(json.dumps(settings | code))
+    (tmp_path / "mine.py").write_text("raise SystemExit")
+    assert dd.load_target(tmp_path).tokenizer.encode("abc") == expected
+    (tmp_path / "tokenizer.json").rename(tmp_path / "tiktoken.model")
+    with pytest.raises(dd.InputError, match=r"remote code \(mine.Own\).*put a tokenizer.json"):
+        dd.load_target(tmp_path)
+
+
+# Each layer has three matrices of 2 ** 30 entries. Two have 2 ** 24 outputs, with a scale for each.
+LARGE = {"model_type": "llama", "hidden_size": 64, "intermediate_size": 2**24, "vocab_size": 8}
+LARGE |= {"num_hidden_layers": 4, "num_attention_heads": 4}
+
+
+@pytest.mark.parametrize(
+    ("scheme", "settings", "message"),
+    [
+        (None, {}, "24.0 GiB on each device, and JAX may use 5.0 GiB; .* at least 5, .*int8"),
+        (None, {"mesh": (2, 2)}, "12.0 GiB .* at least 5,"),
+        (None, {"mesh": (1, 2), "weights": "int8"}, "6.3 GiB .* at least 3,"),
+        ({"quant_algo": "NVFP4"}, {"mesh": (2, 1)}, "7.3 GiB .*FRACTION or a smaller"),
+        ({"quant_algo": "NVFP4", "exclude_modules": ["*.down_proj"]}, {"mesh": (1, 2)}, "6.3 GiB"),
+        ({"quant_algo": "NVFP4"}, {"mesh": (1, 2)}, "has no model.safetensors"),
+    ],
+)
+def test_a_model_too_large_is_refused_before_its_weights_are_asked_for(
+    scheme, settings, message, tmp_path, monkeypatch
+):
+    (tmp_path / "config.json").write_text(json.dumps(LARGE | {"quantization_config": scheme}))
+    monkeypatch.setattr(room, "device_bytes", lambda mesh: 5 * 2**30)
+    with pytest.raises(dd.InputError, match=message):
+        dd.load_target(tmp_path, dtype="bfloat16", **settings)
+
+
+def test_simulated_devices_share_the_memory_of_their_host(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LARGE | {"intermediate_size": 2**34}))
+    with pytest.raises(dd.InputError, match=r"98,304\.0 GiB of memory, and this machine has"):
+        dd.load_target(tmp_path, mesh=(2, 2))
 
 
 def test_a_tied_head_is_the_embedding():

@@ -15,7 +15,7 @@ import ddtree_jax as dd
 from ddtree_jax.drafters.dflash import format_1
 from ddtree_jax.layers.experts import Experts
 from ddtree_jax.layers.linear import Linear
-from ddtree_jax.layers.skeleton import Scope, initialise
+from ddtree_jax.layers.skeleton import Scope, abstract, initialise
 from ddtree_jax.layers.storage import trial
 from ddtree_jax.ops import guard, in_place, platform
 from ddtree_jax.ops.mesh import make_mesh
@@ -41,7 +41,20 @@ CONFIG = {
     "num_experts_per_tok": 2,
     "max_position_embeddings": 64,
 }
-SCHEMES = {"nvfp4": "NVFP4", "block-fp8": "FP8_PB_WO", "fp8": "FP8_PER_CHANNEL_PER_TOKEN"}
+
+
+def compressed(layout, kind, size):
+    group = {"weights": {"type": kind, "num_bits": 4, "group_size": size}}
+    return {"quant_method": "compressed-tensors", "format": layout, "config_groups": {"0": group}}
+
+
+SCHEMES = {
+    "nvfp4": {"quant_algo": "NVFP4"},
+    "block-fp8": {"quant_algo": "FP8_PB_WO"},
+    "fp8": {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"},
+    "int4": compressed("pack-quantized", "int", 64),
+    "mxfp4": compressed("mxfp4-pack-quantized", "float", 32),
+}
 
 
 def as_platform(patch, **changes):
@@ -73,12 +86,15 @@ def write_checkpoint(folder, format):
                 tensors[name] = values.astype(jnp.bfloat16)
                 continue
             weight = jax.device_get(trial.random_weight(format, shape, 8 * seed + number))
-            tensors[name], tensors[name + "_scale"] = weight.codes, weight.scales
+            codes = name + "_packed" * (format in ("int4", "mxfp4"))
+            tensors[codes], tensors[name + "_scale"] = weight.codes, weight.scales
             if format == "nvfp4":
                 tensors[name + "_scale_2"] = np.asarray(weight.factor * rng.uniform(1, 3), "f")
             elif format == "block-fp8":
                 tensors[name + "_scale"] = weight.scales[::128, : shape[1] // 128].copy()
-    scheme = {"quantization_config": {"quant_algo": SCHEMES[format]}} if format in SCHEMES else {}
+            elif format in ("int4", "mxfp4"):  # In groups of 64 and 32: half as many as they hold.
+                tensors[name + "_scale"] = weight.scales[:, ::2].copy()
+    scheme = {"quantization_config": SCHEMES[format]} if format in SCHEMES else {}
     (folder / "config.json").write_text(json.dumps(CONFIG | scheme))
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")
 
@@ -93,6 +109,8 @@ def write_checkpoint(folder, format):
         ("nvfp4", (2, 2), 7),
         ("block-fp8", (1, 2), 7),
         ("int8", (1, 2), 8),
+        ("int4", (1, 2), 7),
+        ("mxfp4", (1, 2), 7),
     ],
 )
 def test_a_target_gives_the_logits_that_xla_does(format, mesh, kernels, tmp_path, monkeypatch):
@@ -118,6 +136,38 @@ def test_spare_scales_leave_the_digest_of_the_first_format_as_it_was(tmp_path, m
     scales = [each.layers[0].mlp.experts.gate_and_up.whole.weight.scales for each in targets]
     assert [each.shape[-1] for each in scales] == [2, 4]
     assert len({format_1.digest_of(format_1._arrays(each)) for each in targets}) == 1
+
+
+@pytest.mark.exhaustive
+def test_stacked_mxfp4_experts_may_end_inside_a_step(tmp_path, monkeypatch):
+    sizes = {"model_type": "gpt_oss", "hidden_size": 288, "intermediate_size": 352, "head_dim": 8}
+    config = {key: x for key, x in CONFIG.items() if "moe" not in key} | sizes
+    config |= {"quantization_config": {"quant_method": "mxfp4"}}
+    tensors, rng = {}, np.random.default_rng(0)
+    outline = declare_target(config, Scope(make_mesh()))
+    shapes = jax.eval_shape(outline.names.published, abstract(outline, outline.mesh, "f"))
+    for name, like in shapes.items():
+        if like.dtype == np.uint8:
+            low, high = (119, 123) if name.endswith("scales") else (0, 256)
+            tensors[name] = rng.integers(low, high, like.shape, np.uint8)
+        else:
+            tensors[name] = rng.standard_normal(like.shape, "f") * 0.05 + ("norm" in name)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
+    as_platform(monkeypatch)
+    plain = dd.load_target(tmp_path, dtype="bfloat16")
+    as_platform(monkeypatch, kernel=interpreted((1, 1)))
+    target = dd.load_target(tmp_path, dtype="bfloat16")
+    tokens = np.arange(5)[None]
+    assert str(jax.make_jaxpr(cases.forward)(target, tokens)).count("pure_callback") == 2
+    found, expected = (np.asarray(cases.forward(each, tokens)[0]) for each in (target, plain))
+    np.testing.assert_allclose(found, expected, atol=0.02 * np.abs(expected).max())
+    assert target.identity() == plain.identity()
+    # XLA reads the same arrays, as it must for a derivative or after a failed trial.
+    ours, theirs = (each.layers[0].mlp.experts.down.weight for each in (target, plain))
+    assert ours.codes.shape[-1] > theirs.codes.shape[-1]
+    ours, theirs = (jax.tree.map(lambda x: x[1], w).matrix("f") for w in (ours, theirs))
+    np.testing.assert_array_equal(ours, theirs)
 
 
 def experts_and_inputs(tokens, dtype):

@@ -69,7 +69,7 @@ class Fp8(Weight):
             block = outputs, inputs
         elif stored != _blocks(outputs, inputs, block) and stored[0] == outputs:
             block = 1, inputs // math.gcd(inputs, count // outputs)
-        if count != math.prod(_blocks(outputs, inputs, block)):
+        if [n for n in stored if n > 1] != [n for n in _blocks(outputs, inputs, block) if n > 1]:
             raise InputError(
                 f"{scope.prefix}{name} has shape {stored}, which does not suit its weight's "
                 f"{(outputs, inputs)}; use the config that came with these weights"
