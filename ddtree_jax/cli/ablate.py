@@ -36,7 +36,7 @@ class Ablate:
         record_batch_size: Rows decoded together while recording.
         no_timing: Report only tau. Timing rounds compiles the target once for each budget.
         batch_size: The rows of a timed round.
-        attention: Of a timed round: auto, xla, cpu, sm100 or sm120.
+        attention: Of a timed round: auto, xla, cpu, sm90, sm100 or sm120.
         plot: A new .png, .svg or .pdf file for tau and tokens/s against the budget.
         output: A new file for the results as JSON.
     """

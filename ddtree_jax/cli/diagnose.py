@@ -20,7 +20,7 @@ class Diagnose:
         field: The key or column of that file that holds the prompt.
         count: How many of those prompts.
         max_new_tokens: Of each answer.
-        attention: The implementation to check: auto, xla, cpu, sm100 or sm120.
+        attention: The implementation to check: auto, xla, cpu, sm90, sm100 or sm120.
         baseline: Instead, compare our rounds with those that another implementation saved here.
     """
 

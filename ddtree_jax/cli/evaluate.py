@@ -29,9 +29,11 @@ class Evaluate:
         count: Prompts from each data set; if left out, a whole file, or as many as in the paper.
         field: The key or column of a prompt file that holds the prompt.
         target: The model whose output is wanted; SmolLM2-135M-Instruct if left out.
-        drafter: A drafter for it; the bundled one if left out.
+        drafter: A drafter for it, a small language model, lookup or mtp. If left out, the bundled
+            one for the default target, and lookup for any other.
+        drafters: Several to compare, in the place of --drafter; bundled is the default target's.
         drafter_kind: The class of a drafter of your own.
-        block_size: A shorter block than the drafter's own.
+        block_size: The root and the drafts on one path, if not the drafter's own number.
         max_new_tokens: 256 if left out.
         top_k: Sample among this many best tokens.
         top_p: Sample among the best tokens that together have this probability.
@@ -44,7 +46,7 @@ class Evaluate:
         dtype: The arithmetic; float32 on a CPU and bfloat16 elsewhere if left out.
         weights: Quantise the target as it loads; the checkpoint's own, exactly, if left out.
         batch_size: Rows decoded together; 1 if left out.
-        attention: auto, xla, cpu, sm100 or sm120.
+        attention: auto, xla, cpu, sm90, sm100 or sm120.
         mesh: How many devices split the rows, and how many split the weights.
     """
 
@@ -58,6 +60,7 @@ class Evaluate:
     field: Annotated[str | None, arg(metavar="NAME")] = None
     target: Model = None
     drafter: Model = None
+    drafters: Names = None
     drafter_kind: Code = None
     block_size: Count = None
     max_new_tokens: Count = None
@@ -85,6 +88,7 @@ class Evaluate:
         experiment = read_experiment(flags.pop("experiment"), **flags)
         pair = dataclasses.replace(Pair.named_by(experiment), block_size=None)
         folder = self.output or default_folder(experiment)
-        write(f"{evaluate(*pair.load(), experiment, folder)}\n")
+        models = pair.load_several(experiment.drafters) if experiment.drafters else pair.load()
+        write(f"{evaluate(*models, experiment, folder)}\n")
         say(f"The results are in {folder}")
         return 0

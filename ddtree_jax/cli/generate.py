@@ -41,7 +41,8 @@ class Generate:
         prompts: Many prompts: JSON Lines, JSON, CSV, TSV or text; - is standard input.
         field: The key or column of that file that holds the prompt.
         target: The model whose output is wanted; SmolLM2-135M-Instruct if left out.
-        drafter: A drafter for it; the bundled one if left out.
+        drafter: A drafter for it, a small language model, lookup or mtp. If left out, the bundled
+            one for the default target, and lookup for any other.
         drafter_kind: The class of a drafter of your own.
         system: A system message.
         thinking: Turn the chat template's thinking on.
@@ -51,7 +52,7 @@ class Generate:
         shape: best-first, shortlist, chain, widths, beam, ngram or noise-aware, perhaps with
             options, as in best-first:depth=3,width=2; or your own, as FILE.py:NAME. If left out,
             the best that the drafter has.
-        block_size: A shorter block than the drafter's own.
+        block_size: The root and the drafts on one path, if not the drafter's own number.
         max_new_tokens: 256 if left out.
         temperature: 0 is greedy.
         top_k: Sample among this many best tokens; 0 is all.
@@ -78,7 +79,7 @@ class Generate:
         weights: Quantise the target as it loads; the checkpoint's own, exactly, if left out.
         batch_size: Rows decoded together.
         disable_batch_threshold: Do not speculate above this many live rows; 0 always does.
-        attention: auto, xla, cpu, sm100 or sm120. With no GPU, the last two are interpreted.
+        attention: auto, xla, cpu, sm90, sm100 or sm120. With no GPU, the last three are slow.
         mesh: How many devices split the rows, and how many split the weights.
         json: Print a line of JSON for each answer, in input order.
         trace: A new file for each round's tree, scores and accepted path, as JSON Lines.

@@ -1,6 +1,7 @@
 """The flags that name a target and its drafter."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from tyro.conf import arg
@@ -19,9 +20,10 @@ class Pair:
 
     Attributes:
         target: The model whose output is wanted; SmolLM2-135M-Instruct if left out.
-        drafter: A drafter for it; the bundled one if left out.
+        drafter: A drafter for it, a small language model, lookup or mtp. If left out, the bundled
+            one for the default target, and lookup for any other.
         drafter_kind: The class of a drafter of your own.
-        block_size: A shorter block than the drafter's own.
+        block_size: The root and the drafts on one path, if not the drafter's own number.
         dtype: The arithmetic; float32 on a CPU and bfloat16 elsewhere if left out.
         weights: Quantise the target as it loads; the checkpoint's own, exactly, if left out.
         mesh: How many devices split the rows, and how many split the weights.
@@ -60,6 +62,18 @@ class Pair:
         drafter = loading.load_drafter(name, target, kind=self.drafter_kind)
         shorter = self.block_size is not None
         return target, drafter.with_block_size(self.block_size or 0) if shorter else drafter
+
+    def load_several(self, names: Sequence[str]) -> tuple["Target", dict[str, "Drafter"]]:
+        """`drafter_kind` is for those that are not built in."""
+        from ddtree_jax.drafters import loading
+        from ddtree_jax.targets.loading import DEFAULT_TARGET
+
+        found = {name: loading.find_drafter(name, self.target or DEFAULT_TARGET) for name in names}
+        kinds = {n: self.drafter_kind if loading.needs_a_kind(found[n]) else None for n in names}
+        for name in names:
+            loading.check_drafter(found[name], kinds[name])
+        target = self.load_target()
+        return target, {n: loading.load_drafter(found[n], target, kind=kinds[n]) for n in names}
 
 
 @dataclasses.dataclass(frozen=True)

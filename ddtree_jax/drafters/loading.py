@@ -33,9 +33,9 @@ _BY_NAME: dict[Name, Callable[[Target], Drafter]] = {kind.kind: kind.of for kind
 
 
 def find_drafter(name: Name | None, target_name: str) -> Name:
-    if name is not None:
+    if name not in (None, "bundled"):
         return name
-    if target_name.lower() == DEFAULT_TARGET.lower():
+    if name or target_name.lower() == DEFAULT_TARGET.lower():
         return BUNDLED_DRAFTER
     log.info("No drafter is bundled for %s, so drafts come from the text so far", target_name)
     return Lookup.kind
@@ -58,6 +58,14 @@ def check_drafter(name: Name, kind: Kind | None) -> None:
         parse_config(raw, kind)
 
 
+def needs_a_kind(name: Name) -> bool:
+    """Whether it says that it is of a kind which is not built in."""
+    if name in _BY_NAME:
+        return False
+    ours = read_json(open_model(name).folder / CONFIG_FILE).get(OUR_KEY)
+    return isinstance(ours, Mapping) and ours.get("kind") not in (None, *KINDS)
+
+
 def _is_language_model(raw: Mapping[str, Any], kind: Kind | None) -> bool:
     is_claimed = kind or OUR_KEY in raw or any(each.recognises(raw) for each in KINDS.values())
     return not is_claimed and LanguageModel.recognises(raw)
@@ -67,8 +75,8 @@ def load_drafter(name: Name | None, target: Target, *, kind: Kind | None = None)
     """Loads a drafter onto its target's devices, in its target's arithmetic.
 
     Args:
-        name: A hub id or a folder, of a drafter or of a small language model; `lookup`; or `mtp`.
-            None is the bundled drafter for the default target, and `lookup` for any other.
+        name: A hub id or a folder, of a drafter or of a small language model; `lookup`; `mtp`;
+            or `bundled`. None is `bundled` for the default target, and `lookup` for any other.
         target: The model that it drafts for.
         kind: If it is not built in: its class, or `FILE.py:NAME`.
     """

@@ -151,8 +151,8 @@ def ablate(
     plain, stages = None, {}
     if timed:
         requests = [midway(typical.prompt_ids, typical.token_ids, **sampling)] * batch_size
-        choices = [None, *(outcomes[n].shape for n in runnable)]
-        alone, *rest = time_stages(replay.target, replay.drafter, choices, requests, attention)
+        choices = [None, *((replay.drafter, outcomes[n].shape) for n in runnable)]
+        alone, *rest = time_stages(replay.target, choices, requests, attention)
         plain, stages = 1 / sum(alone), dict(zip(runnable, rest, strict=True))
 
     first = {o.shape.budget: o for o in outcomes if o.shape.name == outcomes[0].shape.name}

@@ -48,7 +48,7 @@ from ddtree_jax.targets.target import Target
 EXPERIMENT_VERSION = 2
 
 # A default folder is named without these while they have their defaults, as it was before them.
-_LATER_KEYS = ("drafter_kind", "weights")
+_LATER_KEYS = ("drafter_kind", "weights", "drafters")
 _WARM_UP_TOKENS = 4
 # With more requests than rows, most rounds run with a full batch.
 _REQUESTS_PER_ROW = 4
@@ -63,38 +63,56 @@ def default_folder(experiment: Experiment) -> Path:
 
 
 def evaluate(
-    target: Target, drafter: Drafter, experiment: Experiment, folder: str | Path | None = None
+    target: Target,
+    drafter: Drafter | Mapping[str, Drafter],
+    experiment: Experiment,
+    folder: str | Path | None = None,
 ) -> Report:
     """Measures what `folder` lacks, and writes `results.json` and `report.md` there.
 
+    To compare several drafters, give them by name.
     A folder that holds results of other settings, models, prompts or hardware is refused.
     """
     folder = default_folder(experiment) if folder is None else Path(folder)
-    if experiment.block_size is not None:
-        drafter = drafter.with_block_size(experiment.block_size)
+    drafters = dict(drafter) if isinstance(drafter, Mapping) else {"": drafter}
+    if not drafters:
+        raise InputError("there are no drafters to compare; give at least one")
+    if (size := experiment.block_size) is not None:
+        drafters = {name: each.with_block_size(size) for name, each in drafters.items()}
     if (folder / "experiment.json").exists():
         version, stored = read_manifest(folder, "experiment", EXPERIMENT_VERSION)
-        drafter = as_before(drafter, stored.get("models"))
+        if "" in drafters:  # Drafters were once never rounded, and were then measured alone.
+            drafters[""] = as_before(drafters[""], stored.get("models"))
         if version < EXPERIMENT_VERSION:
             log.warning(
                 "%s has timings of an earlier release; for today's, use a new folder", folder
             )
     data = {s: read_data_set(s, experiment.count, experiment.field) for s in experiment.datasets}
     _check_prompts(target, experiment, data)
-    runner = _Runner(target, drafter, experiment)
-    shapes = [prepare_shape(target, drafter, m.shape)[1] for m in runner.methods if m.shape]
+    runner = _Runner(target, drafters, experiment)
+    shapes = [
+        prepare_shape(target, drafters[m.drafter], m.shape)[1] for m in runner.methods if m.shape
+    ]
     about: dict[str, Any] = {
         "environment": environment(target),
-        "models": models_identity(target, drafter) | {"shapes": shapes_identity(shapes)},
+        "models": _identity(target, drafters) | {"shapes": shapes_identity(shapes)},
         "prompts": {source: digest(rows) for source, rows in data.items()},
     }
     with locked(folder) if jax.process_index() == 0 else contextlib.nullcontext():
-        _claim(folder, experiment, about, target, drafter, shapes)
+        _claim(folder, experiment, about, target, next(iter(drafters.values())), shapes)
         cells, stages = _measure(runner, experiment, data, Parts.of(folder))
         report = summarise(experiment, about, runner.methods, cells, stages)
         write_json(folder / "results.json", report.as_json())
         write_atomically(folder / "report.md", f"{report}\n")
     return report
+
+
+def _identity(target: Target, drafters: Mapping[str, Drafter]) -> dict[str, str]:
+    return {
+        f"{part} {name}".strip() if part.startswith("drafter") else part: value
+        for name, drafter in drafters.items()
+        for part, value in models_identity(target, drafter).items()
+    }
 
 
 def _measure(
@@ -167,15 +185,18 @@ def _check_prompts(
 class _Runner:
     """Keeps an engine for each method, so that each is compiled and warmed up once."""
 
-    def __init__(self, target: Target, drafter: Drafter, experiment: Experiment) -> None:
-        self._models, self._experiment = (target, drafter), experiment
-        self.methods = experiment.contenders(drafter)
+    def __init__(
+        self, target: Target, drafters: Mapping[str, Drafter], experiment: Experiment
+    ) -> None:
+        self._target, self._drafters, self._experiment = target, drafters, experiment
+        self.methods = experiment.contenders(drafters)
         options: dict[str, Any] = {
             "batch_size": experiment.batch_size,
             "attention": experiment.attention,
         }
         self._engines = {
-            m.label: Engine(*self._models, tree=m.shape, **options) for m in self.methods
+            m.label: Engine(target, drafters.get(m.drafter), tree=m.shape, **options)
+            for m in self.methods
         }
         self._warm: set[tuple[str, bool]] = set()
 
@@ -212,13 +233,12 @@ class _Runner:
         """Halfway through one answer. An adaptive budget has no one cost."""
         experiment = self._experiment
         request = experiment.request(prompt, temperature)
-        ids = prepare(self._models[0], request).prompt_ids
+        ids = prepare(self._target, request).prompt_ids
         sampling = {name: getattr(request, name) for name in ("temperature", "top_k", "top_p")}
         requests = [midway(ids, answer, **sampling)] * experiment.batch_size
         fixed = [m for m in self.methods if m.shape is None or m.shape.budget is not None]
-        seconds = time_stages(
-            *self._models, [m.shape for m in fixed], requests, experiment.attention
-        )
+        pairs = [(self._drafters[m.drafter], m.shape) if m.shape else None for m in fixed]
+        seconds = time_stages(self._target, pairs, requests, experiment.attention)
         return {m.label: each._asdict() for m, each in zip(fixed, seconds, strict=True)}
 
 

@@ -1,6 +1,8 @@
 """An experiment: methods by budgets by data sets by temperatures."""
 
 import dataclasses
+import itertools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -24,10 +26,18 @@ _REQUEST_SETTINGS = (
 
 
 class Method(NamedTuple):
-    """`label` is its key in the results, and `shape` is None for plain decoding."""
+    """`label` is its key in the results, and `shape` is None for plain decoding.
+
+    `drafter` is the name of its drafter, if several are compared.
+    """
 
     label: str
     shape: Shape | None
+    drafter: str = ""
+
+
+def label_of(drafter: str | None, shape: str, budget: int | None) -> str:
+    return (f"{drafter}: " if drafter else "") + f"{shape} {'auto' if budget is None else budget}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +68,7 @@ class Experiment:
     mesh: str = "1,1"
     drafter_kind: str | None = None
     weights: Literal["int8"] | None = None
+    drafters: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         # One spelling of each value, so that equal experiments find the same results.
@@ -68,6 +79,8 @@ class Experiment:
             object.__setattr__(self, name, float(value) if is_float else value)
         if not self.datasets or not self.temperatures:
             raise InputError("an experiment needs a data set and a temperature; use --datasets")
+        if self.drafters and self.drafter:
+            raise InputError("an experiment has both a drafter and drafters; give only one key")
         for source in self.datasets:
             check_source(source)
         for name in set(self.methods) - {PLAIN, "tree"}:
@@ -82,17 +95,18 @@ class Experiment:
         settings = {name: getattr(self, name) for name in _REQUEST_SETTINGS}
         return Request(prompt, temperature=temperature, **settings)
 
-    def contenders(self, drafter: Drafter) -> list[Method]:
+    def contenders(self, drafters: Mapping[str, Drafter]) -> list[Method]:
         """Plain decoding first. A shape with a natural size, like the chain, runs only at that."""
         methods = {PLAIN: Method(PLAIN, None)}
-        for name in (name for name in self.methods if name != PLAIN):
+        shapes = [name for name in self.methods if name != PLAIN]
+        for (called, drafter), name in itertools.product(drafters.items(), shapes):
             shape = default_shape(drafter)() if name == "tree" else named_shape(name)
             whole = shape.full_size(drafter.depth)
             for budget in [whole] if whole or not self.budgets else self.budgets:
-                label = f"{shape.name} {'auto' if budget is None else budget}"
+                label = label_of(called, shape.name, budget)
                 if label in methods and type(methods[label].shape) is not type(shape):
                     raise InputError(f"two shapes are called {shape.name}; rename one")
-                methods[label] = Method(label, shape.replace(budget=budget))
+                methods[label] = Method(label, shape.replace(budget=budget), called)
         return list(methods.values())
 
 

@@ -1,11 +1,12 @@
 """The figures of an experiment, as tables and as JSON."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ddtree_jax.evaluation.data_sets import known_name
-from ddtree_jax.evaluation.experiment import PLAIN, Experiment, Method
+from ddtree_jax.evaluation.experiment import PLAIN, Experiment, Method, label_of
 from ddtree_jax.evaluation.published import Published, published
 from ddtree_jax.evaluation.stages import StageSeconds
 from ddtree_jax.evaluation.statistics import (
@@ -44,6 +45,7 @@ class Result:
         differences: For each answer that is not plain decoding's, its index and the first
             position that differs.
         repeated: The share of the runs of 8 tokens that their answer has had before.
+        drafter: Its name, if several are compared.
     """
 
     dataset: str
@@ -65,11 +67,11 @@ class Result:
     differences: list[tuple[int, int]]
     repeated: float
     published: Published | None
+    drafter: str | None = None
 
     @property
     def method(self) -> str:
-        budget = "auto" if self.budget is None else self.budget
-        return self.shape if self.shape == PLAIN else f"{self.shape} {budget}"
+        return PLAIN if self.shape == PLAIN else label_of(self.drafter, self.shape, self.budget)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -99,10 +101,37 @@ class Report:
         return "\n\n".join(parts)
 
 
+def _side_by_side(results: Sequence[Result]) -> Table:
+    """A row for each drafter. Each has the same methods, though a default may be another shape."""
+    rows: dict[str, list[Result]] = {}
+    for result in results:
+        rows.setdefault(result.drafter or "", []).append(result)
+
+    def title(column: Sequence[Result | None]) -> str:
+        own = [r for r in column if r]
+        shapes, budgets = dict.fromkeys(r.shape for r in own), {r.budget for r in own}
+        name = " or ".join(shapes)
+        return label_of(None, name, *budgets) if len(budgets) == 1 else name
+
+    def cell(r: Result) -> str:
+        speed = f"; {r.speed_up.value:.2f}x" if r.speed_up else ""
+        cost = r.stage_seconds and f"; {1e3 * (sum(r.stage_seconds) - r.stage_seconds.verify):.1f}"
+        return f"{r.tau.value:.2f}{speed}{cost or ''}"
+
+    columns = list(itertools.zip_longest(*rows.values()))
+    cells = [[cell(r) if r else "" for r in row] for row in zip(*columns, strict=True)]
+    body = [[name, *row] for name, row in zip(rows, cells, strict=True)]
+    return Table(["drafter", *map(title, columns)], body)
+
+
 def _section(results: Sequence[Result]) -> Iterator[str]:
     plain, *others = results
     lossy = " An accept threshold is on, so the output is lossy." * plain.lossy
     yield f"{plain.answers} answers; {plain.repeated:.1%} of their text repeats.{lossy}"
+
+    if any(r.drafter for r in others):
+        yield "Tau; the speed-up; and the milliseconds of a round that are not the target's pass."
+        yield str(_side_by_side(others))
 
     header = ["method", "tau", "mean of means", "tokens/s", "speed-up", "same as plain"]
     rows = [
@@ -155,10 +184,11 @@ def summarise(
     def work(answers: Sequence[Measured]) -> tuple[list[int], list[float]]:
         return [sum(a.rounds) for a in answers], [a.decode_seconds for a in answers]
 
-    pair, results = (experiment.target, experiment.drafter or ""), []
+    results = []
     for (source, temperature), cell in cells.items():
         plain_tokens, plain_seconds = work(cell[PLAIN])
-        for label, shape in methods:
+        for label, shape, drafter in methods:
+            pair = (experiment.target, drafter or experiment.drafter or "")
             answers, timed = cell[label], stages[temperature].get(label)
             rounds, (tokens, seconds) = Rounds([a.rounds for a in answers]), work(answers)
             pairs = zip(answers, cell[PLAIN], strict=True)
@@ -184,6 +214,7 @@ def summarise(
                 differences=[(n, place) for n, place in enumerate(places) if place is not None],
                 repeated=repeated_share([a.token_ids for a in answers]),
                 published=published(*pair, known_name(source), temperature, answers[0].shape),
+                drafter=drafter or None,
             )
             results.append(result)
     return Report(results, experiment, about)

@@ -50,19 +50,18 @@ def _commit(
 
 def time_stages(
     target: Target,
-    drafter: Drafter,
-    shapes: Sequence[Shape | None],
+    methods: Sequence[tuple[Drafter, Shape] | None],
     requests: Sequence[Request],
     attention: str = "auto",
 ) -> list[StageSeconds]:
-    """Times a round of each shape, or of plain decoding for None, after the `requests`' prompts.
+    """Times a round of each method, or of plain decoding for None, after the `requests`' prompts.
 
-    Shapes share the programs that they can. All programs take turns, so that a drift in the
+    Methods share the programs that they can. All programs take turns, so that a drift in the
     machine's speed falls on each alike.
     """
-    widest = max(filter(None, shapes), key=lambda shape: shape.size, default=None)
-    target = target.replace(attention=resolve_attention(attention, target, drafter, widest))
-    state = _prefill(target, drafter, new_state(target, drafter, requests))
+    widest = max(filter(None, methods), key=lambda method: method[1].size, default=(None, None))
+    target = target.replace(attention=resolve_attention(attention, target, *widest))
+    states: dict[int, State] = {}
     programs: dict[Hashable, Callable[[], Any]] = {}
     results: dict[Hashable, Any] = {}
 
@@ -71,36 +70,42 @@ def time_stages(
             programs[key], results[key] = program, program()
         return results[key]
 
-    def commit(*arguments: Any) -> Any:
-        nonlocal state
-        state = _commit(target, *arguments, state)
-        return state.sequences.length + 0
+    def keys_of(number: int, method: tuple[Drafter, Shape] | None) -> tuple[Hashable, ...]:
+        drafter, shape = prepare_shape(target, *method) if method else (None, None)
+        own = id(method and method[0])
+        if own not in states:
+            states[own] = _prefill(target, drafter, new_state(target, drafter, requests))
 
-    def keys_of(number: int, choice: Shape | None) -> tuple[Hashable, ...]:
+        def verify() -> tuple[Tree, stage.Verdict]:
+            return tree, _verify(target, states[own].replace(drafter_cache=()), tree)
+
+        def commit() -> Any:
+            states[own] = _commit(target, drafter, *verdict, states[own])
+            return states[own].sequences.length + 0
+
         draft_key = build_key = None
-        if choice is None or choice.size == 0:
-            tree = jax.vmap(Tree.root_only)(jnp.asarray(state.sequences.root))
+        if drafter is None or shape is None or shape.size == 0:
+            tree = jax.vmap(Tree.root_only)(jnp.asarray(states[own].sequences.root))
         else:
-            guesser, shape = prepare_shape(target, drafter, choice)
             slots = min(shape.size, drafter.depth)
-            draft_key, build_key = ("draft", uses_shortlist(shape), slots), ("build", number)
-            drafts = add(draft_key, lambda: _draft(target, guesser, state, slots))
+            draft_key, build_key = ("draft", own, uses_shortlist(shape), slots), ("build", number)
+            drafts = add(draft_key, lambda: _draft(target, drafter, states[own], slots))
             tree = add(build_key, lambda: _build(shape, drafts))
-        nodes = tree.token.shape[1]
-        verdict = add(("verify", nodes), lambda: (tree, _verify(target, state, tree)))
-        add(("commit", nodes), lambda: commit(drafter, *verdict))
-        return draft_key, build_key, ("verify", nodes), ("commit", nodes)
+        size = (tree.token.shape[1], tree.max_depth)
+        verdict = add(("verify", size), verify)
+        add(("commit", own, size), commit)
+        return draft_key, build_key, ("verify", size), ("commit", own, size)
 
     keys = []
     timings: dict[Hashable, list[float]] = {None: [0.0]}
-    with progress("Timing rounds", len(shapes) + _REPEATS) as show:
-        for number, shape in enumerate(shapes):
+    with progress("Timing rounds", len(methods) + _REPEATS) as show:
+        for number, method in enumerate(methods):
             show(number, "compiling")
-            keys.append(keys_of(number, shape))
+            keys.append(keys_of(number, method))
         for repeat in range(_REPEATS):
-            show(len(shapes) + repeat, "running")
+            show(len(methods) + repeat, "running")
             for key, program in programs.items():
-                jax.block_until_ready((results, state))
+                jax.block_until_ready((results, states))
                 started = time.perf_counter()
                 jax.block_until_ready(program())
                 timings.setdefault(key, []).append(time.perf_counter() - started)

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
-import llama_build
 import numpy as np
 from divergence import Passage
 from entrant import Entrant, Run
@@ -38,13 +37,7 @@ def prompt_ids(target: Any, text: str, raw: bool = False) -> list[int]:
 def entrants(
     name: str, target: Any, drafter_name: str | None, methods: Sequence[Method], tuner: Tuner
 ) -> Iterator[Entrant]:
-    try:
-        drafter = dd.load_drafter(drafter_name, target)
-    except dd.InputError as error:
-        if drafter_name:
-            raise
-        llama_build.say(f"Only `plain` runs: {error}")
-        drafter, methods = None, ["plain"]
+    drafter = dd.load_drafter(drafter_name, target)
     for method in methods:
         # An engine never shrinks its cache, so long prompts get one of their own.
         decoder, reader = (

@@ -48,7 +48,7 @@ class Options:
         kl_text: Files of prompts, joined as plain text, on which to measure KL.
         kl_passages: How many passages of 1,200 characters to take from each.
         target: A hub id or a folder.
-        drafter: By default the bundled one. A target with no drafter runs only `plain`.
+        drafter: As for `ddtree generate`.
         ours: This project's precisions. `exact` is the checkpoint's weights, in float32.
         methods: This project's ways to decode. `tree` is the default shape and budget. With only
             `plain`, llama.cpp tries no n-grams.

@@ -1,6 +1,7 @@
 """`eval`, `ablate`, `diagnose` and `fit`, on a trained tiny pair whose rounds are known."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -61,6 +62,20 @@ def test_eval_reports_the_reference_rounds_and_resumes(ddtree, tmp_path):
     assert "made with seed = 0, not 1" in ddtree(*command, "--seed", 1)[2]
     second.write_text("{}")
     assert "is damaged" in ddtree(*command)[2]
+
+
+def test_eval_compares_drafters_in_one_run(ddtree, tmp_path):
+    own = str(FOLDER / "drafter")
+    command = ["eval", *PAIR[:2], "--datasets", FOLDER / "prompts.jsonl", "--count", 3]
+    command += ["--methods", "tree", "--budgets", 3, "--max-new-tokens", 40, "--output", tmp_path]
+    status, out, _ = ddtree(*command, "--drafters", own, "lookup")
+    _, trained, lookup = json.loads((tmp_path / "results.json").read_text())["results"]
+    assert (status, trained["drafter"], lookup["drafter"]) == (0, own, "lookup")
+    assert trained["tau"]["value"] == pytest.approx(tau("tree:3", ROWS[:3]))
+    assert (lookup["differences"], lookup["tau"] != trained["tau"]) == ([], True)
+    assert re.search(rf"\| lookup +\| {lookup['tau']['value']:.2f}; [\d.]+x; [\d.]+ +\|", out)
+    assert "was made with drafters" in ddtree(*command, "--drafters", "lookup")[2]
+    assert "both a drafter and drafters" in ddtree(*command, *PAIR[2:], "--drafters", own)[2]
 
 
 def test_ablate_replays_the_reference_rounds_from_a_kept_recording(ddtree, tmp_path):

@@ -127,7 +127,7 @@ def test_two_shapes_of_one_name_are_not_taken_for_one(tmp_path):
     methods = (SHAPE, f"{shutil.copy(EXAMPLES / 'shape.py', tmp_path)}:patient")
     experiment = Experiment(datasets=(str(CASE / "prompts.jsonl"),), methods=methods)
     with pytest.raises(dd.InputError, match="two shapes are called patient"):
-        experiment.contenders(cases.pair(CASE.name)[1])
+        experiment.contenders({"": cases.pair(CASE.name)[1]})
 
 
 def test_a_shortened_drafter_is_saved_whole(run, tmp_path):

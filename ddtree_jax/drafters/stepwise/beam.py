@@ -38,15 +38,12 @@ class Search:
             while it is among that many best, as it must to have a child in a tree of that size.
         candidates: The children that are scored after each path.
         worth: A row takes no more steps once its newest paths have less probability than this.
-        sharpness: Multiplies the logits. A good drafter's first choice is the target's more often
-            than its own probability says.
     """
 
     width: int
     nodes: int
     candidates: int = 16
     worth: float = 0.0
-    sharpness: float = 1.0
 
 
 def pick(x: Array, index: Int[Array, "rows *picked"]) -> Array:
@@ -159,7 +156,7 @@ class Stepwise(Drafter):
 
         def children(level: Array | int, states: Array) -> dict[str, Array]:
             guessed = self.guess(target, cache, anchors, states)
-            return _scored(guessed, anchors, level, self.search.sharpness)._asdict()
+            return _scored(guessed, anchors, level)._asdict()
 
         def everywhere(x: Array) -> Array:
             return jnp.broadcast_to(x[:, None], (len(x), slots, width, *x.shape[2:]))
@@ -194,7 +191,7 @@ class Stepwise(Drafter):
 
 
 def _scored(
-    guessed: Candidates, anchors: Anchors, level: Array | int, sharpness: float
+    guessed: Candidates, anchors: Anchors, level: Array | int
 ) -> Candidates:
     """The chance of each to be the target's token, and last that of all the others."""
     tokens, log_probs = guessed
@@ -203,7 +200,7 @@ def _scored(
     if anchors.noise is not None and anchors.generated is not None:
         each = (anchors.noise, anchors.generated + level, tokens.reshape(len(tokens), 1, -1))
         logits += jax.vmap(lambda noise, *where: noise.at(*where))(*each).reshape(tokens.shape)
-    scores = jax.nn.log_softmax(sharpness * jnp.concatenate([logits, rest], -1))
+    scores = jax.nn.log_softmax(jnp.concatenate([logits, rest], -1))
     return Candidates(jnp.pad(tokens, [(0, 0), (0, 0), (0, 1)], constant_values=-1), scores)
 
 

@@ -26,7 +26,6 @@ from ddtree_jax.tree.draft import Candidates
 _BLOCK_SIZE = 8
 _ARCHITECTURES = ("ForCausalLM", "ForConditionalGeneration")
 _OF_OTHER_DRAFTERS = ("dflash_config", "speculators_config", "eagle_config", "markov_rank")
-_SHARPNESS = 2.0
 # A step pays if its paths' probability is this many times the drafter's share of the weights.
 _WORTH, _MOST_WORTH = 5.0, 0.6
 
@@ -69,7 +68,7 @@ class LanguageModel(Untrained, Stepwise):
         return cls(
             model.replace(tokenizer=None),
             config=config_for(target, _BLOCK_SIZE, feature_layers=()),
-            search=Search(width, nodes, worth=worth, sharpness=_SHARPNESS),
+            search=Search(width, nodes, worth=worth),
         )
 
     def head(self, target: Target) -> Head:
