@@ -24,11 +24,12 @@ _SETTINGS = (
     *("max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop", "repetition_penalty"),
     *("frequency_penalty", "presence_penalty", "system", "thinking", "raw"),
     *("accept_threshold_single", "accept_threshold_acc", "reasoning_end", "max_reasoning_tokens"),
+    *("min_p", "min_tokens", "ignore_eos", "logprobs"),
 )
 JSON_KEYS = (
     *("token_ids", "text", "finish_reason", "error", "rounds", "predicted", "budgets", "shape"),
     *("attention", "lossy", "first_token_seconds", "decode_seconds"),
-    *("reasoning", "answer", "tool_calls"),
+    *("reasoning", "answer", "tool_calls", "logprobs"),
 )
 
 
@@ -55,8 +56,13 @@ class Generate:
         block_size: The root and the drafts on one path, if not the drafter's own number.
         max_new_tokens: 256 if left out.
         temperature: 0 is greedy.
-        top_k: Sample among this many best tokens; 0 is all.
+        top_k: Sample among this many best tokens; 0 or -1 is all.
         top_p: Sample among the best tokens that together have this probability.
+        min_p: Sample among the tokens that have this share of the best one's probability.
+        logit_bias: Added to some tokens' logits, as in '{"198": -5}'.
+        min_tokens: Let no stop token or stop string come before this many tokens.
+        ignore_eos: Go on after the target's stop tokens.
+        logprobs: With --json, each token's log-probability, and this many of the best tokens'.
         seed: Fixes the sampled tokens, for every method and batch size.
         samples: Answers for each prompt.
         stop: End an answer before this text. May be repeated.
@@ -102,6 +108,11 @@ class Generate:
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
+    min_p: float = 0.0
+    logit_bias: Annotated[str | None, arg(metavar="JSON")] = None
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    logprobs: Count = None
     seed: int = 0
     samples: int = 1
     stop: UseAppendAction[Annotated[tuple[str, ...], arg(metavar="TEXT")]] = ()
@@ -129,7 +140,9 @@ class Generate:
     trace: File = None
 
     def run(self) -> int:
-        rows = self._rows()
+        rows, logit_bias = self._rows(), self._logit_bias()
+        if self.logprobs is not None and not self.json:
+            raise InputError("--logprobs is printed only as JSON; add --json")
         if self.trace:
             check_new(self.trace)
         start_jax()
@@ -139,7 +152,8 @@ class Generate:
         from ddtree_jax.engine import generation
         from ddtree_jax.engine.request import Request
 
-        settings = {name: getattr(self, name) for name in _SETTINGS} | {"constraint": constraint}
+        settings = {name: getattr(self, name) for name in _SETTINGS}
+        settings |= {"constraint": constraint, "logit_bias": logit_bias}
         prompts = [
             row.prompt
             if row.constraint is None
@@ -179,6 +193,15 @@ class Generate:
             return read_prompts(self.prompts, self.field)
         raise InputError('give either a prompt, as in ddtree generate "Hello", or --prompts FILE')
 
+    def _logit_bias(self) -> dict[int, float]:
+        try:
+            return {int(n): bias for n, bias in json.loads(self.logit_bias or "{}").items()}
+        except (AttributeError, ValueError):
+            raise InputError(
+                f"--logit-bias cannot be {self.logit_bias!r}; use JSON with token ids for keys, "
+                "as in '{\"198\": -5}'"
+            ) from None
+
     def _engine(self) -> "Engine":
         from ddtree_jax.engine.planner import check_budget, default_policy
         from ddtree_jax.engine.policies import Adaptive, BatchThreshold
@@ -205,7 +228,9 @@ class Generate:
 
     def _format(self, reply: "Reply", streamed: bool, count: int, apart: bool) -> str:
         if self.json:
-            return json.dumps({key: getattr(reply, key) for key in JSON_KEYS}) + "\n"
+            fields = {key: getattr(reply, key) for key in JSON_KEYS}
+            fields["logprobs"] = reply.logprobs and [each._asdict() for each in reply.logprobs]
+            return json.dumps(fields) + "\n"
         if reply.error:
             return ""
         if reply.text is None:

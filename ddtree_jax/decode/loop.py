@@ -7,7 +7,16 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from ddtree_jax.decode.round import Allowed, append, block_mask, choose_tokens, decode_round, keep
+from ddtree_jax.decode.logprobs import Scored, score
+from ddtree_jax.decode.round import (
+    Allowed,
+    allowed_logits,
+    append,
+    block_mask,
+    choose_tokens,
+    decode_round,
+    keep,
+)
 from ddtree_jax.decode.state import State, Status, place
 from ddtree_jax.drafters import Drafter
 from ddtree_jax.layers.cache import AcceptedPath
@@ -92,10 +101,12 @@ def _prefill_chunk(
     target: Target, drafter: Drafter | None, state: State, size: int, allowed: Allowed | None
 ) -> State:
     """A chunk is a chain of nodes that are all accepted."""
-    sequences = state.sequences
+    sequences, stages = state.sequences, state.sampling.stages
     start, prefilling = sequences.length, sequences.status == Status.PREFILLING
     nodes = jnp.broadcast_to(jnp.arange(size), (state.rows, size))
-    tokens = jnp.take_along_axis(sequences.tokens, start[:, None] + nodes, axis=1, mode="clip")
+    places = start[:, None] + jnp.arange(size + 1)
+    text = jnp.take_along_axis(sequences.tokens, places, axis=1, mode="clip")
+    tokens = text[:, :-1]
     passed = target(
         tokens, state.cache, block_mask(start, nodes, nodes[..., None] >= nodes[:, None])
     )
@@ -106,12 +117,19 @@ def _prefill_chunk(
     last = AcceptedPath(jnp.maximum(count - 1, 0)[:, None], count, start)
     tree = jax.vmap(Tree.root_only)(last.gather(tokens)[:, 0])
     length = start + count - ended
-    first = lax.cond(
-        ended.any(),
-        lambda hidden: choose_tokens(target, state, tree, hidden, length, allowed),
-        lambda _: jnp.zeros_like(tree.token),
-        last.gather(passed.outputs[-1]),
-    )
+
+    def first_token(hidden: Array) -> tuple[Array, Scored | None]:
+        logits = allowed_logits(target, hidden, allowed)
+        token = choose_tokens(target, state, tree, logits, length)
+        return token, score(logits, token, target.on_kernels) if stages.logprobs else None
+
+    hidden = last.gather(passed.outputs[-1])
+    unused = jax.tree.map(jnp.zeros_like, jax.eval_shape(first_token, hidden))
+    first, scored = lax.cond(ended.any(), first_token, lambda _: unused, hidden)
+    scores = state.scores.with_tokens(scored, length + 1, ended.astype(jnp.int32))
+    if stages.prompt_logprobs:
+        scored = score(target.logits(passed.outputs[-1]), text[:, 1:], target.on_kernels)
+        scores = scores.with_tokens(scored, start + 1, count - ended)
     sequences = append(sequences.replace(length=length), first, ended.astype(jnp.int32))
-    path = AcceptedPath(nodes, count, start)
-    return keep(target, drafter, state.replace(sequences=sequences), passed, path)
+    state = state.replace(sequences=sequences, scores=scores)
+    return keep(target, drafter, state, passed, AcceptedPath(nodes, count, start))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int, UInt32
 
+from ddtree_jax.decode.logprobs import Scored, score
 from ddtree_jax.decode.sampling import choose
 from ddtree_jax.decode.state import Sequences, State, Status
 from ddtree_jax.drafters import Anchors, Committed, Drafter
@@ -32,11 +33,13 @@ class Verdict(NamedTuple):
         choice: Its next token after each node; -1 where no allowed one has a finite logit.
         path: The accepted nodes, from the root down.
         passed: What the caches need of each node.
+        scored: The choices along the path, if some row wants log-probabilities.
     """
 
     choice: Int[Array, "rows nodes"]
     path: AcceptedPath
     passed: Pass
+    scored: Scored | None = None
 
 
 def decode_round(
@@ -99,10 +102,14 @@ def judge(
     target: Target, state: State, tree: Tree, passed: Pass, allowed: Allowed | None
 ) -> Verdict:
     sequences = state.sequences
-    hidden = passed.outputs[-1]
-    choice = _settled(choose_tokens(target, state, tree, hidden, sequences.length, allowed))
+    logits = allowed_logits(target, passed.outputs[-1], allowed)
+    choice = _settled(choose_tokens(target, state, tree, logits, sequences.length))
     nodes, count = _settled(jax.vmap(accepted_path)(tree, choice))
-    return Verdict(choice, AcceptedPath(nodes, count, sequences.length), passed)
+    path = AcceptedPath(nodes, count, sequences.length)
+    if not state.sampling.stages.logprobs:
+        return Verdict(choice, path, passed)
+    scored = score(path.gather(logits), path.gather(choice), target.on_kernels)
+    return Verdict(choice, path, passed, scored)
 
 
 def commit(
@@ -119,8 +126,9 @@ def commit(
         predicted=entry.write(before.predicted, jax.vmap(Tree.predicted_length)(tree)[:, None]),
         round_count=before.round_count + entry.count,
     )
-    path = verdict.path.replace(count=count)
-    return keep(target, drafter, state.replace(sequences=after), verdict.passed, path)
+    scores = state.scores.with_tokens(verdict.scored, before.length + 1, count)
+    state = state.replace(sequences=after, scores=scores)
+    return keep(target, drafter, state, verdict.passed, verdict.path.replace(count=count))
 
 
 def _end_if_impossible(sequences: Sequences, tree: Tree, vocab: int) -> Sequences:
@@ -145,18 +153,17 @@ def block_mask(
     return TreeMask(jnp.zeros_like(end), end, (end + depth)[:, None], pack_bits(visible)[:, None])
 
 
+def allowed_logits(target: Target, hidden: Array, allowed: Allowed | None) -> Array:
+    logits = target.logits(hidden)
+    if allowed is None:
+        return logits
+    return jnp.where(unpack_bits(allowed, logits.shape[-1]), logits, -jnp.inf)
+
+
 def choose_tokens(
-    target: Target,
-    state: State,
-    tree: Tree,
-    hidden: Array,
-    root_position: Int[Array, " rows"],
-    allowed: Allowed | None,
+    target: Target, state: State, tree: Tree, logits: Array, root_position: Int[Array, " rows"]
 ) -> Int[Array, "rows nodes"]:
     tokens, prompt_length = state.sequences.tokens, state.sequences.prompt_length
-    logits = target.logits(hidden)
-    if allowed is not None:
-        logits = jnp.where(unpack_bits(allowed, logits.shape[-1]), logits, -jnp.inf)
     each = jax.vmap(functools.partial(choose, on_kernels=target.on_kernels))
     return each(logits, state.sampling, tree, tokens, prompt_length, root_position)
 

@@ -21,12 +21,15 @@ from ddtree_jax.tree.ranking import first_best, top_k
 
 Logits = Float[Array, "nodes vocab"]
 
+MOST_CANDIDATES = 64
+
 
 class Stages(NamedTuple):
     """The work that some row of a batch needs. The rest is not compiled.
 
     Attributes:
         candidates: If not 0, every row that filters has a `top_k` of at most this.
+        biases: For `logit_bias` and `min_tokens`.
     """
 
     noise: bool = False
@@ -34,17 +37,26 @@ class Stages(NamedTuple):
     top_p: bool = False
     penalties: bool = False
     thresholds: bool = False
+    min_p: bool = False
+    biases: bool = False
+    logprobs: bool = False
+    prompt_logprobs: bool = False
     candidates: int = 0
 
 
 def candidates_for(top_ks: Iterable[int]) -> int:
     """`Stages.candidates`, given the `top_k` of each row that filters. Few values, few programs."""
     most = max((k or math.inf for k in top_ks), default=math.inf)
-    return next((count for count in (32, 64) if most <= count), 0)
+    return next((count for count in (32, MOST_CANDIDATES) if most <= count), 0)
 
 
 class Sampling(struct.PyTreeNode):
-    """The settings of `Request`, as arrays with an entry for each row."""
+    """The settings of `Request`, as arrays with an entry for each row.
+
+    Attributes:
+        biased_ids, biases: Of `logit_bias`, padded with a bias of 0.
+        late_ids: Cannot be among the first `min_tokens`. Padded with -1.
+    """
 
     key: UInt32[Array, "*rows 2"]
     temperature: Float[Array, " *rows"]
@@ -55,6 +67,11 @@ class Sampling(struct.PyTreeNode):
     presence_penalty: Float[Array, " *rows"]
     accept_threshold_single: Float[Array, " *rows"]
     accept_threshold_acc: Float[Array, " *rows"]
+    min_p: Float[Array, " *rows"]
+    biased_ids: Int[Array, "*rows biases"]
+    biases: Float[Array, "*rows biases"]
+    min_tokens: Int[Array, " *rows"]
+    late_ids: Int[Array, "*rows stops"]
     stages: Stages = struct.field(pytree_node=False)
 
     @property
@@ -81,10 +98,13 @@ def choose(
     stages = sampling.stages
     first = _first_best_by_kernel if on_kernels else first_best
     given = logits
+    if stages.biases:
+        logits = _biased(logits, sampling, root_position + 1 - prompt_length + tree.depth)
     if stages.penalties:
         logits = _penalise(logits, sampling, tree, tokens, prompt_length, root_position)
     if stages.noise:
-        scaled = _filtered(logits, sampling, _top_k_by_kernel if on_kernels else top_k)
+        likely = _likely_enough(logits, sampling) if stages.min_p else logits
+        scaled = _filtered(likely, sampling, _top_k_by_kernel if on_kernels else top_k)
         positions = root_position + 1 - prompt_length + jnp.arange(tree.max_depth + 1)
         if stages.thresholds:
             scaled = jnp.where(sampling.lossy, _relax(scaled, sampling, tree, positions), scaled)
@@ -110,6 +130,21 @@ def _top_k_by_kernel(logits: Logits, k: int) -> tuple[Array, Array]:
 def _scaled(logits: Array, peak: Array, temperature: Array) -> Array:
     """Shifted first, so that a tiny temperature overflows only downwards."""
     return (logits - peak) / jnp.where(temperature > 0, jnp.maximum(temperature, 1e-30), 1)
+
+
+def _biased(logits: Logits, sampling: Sampling, answered: Int[Array, " nodes"]) -> Logits:
+    """`answered` is how many tokens the answer has with each node, whatever the tree's shape."""
+    vocab = logits.shape[-1]
+    bias = jnp.zeros(vocab).at[sampling.biased_ids].add(sampling.biases)
+    is_late = (jnp.arange(vocab)[:, None] == sampling.late_ids).any(-1)
+    return jnp.where(is_late & (answered < sampling.min_tokens)[:, None], -jnp.inf, logits + bias)
+
+
+def _likely_enough(logits: Logits, sampling: Sampling) -> Logits:
+    """As in vLLM, `min_p` comes after the temperature and before the other filters."""
+    logits = lax.optimization_barrier(logits)
+    scaled = _scaled(logits, logits.max(-1, keepdims=True), sampling.temperature)
+    return jnp.where(scaled < jnp.log(sampling.min_p), -jnp.inf, logits)
 
 
 def _filtered(

@@ -9,9 +9,10 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from ddtree_jax.decode.sampling import Sampling
+from ddtree_jax.decode.logprobs import ScoreCache
+from ddtree_jax.decode.sampling import Sampling, Stages
 from ddtree_jax.drafters import Drafter
-from ddtree_jax.layers.cache import ByPosition, each_cache, with_length
+from ddtree_jax.layers.cache import ByPosition, Cache, each_cache, with_length
 from ddtree_jax.ops.mesh import constrain
 from ddtree_jax.targets.target import LayerCaches, Target
 
@@ -88,6 +89,7 @@ class State(struct.PyTreeNode):
     cache: LayerCaches
     drafter_cache: Any
     features: ByPosition | None
+    scores: ScoreCache
     kept_layers: tuple[int, ...] = struct.field(pytree_node=False)
 
     @property
@@ -97,6 +99,14 @@ class State(struct.PyTreeNode):
     @property
     def capacity(self) -> int:
         return self.sequences.tokens.shape[1]
+
+    @property
+    def memory(self) -> tuple[Any, Any, Any]:
+        """All that reading a row's tokens has left behind, whatever its request's settings."""
+        return self.cache, self.drafter_cache, self.features
+
+    def staged(self, stages: Stages) -> "State":
+        return self.replace(sampling=self.sampling.replace(stages=stages))
 
 
 def capacity_for(tokens: int) -> int:
@@ -129,6 +139,7 @@ def allocate(
         cache=target.empty_cache(rows, capacity),
         drafter_cache=drafter.empty_cache(rows, capacity, target.dtype) if drafter else (),
         features=ByPosition.empty(*sizes, dtype=target.dtype) if kept_layers else None,
+        scores=ScoreCache.empty(rows, capacity, target.config.vocab_size),
         kept_layers=kept_layers,
     )
     return place(target, state)
@@ -138,16 +149,16 @@ def _small(state: State) -> tuple[Sequences, Sampling]:
     return state.sequences, state.sampling
 
 
-def _caches(state: State) -> tuple[Any, Any, Any]:
-    return state.cache, state.drafter_cache, state.features
+def _caches(state: State) -> tuple[Any, Any, Any, Any]:
+    return state.cache, state.drafter_cache, state.features, state.scores
 
 
 def place(target: Target, state: State) -> State:
     """Pins a state's shardings, so that a function's result can be its next argument."""
-    for_the_host = (*_small(state), state.features)
-    sequences, sampling, features = jax.tree.map(lambda x: constrain(x, target.mesh), for_the_host)
+    for_the_host = (*_small(state), state.features, state.scores)
+    sequences, sampling, *kept = jax.tree.map(lambda x: constrain(x, target.mesh), for_the_host)
     cache, drafter_cache = each_cache(lambda c: c.place(target.mesh), _caches(state)[:2])
-    return State(sequences, sampling, cache, drafter_cache, features, state.kept_layers)
+    return State(sequences, sampling, cache, drafter_cache, kept[0], kept[1], state.kept_layers)
 
 
 def take_rows(target: Target, state: State, rows: Int[Array, " rows"], capacity: int) -> State:
@@ -161,12 +172,37 @@ def take_rows(target: Target, state: State, rows: Int[Array, " rows"], capacity:
 
 def put_rows(target: Target, state: State, rows: Int[Array, " rows"], new: State) -> State:
     """Replaces `rows` with those of `new`, of the same capacity. One past the last is left out."""
-    new = new.replace(sampling=new.sampling.replace(stages=state.sampling.stages))
+    new = new.staged(state.sampling.stages)
     sequences, sampling = jax.tree.map(
         lambda x, other: x.at[rows].set(other, mode="drop"), _small(state), _small(new)
     )
     caches = each_cache(lambda c, other: c.put_rows(rows, other), _caches(state), _caches(new))
     return place(target, State(sequences, sampling, *caches, state.kept_layers))
+
+
+def memory_of(target: Target, state: State, row: Int[Array, "1"], capacity: int) -> Any:
+    """One row's `memory`."""
+    return each_cache(lambda c: c.take_rows(row).resize(capacity).place(target.mesh), state.memory)
+
+
+def rewinds(memory: Any, held: Int[Array, "1"]) -> Bool[Array, ""]:
+    """Whether a row that holds so many tokens can go back to any fewer."""
+    each = each_cache(lambda cache: cache.reusable(held, jnp.ones_like(held)), memory)
+    return jnp.stack(jax.tree.leaves(each)).all()
+
+
+def recall(
+    target: Target, state: State, row: Int[Array, "1"], memory: Any, length: Int[Array, "1"]
+) -> State:
+    """A row that has yet to be prefilled, with its first `length` tokens from another's memory."""
+
+    def put(cache: Cache, other: Cache) -> Cache:
+        return cache.put_rows(row, other.keep_prefix(length).resize(state.capacity))
+
+    cache, drafter_cache, features = each_cache(put, state.memory, memory)
+    sequences = state.sequences.replace(length=state.sequences.length.at[row].set(length))
+    changes = {"cache": cache, "drafter_cache": drafter_cache, "features": features}
+    return place(target, state.replace(sequences=sequences, **changes))
 
 
 def release(target: Target, state: State, rows: Bool[Array, " rows"]) -> State:

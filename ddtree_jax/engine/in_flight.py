@@ -1,13 +1,16 @@
 """The host's record of one request in flight."""
 
+import functools
 import itertools
+from collections.abc import Callable
 
 import numpy as np
 
+from ddtree_jax.decode.logprobs import Scored
 from ddtree_jax.decode.round import impossible
 from ddtree_jax.decode.state import Sequences, Status
 from ddtree_jax.engine.guided import Steering
-from ddtree_jax.engine.reply import FinishReason, Reply, Transcript, Update
+from ddtree_jax.engine.reply import FinishReason, LogProbs, Reply, Transcript, Update
 from ddtree_jax.engine.request import Job
 from ddtree_jax.engine.trace import Round
 from ddtree_jax.grammar import Tools
@@ -38,6 +41,10 @@ class InFlight:
         self.error: str | None = None
         self.token_ids: list[int] = []
         self.rounds: list[int] = []
+        self.cached_tokens = 0
+        self._refused = False
+        self._logprobs: list[LogProbs] | None = None if job.request.logprobs is None else []
+        self._prompt_logprobs: list[LogProbs | None] | None = None
         self._predicted: list[float] = []
         self._budgets: list[int] = []
         self._trace: list[Round] = []
@@ -45,6 +52,10 @@ class InFlight:
         self._transcript = tokenizer and Transcript(tokenizer, job.stop_strings, job.reasoning)
         self._reported = self._given = 0
         self._submitted = self._first_token = self._last_token = now
+
+    @functools.cached_property
+    def prompt(self) -> np.ndarray:
+        return np.array(self.job.prompt_ids, np.int32)
 
     def follow(self, sequences: Sequences, row: int, budget: int, now: float) -> None:
         """Catches up with a row, whose new rounds all had `budget`."""
@@ -59,7 +70,7 @@ class InFlight:
             self.token_ids.append(tokens[count - 1])
             is_stop_token = status == Status.STOP and count == len(tokens)
             if self._transcript and not is_stop_token:
-                self._transcript.add(tokens[count - 1])
+                self._transcript.add(tokens[count - 1], count > self.job.request.min_tokens)
                 if self._transcript.stopped:
                     status = Status.STOP
                     break
@@ -80,6 +91,15 @@ class InFlight:
         elif status != Status.RUNNING:
             self.finish_reason = "stop" if status == Status.STOP else "length"
 
+    def score(self, read: Callable[[int, int], Scored]) -> None:
+        """Catches up with the log-probabilities. `read` gives those of a span of positions."""
+        request, start = self.job.request, len(self.job.prompt_ids)
+        if request.prompt_logprobs is not None and self._prompt_logprobs is None:
+            self._prompt_logprobs = [None, *_listed(read(1, start), request.prompt_logprobs)]
+        if self._logprobs is not None:
+            new = read(start + len(self._logprobs), start + len(self.token_ids))
+            self._logprobs += _listed(new, request.logprobs or 0)
+
     def trace(self, tree: Tree, path: np.ndarray) -> None:
         """Keeps the tree of the round that `follow` has just seen, if that committed anything."""
         if len(self._trace) < len(self.rounds):
@@ -88,11 +108,15 @@ class InFlight:
             accepted = path[:count].tolist()
             self._trace.append(Round.of(tree, accepted, position, bonus, self._tokenizer))
 
-    def fail(self, error: str) -> None:
-        self.finish_reason, self.error = "error", error
+    def fail(self, error: str, refused: bool = False) -> None:
+        self.finish_reason, self.error, self._refused = "error", error, refused
 
     def update(self, attention: str, features: np.ndarray | None = None) -> Update:
         """What is new since the last update."""
+        scores = (
+            None if self._logprobs is None else self._logprobs[self._reported :],
+            None if self._reported else self._prompt_logprobs,
+        )
         new, self._reported = self.token_ids[self._reported :], len(self.token_ids)
         text = self._transcript.take(self.finish_reason is not None) if self._transcript else ""
         reasoning, answer = self._transcript.parts() if self._transcript else (None, None)
@@ -103,7 +127,7 @@ class InFlight:
         )
         piece = text[max(0, len(text) - self._given + start) :]
         if self.finish_reason is None:
-            return Update(self.ticket, new, text, None, piece)
+            return Update(self.ticket, new, text, None, piece, *scores)
         cached = len(self.job.prompt_ids) + len(self.token_ids) - 1
         reply = Reply(
             token_ids=self.token_ids,
@@ -125,8 +149,12 @@ class InFlight:
             reasoning=reasoning,
             answer=answer,
             tool_calls=self._tool_calls(answer),
+            logprobs=self._logprobs,
+            prompt_logprobs=self._prompt_logprobs,
+            cached_tokens=self.cached_tokens,
+            refused=self._refused,
         )
-        return Update(self.ticket, new, text, reply, piece)
+        return Update(self.ticket, new, text, reply, piece, *scores)
 
     def _tool_calls(self, answer: str | None) -> list[Call]:
         if not (isinstance(self.job.constraint, Tools) and self.steering and answer):
@@ -138,3 +166,11 @@ class InFlight:
         if self._transcript:
             return [self._transcript.between(*span) for span in spans]
         return ["".join(f"{token} " for token in self.token_ids[slice(*span)]) for span in spans]
+
+
+def _listed(scored: Scored, count: int) -> list[LogProbs]:
+    listed = []
+    for ids, values in zip(scored.ids.tolist(), scored.log_probs.tolist(), strict=True):
+        best = zip(ids[1 : count + 1], values[1:], strict=False)
+        listed.append(LogProbs(ids[0], values[0], {n: x for n, x in best if x > -np.inf}))
+    return listed

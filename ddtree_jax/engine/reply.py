@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,18 @@ from ddtree_jax.plots.drawing import rounds_html
 from ddtree_jax.targets.tokenizer import Tokenizer
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
+
+
+class LogProbs(NamedTuple):
+    """Of one token, under the target itself: before any bias, penalty, temperature or filter.
+
+    Attributes:
+        top: The best tokens at its place, by id, best first. Under a grammar, only legal ones.
+    """
+
+    token_id: int
+    logprob: float
+    top: dict[int, float]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +48,9 @@ class Reply:
         reasoning, answer: The text before and after the marker that ends reasoning. With no
             reasoning, None and the whole text. The headers of channels are in neither.
         tool_calls: The `name` and `arguments` of each call, if the constraint is `Tools`.
+        logprobs, prompt_logprobs: For each token, if asked for. The prompt's first has None.
+        cached_tokens: How many of the prompt's tokens an earlier request had read already.
+        refused: Whether the error is the request's own fault, and was found before any decoding.
     """
 
     token_ids: list[int]
@@ -57,6 +72,10 @@ class Reply:
     reasoning: str | None = dataclasses.field(repr=False, default=None)
     answer: str | None = dataclasses.field(repr=False, default=None)
     tool_calls: list[Call] = dataclasses.field(repr=False, default_factory=list)
+    logprobs: list[LogProbs] | None = dataclasses.field(repr=False, default=None)
+    prompt_logprobs: list[LogProbs | None] | None = dataclasses.field(repr=False, default=None)
+    cached_tokens: int = dataclasses.field(repr=False, default=0)
+    refused: bool = dataclasses.field(repr=False, default=False)
 
     @property
     def acceptance_length(self) -> float:
@@ -86,6 +105,7 @@ class Update:
         text: The pieces of one answer join up to its `Reply.text`.
         reply: Set in the request's last update.
         answer: The part of `text` that follows the reasoning, if there is any, and its marker.
+        logprobs, prompt_logprobs: As in `Reply`: of these tokens, and with the first of them.
     """
 
     ticket: int
@@ -93,6 +113,8 @@ class Update:
     text: str
     reply: Reply | None
     answer: str = ""
+    logprobs: list[LogProbs] | None = None
+    prompt_logprobs: list[LogProbs | None] | None = None
 
 
 class Transcript:
@@ -113,14 +135,15 @@ class Transcript:
         self._settled_length = 0
         self._ends = [0]  # of the settled text, after each count of tokens
 
-    def add(self, token: int) -> None:
+    def add(self, token: int, may_stop: bool = True) -> None:
         self._open.append(token)
         known = len(self._tokenizer.decode(self._settled))
         piece = self._tokenizer.decode(self._settled + self._open)[known:]
         searched = self._settled_length
         self.text = self.text[:searched] + piece
         answer = self._answer_start() if self._stop_strings else 0
-        found = [self.text.find(x, max(answer, searched - len(x))) for x in self._stop_strings]
+        stops = self._stop_strings if may_stop else ()
+        found = [self.text.find(x, max(answer, searched + 1 - len(x))) for x in stops]
         if starts := [start for start in found if start >= 0]:
             self.text, self.stopped = self.text[: min(starts)], True
         elif not piece.endswith("\N{REPLACEMENT CHARACTER}"):

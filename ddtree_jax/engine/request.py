@@ -1,9 +1,11 @@
 """What a user asks for, and the checks that it must pass before anything is compiled."""
 
 import dataclasses
+import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
+from ddtree_jax.decode.logprobs import MAX_LOGPROBS
 from ddtree_jax.engine.prompting import Chat
 from ddtree_jax.errors import InputError
 from ddtree_jax.files.conversation import Message
@@ -22,6 +24,8 @@ DEFAULT_MAX_NEW_TOKENS = 256
 # Far above any real text's. A longer prompt is refused without the wait for its tokens.
 _CHARACTERS_IN_A_TOKEN = 64
 MAX_STOP_IDS = 16
+MAX_BIASES = 1024
+_MOST_BIAS = 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +36,7 @@ class Request:
         prompt: A user's message, a list of chat messages, or token ids, which are used as given.
         max_new_tokens: 256 if None. An answer also ends where the model's context does.
         temperature: 0 is greedy.
-        top_k: Samples among this many best tokens; 0 is all.
+        top_k: Samples among this many best tokens; 0 or -1 is all.
         top_p: Samples among the best tokens that together have this much probability.
         seed, sample: With the prompt's ids, they fix the sampling noise.
         repetition_penalty: Shrinks the logits of tokens in the prompt or the answer.
@@ -50,13 +54,20 @@ class Request:
         reasoning_end: The text that ends free reasoning and starts the answer. If None, the chat
             template's own when the model is thinking.
         max_reasoning_tokens: After this many tokens of reasoning, that text is forced.
+        min_p: Samples among the tokens that have this share of the best one's probability.
+        logit_bias: For some token ids, a number from -100 to 100 that is added to the logit.
+        min_tokens: Neither a stop token nor a stop string comes before this many tokens.
+        ignore_eos: The target's own stop tokens do not end the answer.
+        logprobs, prompt_logprobs: Asks for the log-probability of each token of the answer, or of
+            the prompt, and for this many of the best at its place.
+        template_options: More variables for the chat template, such as `reasoning_effort`.
     """
 
     prompt: Prompt
     _: dataclasses.KW_ONLY
     max_new_tokens: int | None = within(None, 1)
     temperature: float = within(0.0, 0, 1e6)
-    top_k: int = within(0, 0, 2**31 - 1)
+    top_k: int = within(0, -1, 2**31 - 1)
     top_p: float = within(1.0, 1e-30, 1)
     seed: int = 0
     sample: int = within(0, 0)
@@ -73,6 +84,13 @@ class Request:
     constraint: Constraint | Mapping[str, Any] | type | None = None
     reasoning_end: str | None = None
     max_reasoning_tokens: int | None = within(None, 0)
+    min_p: float = within(0.0, 0, 1)
+    logit_bias: Mapping[int, float] | None = None
+    min_tokens: int = within(0, 0)
+    ignore_eos: bool = False
+    logprobs: int | None = within(None, 0, MAX_LOGPROBS)
+    prompt_logprobs: int | None = within(None, 0, MAX_LOGPROBS)
+    template_options: Mapping[str, Any] | None = None
 
     @property
     def lossy(self) -> bool:
@@ -85,6 +103,7 @@ class Job:
 
     Attributes:
         reasoning: None if there is none, or the prompt has ended it.
+        late_ids: Cannot be among the first `min_tokens`.
     """
 
     request: Request
@@ -94,6 +113,7 @@ class Job:
     stop_strings: tuple[str, ...]
     constraint: Constraint | None = None
     reasoning: Reasoning | None = None
+    late_ids: tuple[int, ...] = ()
 
     @property
     def is_guided(self) -> bool:
@@ -119,8 +139,21 @@ def check_settings(request: Request) -> None:
         )
     if request.raw and (request.system is not None or request.thinking):
         raise InputError("a raw prompt has no chat template for system or thinking; drop one")
+    if request.raw and request.template_options:
+        raise InputError("a raw prompt has no chat template for template_options; drop one")
     if stops and request.constraint is not None:
         raise InputError("a stop string could cut a constrained answer short; drop one of the two")
+    if (request.min_tokens or request.ignore_eos) and request.constraint is not None:
+        raise InputError("a constraint says where its answer ends; drop min_tokens and ignore_eos")
+    if request.min_tokens > (limit := request.max_new_tokens or DEFAULT_MAX_NEW_TOKENS):
+        raise InputError(f"min_tokens is above max_new_tokens, {limit}; lower it, or raise that")
+    biases = request.logit_bias or {}
+    if len(biases) > MAX_BIASES:
+        raise InputError(f"logit_bias has {len(biases)} tokens; use at most {MAX_BIASES}")
+    for bias in biases.values():
+        is_number = isinstance(bias, numbers.Real) and not isinstance(bias, bool)
+        if not (is_number and abs(bias) <= _MOST_BIAS):
+            raise InputError(f"logit_bias has {bias!r}; use numbers from -100 to 100")
 
 
 def prepare(target: Target, request: Request) -> Job:
@@ -139,7 +172,9 @@ def prepare(target: Target, request: Request) -> Job:
             f"max_new_tokens is {request.max_new_tokens}, and the model's context holds {context}; "
             f"use at most {context}"
         )
-    stop_ids = tuple(dict.fromkeys([*target.stop_ids, *_end_of_calls(target, constraint)]))
+    checked_ids(target, list(request.logit_bias or ()), "logit_bias")
+    own = tuple(dict.fromkeys([*target.stop_ids, *_end_of_calls(target, constraint)]))
+    stop_ids = () if request.ignore_eos else own
     if request.stop_ids is not None:
         stop_ids = checked_ids(target, request.stop_ids, "stop_ids")
     if len(stop_ids) > MAX_STOP_IDS:
@@ -150,7 +185,8 @@ def prepare(target: Target, request: Request) -> Job:
     if constraint and target.tokenizer is None:
         raise InputError("the target has no tokenizer, and a constraint is about text; drop it")
     reasoning = _reasoning(target, request, ids, isinstance(constraint, Tools))
-    return Job(request, ids, limit, stop_ids, _stop_strings(request), constraint, reasoning)
+    late = (*stop_ids, *own[: MAX_STOP_IDS * request.ignore_eos])
+    return Job(request, ids, limit, stop_ids, _stop_strings(request), constraint, reasoning, late)
 
 
 def _end_of_calls(target: Target, constraint: Constraint | None) -> list[int]:
@@ -229,5 +265,10 @@ def _encode(target: Target, request: Request, constraint: Constraint | None) -> 
             )
         return target.tokenizer.encode_framed(frame.question(prompt, request.thinking))
     return Chat.of(
-        target.tokenizer, prompt, request.system, request.thinking, functions
+        target.tokenizer,
+        prompt,
+        request.system,
+        request.thinking,
+        functions,
+        request.template_options,
     ).prompt_ids()

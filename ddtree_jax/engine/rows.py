@@ -1,23 +1,25 @@
 """From requests that have passed their checks to the rows of a `State`."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
-from ddtree_jax.decode.sampling import Sampling, Stages, candidates_for
+from ddtree_jax.decode.sampling import MOST_CANDIDATES, Sampling, Stages, candidates_for
 from ddtree_jax.decode.state import State, allocate, capacity_for
 from ddtree_jax.drafters import Drafter
-from ddtree_jax.engine.request import MAX_STOP_IDS, Job, Prompt, Request, prepare
+from ddtree_jax.engine.request import MAX_BIASES, MAX_STOP_IDS, Job, Prompt, Request, prepare
 from ddtree_jax.errors import InputError
 from ddtree_jax.ops.mesh import replicate
 from ddtree_jax.targets.target import Target
 
 _FLOATS = (
     *("temperature", "top_p", "repetition_penalty", "frequency_penalty", "presence_penalty"),
-    *("accept_threshold_single", "accept_threshold_acc"),
+    *("accept_threshold_single", "accept_threshold_acc", "min_p"),
 )
+_EXACT_STAGES = 8
 
 _allocate = jax.jit(allocate, static_argnames="kept_layers")
 
@@ -29,7 +31,8 @@ def new_state(
     jobs = [prepare(target, r if isinstance(r, Request) else Request(r)) for r in requests]
     if any(job.is_guided for job in jobs):
         raise InputError("a constraint or a limit on reasoning needs the host; use dd.Engine")
-    return state_of(target, drafter, jobs, capacity_for(max(job.size for job in jobs)))
+    state = state_of(target, drafter, jobs, capacity_for(max(job.size for job in jobs)))
+    return state.staged(stages_of(job.request for job in jobs))
 
 
 def state_of(
@@ -39,49 +42,87 @@ def state_of(
     capacity: int,
     kept_layers: tuple[int, ...] = (),
 ) -> State:
-    placed = replicate((columns_of(jobs, capacity), sampling_of(jobs)), target.mesh)
+    """With no stages, so that one program makes it, and moves its rows, for any settings."""
+    sampling = sampling_of(jobs).replace(stages=Stages())
+    placed = replicate((columns_of(jobs, capacity), sampling), target.mesh)
     state: State = _allocate(target, drafter, *placed, kept_layers)
     return state
 
 
-def columns_of(jobs: Sequence[Job], capacity: int) -> dict[str, np.ndarray]:
-    def padded(lists: Sequence[Sequence[int]], width: int, fill: int) -> np.ndarray:
-        table = np.full((len(lists), width), fill, np.int32)
-        for row, ids in zip(table, lists, strict=True):
-            row[: len(ids)] = ids
-        return table
+def _padded(lists: Sequence[Collection[float]], width: int, fill: float) -> np.ndarray:
+    table = np.full((len(lists), width), fill, np.float32 if isinstance(fill, float) else np.int32)
+    for row, values in zip(table, lists, strict=True):
+        row[: len(values)] = list(values)
+    return table
 
+
+def columns_of(jobs: Sequence[Job], capacity: int) -> dict[str, np.ndarray]:
     return {
-        "tokens": padded([job.prompt_ids for job in jobs], capacity, 0),
+        "tokens": _padded([job.prompt_ids for job in jobs], capacity, 0),
         "prompt_length": np.array([len(job.prompt_ids) for job in jobs], np.int32),
         "limit": np.array([job.limit for job in jobs], np.int32),
-        "stop_ids": padded([job.stop_ids for job in jobs], MAX_STOP_IDS, -1),
+        "stop_ids": _padded([job.stop_ids for job in jobs], MAX_STOP_IDS, -1),
     }
 
 
 def sampling_of(jobs: Sequence[Job]) -> Sampling:
     requests = [job.request for job in jobs]
-    columns = {name: np.array([getattr(r, name) for r in requests], np.float32) for name in _FLOATS}
-    columns["key"] = np.stack([request_key(job) for job in jobs])
-    columns["top_k"] = np.array([request.top_k for request in requests], np.int32)
-    return Sampling(**columns, stages=stages_of(requests))  # type: ignore[arg-type]
+    biases = [request.logit_bias or {} for request in requests]
+    columns: dict[str, Any] = {
+        **{name: np.array([getattr(r, name) for r in requests], np.float32) for name in _FLOATS},
+        "key": np.stack([request_key(job) for job in jobs]),
+        "top_k": np.array([max(request.top_k, 0) for request in requests], np.int32),
+        "biased_ids": _padded(biases, MAX_BIASES, 0),
+        "biases": _padded([bias.values() for bias in biases], MAX_BIASES, 0.0),
+        "min_tokens": np.array([request.min_tokens for request in requests], np.int32),
+        "late_ids": _padded([job.late_ids for job in jobs], 2 * MAX_STOP_IDS, -1),
+    }
+    return Sampling(**columns, stages=stages_of(requests))
 
 
 def stages_of(requests: Iterable[Request]) -> Stages:
-    requests = list(requests)
-    filtering = [r for r in requests if r.temperature > 0 and (r.top_k > 0 or r.top_p < 1)]
-    needs = [
-        (
-            r.temperature > 0,
-            r.temperature > 0 and r.top_k > 0,
-            r.temperature > 0 and r.top_p < 1,
-            bool(r.repetition_penalty != 1 or r.frequency_penalty or r.presence_penalty),
-            r.temperature > 0 and r.lossy,
+    every = list(requests)
+    sampled = [r for r in every if r.temperature > 0]
+    return Stages(
+        noise=bool(sampled),
+        top_k=any(r.top_k > 0 for r in sampled),
+        top_p=any(r.top_p < 1 for r in sampled),
+        penalties=any(
+            r.repetition_penalty != 1 or r.frequency_penalty or r.presence_penalty for r in every
+        ),
+        thresholds=any(r.lossy for r in sampled),
+        min_p=any(r.min_p for r in sampled),
+        biases=any(r.logit_bias or r.min_tokens for r in every),
+        logprobs=any(r.logprobs is not None for r in every),
+        prompt_logprobs=any(r.prompt_logprobs is not None for r in every),
+        candidates=candidates_for(max(r.top_k, 0) for r in sampled if r.top_k > 0 or r.top_p < 1),
+    )
+
+
+class Staging:
+    """Bounds the programs that requests can make an engine compile.
+
+    The first few mixes of settings get just the stages that they need. Any later one gets one of
+    a few sets that do more, and give the same tokens.
+    """
+
+    def __init__(self) -> None:
+        self._exact = {Stages(), Stages(noise=True)}
+
+    def __call__(self, needed: Stages) -> Stages:
+        if needed in self._exact or len(self._exact) < _EXACT_STAGES:
+            self._exact.add(needed)
+            return needed
+        filters = needed.top_k or needed.top_p
+        return needed._replace(
+            top_k=filters,
+            top_p=filters,
+            candidates=needed.candidates and MOST_CANDIDATES,
+            min_p=needed.noise,
+            penalties=True,
+            biases=True,
+            logprobs=True,
         )
-        for r in requests
-    ]
-    candidates = candidates_for(r.top_k for r in filtering)
-    return Stages._make([*map(any, zip(*needs, strict=True)), candidates])
 
 
 def request_key(job: Job) -> np.ndarray:

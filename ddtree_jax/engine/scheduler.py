@@ -1,6 +1,7 @@
 """Continuous batching: a small host loop around the compiled `prefill` and `run`."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -8,13 +9,15 @@ import numpy as np
 
 from ddtree_jax.decode.state import Sequences, State, Status, capacity_for
 from ddtree_jax.drafters import Drafter
+from ddtree_jax.engine.admission import Size, batch_size_for
 from ddtree_jax.engine.guided import steering_for
 from ddtree_jax.engine.in_flight import InFlight
 from ddtree_jax.engine.planner import Load, Planner, default_policy
 from ddtree_jax.engine.policies import Policy
+from ddtree_jax.engine.reader import Read, Reader
 from ddtree_jax.engine.reply import Update
 from ddtree_jax.engine.request import Job, Prompt, Request, prepare
-from ddtree_jax.engine.rows import stages_of
+from ddtree_jax.engine.rows import Staging, stages_of
 from ddtree_jax.engine.runner import Runner
 from ddtree_jax.engine.shaping import TreeChoice, name_in_use, prepare_shape
 from ddtree_jax.errors import InputError
@@ -28,8 +31,9 @@ from ddtree_jax.tree import Oracle, Shape
 
 MAX_BATCH_SIZE = 4096
 
-# A longer prompt is read over several steps, so that it does not stall the running rows.
-_CHUNKS_PER_STEP = 8
+# More is read over several steps, so that it does not stall the running rows.
+_PASSES_PER_STEP = 8
+_PREFIXES_SHARE = 8  # of the memory that the weights leave
 
 
 def check_batch_size(batch_size: int) -> None:
@@ -49,10 +53,12 @@ class Engine:
             drafter has fitted weights, else `Shortlist()` if it has one, else `BestFirst()`.
         policy: Chooses the budget. By default it is the tree's own, or adaptive if it has none.
         batch_size: The most rows decoded together.
-        attention: `auto`, `xla`, `cpu`, `sm100` or `sm120`.
+        attention: `auto`, `xla`, `cpu`, `sm90`, `sm100` or `sm120`.
         keep_features: Target layers whose outputs each reply should carry.
         trace: Whether each reply should carry its rounds' trees. A step is then one round.
         grammar_aware: False drafts for a constrained request as if it were free, for comparison.
+        prefix_cache_bytes: The most that it keeps of earlier requests' caches, for prompts that
+            start alike. An eighth of the memory that the weights leave if None; 0 keeps none.
     """
 
     def __init__(
@@ -67,8 +73,11 @@ class Engine:
         keep_features: Sequence[int] = (),
         trace: bool = False,
         grammar_aware: bool = True,
+        prefix_cache_bytes: int | None = None,
     ) -> None:
         check_batch_size(batch_size)
+        if not is_integer(limit := prefix_cache_bytes or 0) or limit < 0:
+            raise InputError(f"prefix_cache_bytes cannot be {limit!r}; use a whole number from 0")
         if drafter is None or tree is None:
             drafter = tree = None
         else:
@@ -87,10 +96,12 @@ class Engine:
         self._planners: dict[Load, Planner] = {}
         self._runner = Runner(target, drafter, tuple(keep_features), trace, grammar_aware)
         self._tickets = itertools.count()
-        self._capacity = 0
+        self._staging = Staging()
+        limit = self._runner.room // _PREFIXES_SHARE if prefix_cache_bytes is None else limit
+        self._reader = Reader(self._runner, target.platform, self._staging, batch_size, limit)
+        self._capacities: collections.Counter[int] = collections.Counter()  # of those waiting
         self._decode_seconds = 0.0
         self._waiting: collections.OrderedDict[int, InFlight] = collections.OrderedDict()
-        self._prefilling: State | None = None  # of the first waiting requests
         self._rows: list[InFlight | None] = []
         self._updates: list[Update] = []
         self._warned_of_thinking = False
@@ -111,31 +122,34 @@ class Engine:
         """The time that it has spent in rounds: no prefill, and no compilation."""
         return self._decode_seconds
 
-    def submit(self, request: Request | Prompt) -> int:
+    def submit(self, request: Request | Prompt | Job) -> int:
         """Queues a request, and returns its ticket. A bad one fails alone, in the next step."""
-        request = request if isinstance(request, Request) else Request(request)
+        job = request if isinstance(request, Job) else None
+        asked = request.request if isinstance(request, Job) else request
+        asked = asked if isinstance(asked, Request) else Request(asked)
         ticket, error = next(self._tickets), None
         try:
-            job = prepare(self._target, request)
+            job = job or prepare(self._target, asked)
+            self._check_room(job)
             steering = steering_for(self._target, job)
         except InputError as refusal:
-            job, steering, error = Job(request, (), 0, (), ()), None, str(refusal)
-        shape = name_in_use(self._tree, not error and request.temperature > 0 and not request.lossy)
+            job, steering, error = Job(asked, (), 0, (), ()), None, str(refusal)
+        shape = name_in_use(self._tree, not error and asked.temperature > 0 and not asked.lossy)
         answer = InFlight(ticket, job, self._target.tokenizer, shape, self._runner.now(), steering)
         if error:
-            answer.fail(error)
+            answer.fail(error, refused=True)
             self._report(answer)
         else:
-            self._warn_of_thinking(request)
+            self._warn_of_thinking(asked)
             self._waiting[ticket] = answer
-            self._capacity = max(self._capacity, capacity_for(job.size))
+            self._capacities[capacity_for(job.size)] += 1
         return ticket
 
     def cancel(self, ticket: int) -> None:
         """Ends a request with the tokens that it has. Does nothing if it has ended already."""
-        if self._prefilling and ticket in itertools.islice(self._waiting, self._prefilling.rows):
-            self._prefilling = None
-        answer = self._waiting.pop(ticket, None)
+        if answer := self._waiting.get(ticket):
+            self._reader.forget(answer)
+            self._leave_queue(answer)
         for row, running in self._live():
             if running.ticket == ticket:
                 answer, self._rows[row] = running, None
@@ -147,10 +161,10 @@ class Engine:
     def step(self, max_rounds: int = 8) -> list[Update]:
         """Fills the free rows, then decodes for `max_rounds`, or until a row can be refilled."""
         was_idle = not self._live()
-        self._admit()
+        is_filling = self._admit()
         # First tokens go out before any round is compiled or run.
         if self._live() and not (was_idle and self._updates):
-            self._decode(max_rounds)
+            self._decode(1 if is_filling else max_rounds)
         if not self._live():
             self._runner.clear()
             self._rows = []
@@ -162,50 +176,78 @@ class Engine:
     def _live(self) -> list[tuple[int, InFlight]]:
         return [(row, answer) for row, answer in enumerate(self._rows) if answer]
 
-    def _wanted_rows(self) -> int:
-        """The power of two that holds every request, so that a thin batch costs little."""
-        requests = min(len(self._live()) + len(self._waiting), self._batch_size)
-        rows = min(1 << (requests - 1).bit_length(), self._batch_size)
+    def _leave_queue(self, answer: InFlight) -> None:
+        del self._waiting[answer.ticket]
+        self._capacities -= {capacity_for(answer.job.size): 1}
+
+    def _rows_for(self, requests: int) -> int:
+        """The power of two that holds them, so that a thin batch costs little."""
+        rows = min(1 << max(requests - 1, 0).bit_length(), self._batch_size)
         return rows + -rows % self._target.mesh.shape[DATA]
 
-    def _reshape(self) -> None:
-        live, size = self._live(), (self._wanted_rows(), self._capacity)
-        if size == self._runner.size:
-            return
-        self._runner.spare_rows(*size)
-        if live:
-            idle = size[0] - len(live)
-            self._runner.resize([row for row, _ in live] + [-1] * idle, self._capacity)
+    def _bytes_for(self, size: Size) -> int:
+        """With a row to read a prompt in, and the old batch while it is being copied."""
+        is_copied = self._live() and size != self._runner.size
+        old = self._runner.bytes_of(self._runner.size) if is_copied else 0
+        return old + self._runner.bytes_of(size._replace(rows=size.rows + 1))
+
+    def _check_room(self, job: Job) -> None:
+        needed = self._runner.bytes_of(Size(self._rows_for(1) + 1, capacity_for(job.size)))
+        if needed > self._runner.room:
+            raise InputError(
+                f"a prompt and a limit of {job.size} tokens need {needed / 2**30:.1f} GiB of "
+                "cache, which does not fit in memory; use a shorter prompt or fewer new tokens"
+            )
+
+    def _reshape(self) -> tuple[Size, list[InFlight]]:
+        """Sizes the batch for the running requests, and for those that can join them now."""
+        live = self._live()
+        next_up = list(itertools.islice(self._waiting.values(), self._batch_size - len(live)))
+        size, count = batch_size_for(
+            [answer.job.size for _, answer in live],
+            [answer.job.size for answer in next_up],
+            max(self._capacities, default=0),
+            self._runner.size,
+            self._rows_for,
+            lambda size: self._bytes_for(size) <= self._runner.room,
+        )
+        self._reader.prefixes.trim(self._runner.room - self._bytes_for(size))
+        if live and size != self._runner.size:
+            idle = size.rows - len(live)
+            self._runner.resize([row for row, _ in live] + [-1] * idle, size.capacity)
             self._rows = [*(answer for _, answer in live), *[None] * idle]
+        return size, next_up[:count]
 
-    def _admit(self) -> None:
-        while self._waiting and (free := self._batch_size - len(self._live())):
-            self._reshape()
-            group, self._prefilling = self._prefilling, None
-            if group is None or group.capacity != self._capacity:
-                spare = self._runner.spare_rows(self._wanted_rows(), self._capacity)
-                most = min(free, spare, len(self._waiting), self._target.platform.prompts_at_once)
-                # A power of two, so that few programs are compiled.
-                first = itertools.islice(self._waiting.values(), 1 << (most.bit_length() - 1))
-                group = self._runner.start([answer.job for answer in first], self._capacity)
-            answers = list(itertools.islice(self._waiting.values(), group.rows))
-            steering = {row: each.steering for row, each in enumerate(answers) if each.steering}
-            group, sequences = self._runner.prefill(group, _CHUNKS_PER_STEP, steering)
-            if (sequences.status == Status.PREFILLING).any():
-                self._prefilling = group
-                return
-            for row, answer in enumerate(answers):
-                answer.follow(sequences, row, 0, self._runner.now())
-                self._report(answer, row, group)
-            self._seat(answers, group)
-            for answer in answers:
-                del self._waiting[answer.ticket]
+    def _admit(self) -> bool:
+        """Returns whether more prompts could be seated, but for the limit on a step's reading."""
+        passes = _PASSES_PER_STEP
+        while self._waiting or self._live():
+            size, next_up = self._reshape()
+            if not next_up or passes <= 0:
+                return bool(next_up)
+            one_row = self._runner.bytes_of(size._replace(rows=1))
+            spare = self._runner.room // one_row - size.rows
+            read, used = self._reader.read(next_up, size.capacity, spare, passes)
+            passes -= used
+            if read is None:
+                return False
+            self._seat(read, size.rows)
+        return False
 
-    def _seat(self, answers: list[InFlight], group: State) -> None:
+    def _seat(self, read: Read, rows: int) -> None:
         """Gives a row of the batch to each of a prefilled group's answers that goes on."""
+        answers, group, sequences = read
+        for row, answer in enumerate(answers):
+            self._leave_queue(answer)
+            answer.follow(sequences, row, 0, self._runner.now())
+            self._report(answer, row, group)
         going = [row for row, answer in enumerate(answers) if answer.finish_reason is None]
-        if going and not self._live():
-            idle = self._wanted_rows() - len(going)
+        is_adopted = bool(going) and not self._live()
+        # A lone row in a batch of one is kept when it ends, before another could use it.
+        if len(answers) == 1 and not (going and self._batch_size == 1):
+            self._reader.remember(sequences, 0, group, is_spent=not (is_adopted and rows == 1))
+        if is_adopted:
+            idle = rows - len(going)
             self._runner.adopt(group, going + [-1] * idle)
             self._rows = [*(answers[row] for row in going), *[None] * idle]
         elif going:
@@ -216,14 +258,13 @@ class Engine:
             self._runner.insert(places, group)
 
     def _decode(self, max_rounds: int) -> None:
-        self._reshape()
         live, rows, planner, budget = self._live(), len(self._rows), self._planner(), 0
         if planner:
             budget, max_rounds = planner.plan(len(live), rows, max_rounds)
         earlier = {row: len(answer.rounds) for row, answer in live}
         started = self._runner.now()
-        # A large batch goes on until there are free rows for a group of prompts.
-        tolerated = min(len(live) // 16, self._target.platform.prompts_at_once - 1)
+        # Where an idle row is free, a large batch goes on until a group of prompts has rows.
+        tolerated = len(live) // 16 * self._target.platform.pays_for_launches
         sequences = self._run(budget, max_rounds, len(live) - tolerated if self._waiting else 1)
         seconds = self._runner.now() - started
         self._decode_seconds += seconds
@@ -238,12 +279,14 @@ class Engine:
                 self._rows[row] = None
                 if sequences.status[row] == Status.RUNNING:
                     self._runner.release(row)
+                self._reader.remember(sequences, row, None, is_spent=True)
 
     def _run(self, budget: int, max_rounds: int, min_running: int) -> Sequences:
         """One call of the batch; or one for each round, while some row needs masks."""
         live = self._live()
         shape = self._tree.replace(budget=budget) if self._tree and budget else None
-        stages = stages_of(answer.job.request for _, answer in live)
+        needed = stages_of(answer.job.request for _, answer in live)
+        stages = self._staging(needed._replace(prompt_logprobs=False))
         while True:
             steering = {row: answer.steering for row, answer in live if answer.steering}
             sequences = self._runner.run(shape, stages, max_rounds, min_running, steering)
@@ -271,6 +314,8 @@ class Engine:
         return self._planners[load]
 
     def _report(self, answer: InFlight, row: int | None = None, group: State | None = None) -> None:
+        if row is not None:
+            answer.score(functools.partial(self._runner.scores, row, group))
         done = row is not None and answer.finish_reason
         features = self._runner.features(row or 0, group) if done else None
         self._updates.append(answer.update(self._target.attention, features))

@@ -193,6 +193,7 @@ class _Runner:
         options: dict[str, Any] = {
             "batch_size": experiment.batch_size,
             "attention": experiment.attention,
+            "prefix_cache_bytes": 0,  # Or a first token's time would depend on the prompts' order.
         }
         self._engines = {
             m.label: Engine(target, drafters.get(m.drafter), tree=m.shape, **options)

@@ -42,7 +42,19 @@ SAMPLING = (
 )
 
 # These only decide the prompt, or where the answer ends.
-_HARMLESS = ("prompt", "system", "thinking", "raw", "max_new_tokens", "stop", "stop_ids")
+_HARMLESS = (
+    "prompt",
+    "system",
+    "thinking",
+    "raw",
+    "max_new_tokens",
+    "stop",
+    "stop_ids",
+    "ignore_eos",
+    "logprobs",
+    "prompt_logprobs",
+    "template_options",
+)
 _BLOCKS = 32
 _SECONDS_BETWEEN_SAVES = 120.0
 

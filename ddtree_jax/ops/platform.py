@@ -24,8 +24,8 @@ class Platform:
         multiplies_integers: Whether XLA rounds the inputs of an int8 weight. On an accelerator a
             sum for each group of them would cost more than the whole product in floats.
         free_tokens: About how many tokens a pass takes before arithmetic, not memory, bounds it.
-        chunk_size: The tokens of each prompt that one pass reads.
-        prompts_at_once: The most prompts that one pass reads. A CPU pays for every padded token.
+        chunk_size, prompts_at_once, prompt_tokens: The most that one pass reads: tokens of each
+            prompt, prompts, and tokens in all.
         shares_memory: Whether the host reads a device's arrays at no cost.
         tokens_for_every_expert: Up to how many XLA runs them all, and does not copy the chosen.
         kernel: For packed weights and experts, on a card that can run it.
@@ -39,6 +39,7 @@ class Platform:
     free_tokens: int
     chunk_size: int
     prompts_at_once: int
+    prompt_tokens: int
     shares_memory: bool
     tokens_for_every_expert: int = 0
     kernel: Kernel | None = None
@@ -46,12 +47,14 @@ class Platform:
 
 
 ACCELERATOR = Platform(
-    "bfloat16", gpu_xla_product, lambda: False, False, 200, 512, 64, False, 512, None, True
+    "bfloat16", gpu_xla_product, lambda: False, False, 200, 512, 64, 4096, False, 512, None, True
 )
 # XLA cannot split a call of a C++ kernel over devices.
-CPU_MESH = Platform("float32", cpu_xla_product, lambda: False, True, 4, 32, 1, True)
+CPU_MESH = Platform("float32", cpu_xla_product, lambda: False, True, 4, 32, 1, 32, True)
 CPU = dataclasses.replace(CPU_MESH, has_kernels=lambda: library.is_ready())
-CPU_KERNELS = dataclasses.replace(CPU, free_tokens=9, chunk_size=64)
+CPU_KERNELS = dataclasses.replace(
+    CPU, free_tokens=9, chunk_size=64, prompts_at_once=4, prompt_tokens=64
+)
 
 
 def platform_of(mesh: Mesh) -> Platform:

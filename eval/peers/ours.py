@@ -39,12 +39,9 @@ def entrants(
 ) -> Iterator[Entrant]:
     drafter = dd.load_drafter(drafter_name, target)
     for method in methods:
-        # An engine never shrinks its cache, so long prompts get one of their own.
-        decoder, reader = (
-            {"default": functools.partial(_decode, dd.Engine(target, drafter, tree=_TREES[method]))}
-            for _ in range(2)
-        )
-        yield Entrant(name, method, tuner.for_decoding(decoder), tuner.for_reading(reader))
+        engine = dd.Engine(target, drafter, tree=_TREES[method], prefix_cache_bytes=0)
+        decoder = {"default": functools.partial(_decode, engine)}
+        yield Entrant(name, method, tuner.for_decoding(decoder), tuner.for_reading(decoder))
 
 
 def logits(target: Any, passage: Passage) -> np.ndarray:

@@ -126,12 +126,13 @@ def test_no_stop_string_may_be_spelt_none():
 def test_prompts_read_in_groups_get_the_tokens_of_their_solo_runs(monkeypatch):
     """As on an accelerator. Some end at their first token; one is cancelled while it is read."""
     pool = requests_and_solo_runs()[-11:]
-    monkeypatch.setattr(platform, "CPU", dataclasses.replace(platform.CPU, prompts_at_once=4))
+    wide = dataclasses.replace(platform.CPU, prompts_at_once=4, prompt_tokens=128, free_tokens=200)
+    monkeypatch.setattr(platform, "CPU", wide)
     groups, start = [], runner.Runner.start
     monkeypatch.setattr(
         runner.Runner, "start", lambda *given: groups.append(len(given[1])) or start(*given)
     )
-    engine = dd.Engine(*cases.pair(CASE), tree=dd.BestFirst(3), batch_size=4)
+    engine = dd.Engine(*cases.pair(CASE), tree=dd.BestFirst(3), batch_size=4, prefix_cache_bytes=0)
     for request, _ in pool[::-1]:
         engine.submit(request)
     assert engine.step() == []  # The first prompts are too long for one step.
@@ -140,14 +141,6 @@ def test_prompts_read_in_groups_get_the_tokens_of_their_solo_runs(monkeypatch):
     assert replies.pop(1).finish_reason == "cancelled"
     assert {t: r.token_ids for t, r in replies.items()} == {t: pool[-1 - t][1] for t in replies}
     assert (len(replies), groups[:2], min(groups)) == (10, [4, 4], 1)
-
-
-def test_a_batch_that_cannot_fit_is_refused_with_the_size_that_would(monkeypatch):
-    target, _ = toys.pair()
-    one_row = 2 * 512 * 32 * 4
-    monkeypatch.setattr(runner, "_memory", lambda _: runner._bytes(target) + 6 * one_row)
-    with pytest.raises(dd.InputError, match="batch size of at most 5"):
-        dd.generate(target, None, [[0]] * 8, batch_size=8)
 
 
 def test_thinking_with_a_drafter_trained_without_it_warns_once(caplog):

@@ -1,0 +1,53 @@
+"""The target's log-probabilities of a text's tokens, and of their best rivals.
+
+As in vLLM, they are from before any bias, penalty, temperature or filter, and after a grammar.
+"""
+
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from ddtree_jax.layers.cache import AcceptedPath, ByPosition, PerRow
+from ddtree_jax.ops import rank as kernel
+from ddtree_jax.tree import ranking
+
+MAX_LOGPROBS = 20
+
+
+class Scored(NamedTuple):
+    """For each token: itself, and then the best at its place."""
+
+    ids: Int[Array, "rows tokens 1_plus_best"]
+    log_probs: Float[Array, "rows tokens 1_plus_best"]
+
+
+def score(
+    logits: Float[Array, "rows tokens vocab"], tokens: Int[Array, "rows tokens"], on_kernels: bool
+) -> Scored:
+    rank = kernel.rank if on_kernels else ranking.rank
+    best, ids, log_total = rank(logits, min(MAX_LOGPROBS, logits.shape[-1]))
+    own = jnp.take_along_axis(logits, tokens[..., None], -1, mode="clip")
+    return Scored(
+        jnp.concatenate([tokens[..., None], ids], -1),
+        jnp.concatenate([own, best], -1) - log_total[..., None],
+    )
+
+
+class ScoreCache(NamedTuple):
+    """A `Scored` for each position. Only a batch whose `Stages` ask for it writes here."""
+
+    ids: ByPosition
+    log_probs: ByPosition
+
+    @classmethod
+    def empty(cls, rows: int, capacity: int, vocab: int) -> Self:
+        sizes = (rows, capacity, 1 + min(MAX_LOGPROBS, vocab))
+        return cls(*(ByPosition.empty(*sizes, dtype=dtype) for dtype in (jnp.int32, jnp.float32)))
+
+    def with_tokens(self, scored: Scored | None, start: PerRow, count: PerRow) -> Self:
+        if scored is None:
+            return self
+        nodes = jnp.broadcast_to(jnp.arange(scored.ids.shape[1]), scored.ids.shape[:2])
+        path = AcceptedPath(nodes, count, start)
+        return type(self)(*(own.commit(x, path) for own, x in zip(self, scored, strict=True)))
