@@ -186,11 +186,11 @@ def at_slots(values: Any, slots: Int[Array, "rows *shape"]) -> Array:
 
 
 def drafter_inputs(
-    target: Target, drafter: Drafter, batch: Batch, dtype: DTypeLike, attention: str = "xla"
+    target: Target, drafter: Drafter, batch: Batch, dtype: DTypeLike
 ) -> tuple[Target, Any, Anchors]:
     """To run it at every anchor. A token's slot in the row is its position."""
     assert batch.features is not None
-    target = target.replace(attention=attention)
+    target = target.replace(attention="xla")
     tokens, starts = jnp.asarray(batch.tokens), jnp.asarray(batch.starts)
     cache = drafter.cache_of(target, tokens, jnp.asarray(batch.features[:, :, :-1], dtype), starts)
     at = jnp.maximum(batch.anchors, 0)
@@ -221,17 +221,14 @@ def _predict(
     """Also returns what scores a prediction against this batch."""
     drafter = drafter.astype(objective.dtype).replace(rematerialise=objective.rematerialise)
     drafter = drafter.with_block_size(objective.block_size) if objective.block_size else drafter
-    if is_narrow := jnp.dtype(objective.dtype).itemsize == 2:
+    if jnp.dtype(objective.dtype).itemsize == 2:
         drafter = narrowed(drafter)
     if target.dtype.itemsize == 2:
         target = target.replace(layers=narrowed(target.layers))
     batch = with_features(target, drafter, batch)
     slots, valid = label_slots(batch, drafter.depth)
     path = at_slots(batch.tokens, jnp.concatenate([slots[..., :1] - 1, slots], axis=-1))
-    inputs = drafter_inputs(
-        target, drafter, batch, objective.dtype, "dense" if is_narrow else "xla"
-    )
-    prediction = drafter.predict(*inputs, path)
+    prediction = drafter.predict(*drafter_inputs(target, drafter, batch, objective.dtype), path)
 
     wanted = (*valid.shape, prediction.head.linear.weight.shape[-1])
     if getattr(prediction.hidden, "shape", None) != wanted:

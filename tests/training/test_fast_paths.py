@@ -8,9 +8,6 @@ import pytest
 from ddtree_jax.layers.head import Head, Logits
 from ddtree_jax.layers.linear import Linear
 from ddtree_jax.layers.storage.weight import Dense
-from ddtree_jax.ops.attention.dense import dense_attention
-from ddtree_jax.ops.attention.reference import xla_attention
-from ddtree_jax.pallas.mask import KeyValues, TreeMask, pack_bits
 from ddtree_jax.training.narrow import narrow_head
 from ddtree_jax.training.path_scores import score_paths, widened
 
@@ -25,27 +22,6 @@ def assert_close(left, right, atol=1e-4):
 
 def head_of(matrix):
     return Head(Linear(Dense(jnp.asarray(matrix))))
-
-
-@pytest.mark.parametrize(("dtype", "atol"), [("float32", 1e-4), ("bfloat16", 0.08)])
-def test_dense_attention_and_its_derivative_are_the_references(dtype, atol):
-    end = np.array([[0, 5, 11], [12, 3, 7]])
-    visible = np.random.default_rng(0).random((2, 3, 4, 4)) < 0.5
-    visible[0, 0, 0] = False  # This query sees nothing.
-    mask = TreeMask(end // 3, end, end[..., None] + np.arange(4), pack_bits(visible), window=6)
-    operands = (
-        normal(1, 2, 4, 3, 4, 8),
-        KeyValues(normal(2, 2, 2, 3, 4, 8), normal(3, 2, 2, 3, 4, 8)),
-        KeyValues(normal(4, 2, 2, 12, 8), normal(5, 2, 2, 12, 8)),
-    )
-
-    def both(attend, dtype):
-        typed = jax.tree.map(lambda x: jnp.asarray(x, dtype), operands)
-        output, backward = jax.vjp(lambda *x: attend(*x, mask), *typed)
-        return output, backward(jnp.asarray(normal(6, *output.shape), dtype))
-
-    run = jax.jit(both, static_argnums=(0, 1))
-    assert_close(run(dense_attention, dtype), run(xla_attention, "float32"), atol)
 
 
 def test_a_narrow_head_keeps_the_logits_and_rounds_only_their_gradient():
