@@ -1,24 +1,36 @@
-"""Compiles the decode loop for full-size models from shapes alone, on eight simulated devices.
+"""Compiles the decode loop and a training step for full-size models, on eight simulated devices.
 
-Prints the memory on each device, and exits with 1 if a weight or a cache would be gathered.
+It works from shapes alone, prints GiB on each device, and exits with 1 if decoding would gather a
+weight or a cache.
 """
 
+import functools
+import json
 import math
 import re
+import tempfile
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import tyro
 from gpu.models import MODELS, drafter_for
+from large_models import LARGE_MODELS
 
 import ddtree_jax as dd
 from ddtree_jax.decode.state import State
 from ddtree_jax.drafters import Drafter
-from ddtree_jax.layers.skeleton import Scope, abstract
-from ddtree_jax.ops.mesh import DATA, MODEL, bytes_on_each_device, make_mesh, sharding
+from ddtree_jax.drafters.kinds import read_settings
+from ddtree_jax.layers.cache import each_cache
+from ddtree_jax.layers.skeleton import Scope, Stack, abstract
+from ddtree_jax.ops.mesh import bytes_on_each_device, make_mesh, sharding
 from ddtree_jax.targets.families import declare_target
 from ddtree_jax.targets.target import Target
+from ddtree_jax.training.recipe import BatchRecipe, CorpusRecipe, Recipe
+from ddtree_jax.training.sizing import step_memory
+
+CONFIGS = MODELS | LARGE_MODELS
 
 # Whatever hands one device the data of another without summing it.
 _GATHER = re.compile(r"= (.*?) (?:all-gather|all-to-all|collective-permute)(?:-start)?\(")
@@ -45,23 +57,42 @@ def abstract_state(target: Target, drafter: Drafter, rows: int, context: int) ->
     norm = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), target.norm)
     hollow = target.replace(embedding=None, layers=(), norm=norm, head=None)
     state = dd.new_state(hollow, None, requests)
-    caches = jax.eval_shape(
-        lambda: (
-            target.empty_cache(rows, state.capacity),
-            drafter.empty_cache(rows, state.capacity, target.dtype),
-        )
-    )
 
-    def placed(arrays: Any, *axes: str) -> Any:
-        return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(
-                x.shape, x.dtype, sharding=sharding(target.mesh, x.shape, *axes)
-            ),
-            arrays,
-        )
+    def empty_caches() -> Any:
+        capacity = state.capacity
+        both = target.empty_cache(rows, capacity), drafter.empty_cache(rows, capacity, target.dtype)
+        return each_cache(lambda cache: cache.place(target.mesh), both)
 
-    cache, drafted = placed(caches, DATA, MODEL)
-    return placed(state).replace(cache=cache, drafter_cache=drafted)
+    def placed(x: Any, placement: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placement)
+
+    placements = jax.jit(empty_caches).lower().compile().output_shardings
+    cache, drafted = jax.tree.map(placed, jax.eval_shape(empty_caches), placements)
+    small: State = jax.tree.map(lambda x: placed(x, sharding(target.mesh, ())), state)
+    return small.replace(cache=cache, drafter_cache=drafted)
+
+
+def checkpoint_bytes(config: dict[str, Any]) -> int:
+    """Of the tensors that are read, in the shapes that they are stored in."""
+    sizes = {}
+    for tensor in declare_target(config, Scope(make_mesh())).names.declared:
+        parts = tensor.parts if isinstance(tensor, Stack) else (tensor,)
+        like = jax.ShapeDtypeStruct(parts[0].shape, tensor.dtype or jnp.bfloat16)
+        stored = jax.eval_shape(
+            functools.partial(lambda t, x: dict(t.published(x)), parts[0]), like
+        )
+        sizes |= {name: len(parts) * x.size * x.dtype.itemsize for name, x in stored.items()}
+    return sum(sizes.values())
+
+
+def training_bytes(config: dict[str, Any], mesh: tuple[int, int]) -> int:
+    """A new drafter's step on a row for each data device, with the target's pass inside it."""
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(config))
+        online, batch = CorpusRecipe(cache_features=False), BatchRecipe(rows=mesh[0])
+        sizes = read_settings({"layers": 5, "heads": 32, "kv_heads": 8}, "the script")
+        recipe = Recipe(target=folder, corpus=online, batch=batch, drafter=sizes)
+        return step_memory(recipe, mesh).total
 
 
 def compile_loop(
@@ -88,23 +119,31 @@ def compile_loop(
 
 
 def main(
-    models: tuple[str, ...] = tuple(MODELS),
+    models: tuple[str, ...] = tuple(CONFIGS),
     mesh: tuple[int, int] = (1, 8),
     rows: int = 6,
     context: int = 32_768,
     budget: int = 62,
+    layers: int | None = None,
 ) -> None:
-    """The odd defaults keep an activation from having a weight's shape by chance."""
+    """The odd defaults keep an activation from having a weight's shape by chance.
+
+    Args:
+        layers: Keeps only so many of each model's, for a quick look.
+    """
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", math.prod(mesh))
-    print("| model | target | drafter | caches | gathered |\n|---|--:|--:|--:|---|")
+    jax.config.update("jax_disable_most_optimizations", True)  # of machine code, which never runs
+    print("| model | checkpoint | target | drafter | caches | training step | gathered |")
+    print("|---|--:|--:|--:|--:|--:|---|")
     suspects = set()
     for name in models:
-        compiled = compile_loop(MODELS[name], mesh, rows, context, budget)
-        sizes = " | ".join(f"{size / 2**30:.2f}" for size in compiled[:3])
-        print(
-            f"| {name} | {sizes} | {', '.join(map(str, sorted(compiled.gathered)))} |", flush=True
-        )
+        config = CONFIGS[name] | ({"num_hidden_layers": layers} if layers else {})
+        compiled = compile_loop(config, mesh, rows, context, budget)
+        sizes = (checkpoint_bytes(config), *compiled[:3], training_bytes(config, mesh))
+        gathered = ", ".join(map(str, sorted(compiled.gathered)))
+        cells = [name, *(f"{size / 2**30:.1f}" for size in sizes), gathered]
+        print(f"| {' | '.join(cells)} |", flush=True)
         suspects |= compiled.suspects
     if suspects:
         raise SystemExit(f"gathered in the shape of a weight or a cache: {sorted(suspects)}")
