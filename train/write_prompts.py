@@ -3,16 +3,24 @@
 train/README.md lists the public files.
 """
 
-import ast
 import json
 import random
 import re
-import sysconfig
-import textwrap
-from collections.abc import Iterator
 from pathlib import Path
 
 import tyro
+from overlap import RUN, runs, words_of
+from prompt_sources import (
+    QUOTES,
+    STEP_BY_STEP,
+    around_a_turn,
+    library_stubs,
+    mbpp_forms,
+    mbpp_signature,
+    read_public,
+    task_text,
+    trimmed,
+)
 
 import ddtree_jax as dd
 from ddtree_jax.cli import console
@@ -23,44 +31,9 @@ from ddtree_jax.progress import progress
 from ddtree_jax.targets.loading import DEFAULT_TARGET
 from ddtree_jax.targets.target import Target
 
-MBPP_TEST_IDS = range(11, 511)
 SHARES = {"mathematics": 5, "code": 4, "chat": 7}  # of every 16 prompts
 LONGEST_PROMPT = 256  # tokens, with the chat template
 MOST_INVENTED = 112  # tokens
-OVERLAP_WORDS = 10
-QUOTES = '"""'
-STEP_BY_STEP = "\nReason step by step, and put the final answer in \\boxed{}."
-
-
-def read(path: Path) -> list[dict]:
-    return [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n") if line]
-
-
-def stub(signature: str, description: str) -> str:
-    return f"{signature}\n{textwrap.indent(QUOTES + description + chr(10) + QUOTES, '    ')}\n"
-
-
-def documented_functions() -> Iterator[tuple[str, str]]:
-    """Signatures and docstrings from the top level of Python's own library."""
-    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
-        for node in ast.parse(path.read_bytes()).body:
-            if isinstance(node, ast.FunctionDef) and (text := ast.get_docstring(node)):
-                yield f"def {node.name}({ast.unparse(node.args)}):", text
-
-
-def mbpp_signature(task: dict) -> str:
-    return re.findall(r"^def [^\n]*?\)", task["code"], re.MULTILINE)[-1] + ":"
-
-
-def mbpp_forms(task: dict) -> list[str]:
-    calls = [test.removeprefix("assert ").rpartition("==") for test in task["test_list"][:2]]
-    examples = "".join(f"\n>>> {call.strip()}\n{result.strip()}" for call, _, result in calls)
-    description = re.sub(r"^Write a \w* ?function (to|that|which) ", "", task["text"]).capitalize()
-    return [
-        task["text"],
-        f"{task['text']} Your code should pass these tests:\n" + "\n".join(task["test_list"]),
-        stub(mbpp_signature(task), description + examples),
-    ]
 
 
 def renumbered(question: str, rng: random.Random) -> str:
@@ -72,8 +45,7 @@ def first_words(text: str, fewest: int, most: int, rng: random.Random) -> str:
 
 
 def word_runs(text: str) -> set[tuple[str, ...]]:
-    words = re.findall(r"[a-z]+", text.lower())
-    return set(zip(*(words[i:] for i in range(OVERLAP_WORDS)), strict=False))
+    return runs(words_of(text), RUN)
 
 
 class Author:
@@ -83,8 +55,7 @@ class Author:
         assert target.tokenizer is not None
         self._target, self._batch_size = target, batch_size
         self._tokenizer = target.tokenizer.backend
-        chat = target.tokenizer.render_chat([{"role": "user", "content": "@"}])
-        self._before, _, self._after = chat.partition("@")
+        self._before, self._after = around_a_turn(target)
 
     def encode(self, prompts: list[str], whole: bool = True) -> list[list[int]]:
         texts = [self._before + prompt + self._after * whole for prompt in prompts]
@@ -106,17 +77,6 @@ class Author:
                 show(len(endings), "")
         texts = self._tokenizer.backend_tokenizer.decode_batch(endings, skip_special_tokens=True)
         return [opening + text for opening, text in zip(openings, texts, strict=True)]
-
-
-def trimmed(kind: str, text: str) -> str:
-    """A small model runs on, so a question ends at its mark and a stub at its docstring."""
-    if kind == "code" and text.count(QUOTES) > 1:
-        return QUOTES.join(text.split(QUOTES)[:2]) + QUOTES + "\n"
-    if kind == "code" and QUOTES in text:
-        return text.rpartition("\n")[0] + f"\n    {QUOTES}\n"
-    if kind == "mathematics" and "?" in text:
-        return text.partition("?")[0] + "?"
-    return text[: max(text.rfind(mark) for mark in ".?!") + 1] or text
 
 
 def main(
@@ -143,17 +103,14 @@ def main(
     """
     console.start_jax()
     rng, author = random.Random(0), Author(dd.load_target(target), batch_size)
-    questions = [row["question"] for row in read(gsm8k_train)]
-    programs = [task for task in read(mbpp) if task["task_id"] not in MBPP_TEST_IDS]
-    functions = list(documented_functions())
-    tasks = [task for path in self_instruct for task in read(path)]
+    questions, programs, tasks = read_public(gsm8k_train, mbpp, self_instruct)
     signatures = [mbpp_signature(task) for task in programs]
     pools = {
         "mathematics": questions
         + [renumbered(q, rng) + STEP_BY_STEP * (rng.random() < 0.4) for q in questions],
-        "code": [form for task in programs for form in mbpp_forms(task)]
-        + [stub(*function) for function in functions],
-        "chat": [f"{t['instruction']}\n\n{t['instances'][0]['input']}".strip() for t in tasks],
+        "code": [form for task in programs for form in mbpp_forms(task)[:3]]
+        + list(library_stubs(with_methods=False)),
+        "chat": list(map(task_text, tasks)),
     }
 
     def opening(kind: str) -> str:

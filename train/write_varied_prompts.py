@@ -3,15 +3,12 @@
 train/README.md lists the public files.
 """
 
-import ast
 import collections
 import functools
 import itertools
 import json
 import random
 import re
-import sysconfig
-import textwrap
 import tomllib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -19,6 +16,17 @@ from typing import NamedTuple
 
 import tyro
 from overlap import Reported
+from prompt_sources import (
+    QUOTES,
+    STEP_BY_STEP,
+    around_a_turn,
+    library_stubs,
+    mbpp_description,
+    mbpp_forms,
+    read_public,
+    task_text,
+    trimmed,
+)
 
 import ddtree_jax as dd
 from ddtree_jax.cli import console
@@ -29,7 +37,6 @@ from ddtree_jax.targets.loading import DEFAULT_TARGET
 from ddtree_jax.targets.target import Target
 
 PATTERNS = Path(__file__).parent / "seeds/patterns.toml"
-MBPP_TEST_IDS = range(11, 511)
 SHARES = {"mathematics": 4, "code": 4, "chat": 8}
 KEPT_APART = 64  # of each kind
 LONGEST_PROMPT = 272  # tokens, with the chat template
@@ -37,8 +44,6 @@ MOST_INVENTED = 64  # tokens
 LONGEST_OPENING = 128  # tokens
 AT_ONCE = 4096  # texts for the tokenizer
 OPEN = "..."
-QUOTES = '"""'
-STEP_BY_STEP = "\nReason step by step, and put the final answer in \\boxed{}."
 
 
 class Draft(NamedTuple):
@@ -46,43 +51,9 @@ class Draft(NamedTuple):
     text: str
 
 
-def read(path: Path) -> list[dict]:
-    return [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n") if line]
-
-
 def in_parts(items: Iterable) -> Iterator[list]:
     items = iter(items)
     return iter(lambda: list(itertools.islice(items, AT_ONCE)), [])
-
-
-def stub(signature: str, description: str) -> str:
-    return f"{signature}\n{textwrap.indent(QUOTES + description + chr(10) + QUOTES, '    ')}\n"
-
-
-def documented_functions() -> Iterator[tuple[str, str]]:
-    """Signatures and docstrings from the modules at the top of Python's own library."""
-    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
-        for outer in ast.parse(path.read_bytes()).body:
-            for node in outer.body if isinstance(outer, ast.ClassDef) else [outer]:
-                if isinstance(node, ast.FunctionDef) and (text := ast.get_docstring(node)):
-                    yield f"def {node.name}({ast.unparse(node.args)}):", text
-
-
-def mbpp_description(task: dict) -> str:
-    return re.sub(r"^Write a \w* ?function (to|that|which) ", "", task["text"]).capitalize()
-
-
-def mbpp_forms(task: dict) -> list[str]:
-    signature = re.findall(r"^def [^\n]*?\)", task["code"], re.MULTILINE)[-1] + ":"
-    tests = [test.removeprefix("assert ") for test in task["test_list"]]
-    calls = [test.rpartition("==") for test in tests[:2]]
-    examples = "".join(f"\n>>> {call.strip()}\n{result.strip()}" for call, _, result in calls)
-    return [
-        task["text"],
-        f"{task['text']} Your code should pass these tests:\n" + "\n".join(task["test_list"]),
-        stub(signature, mbpp_description(task) + examples),
-        stub(signature, "\n".join(["", task["text"], "", "Examples:", *tests])),
-    ]
 
 
 class Patterns:
@@ -147,8 +118,7 @@ class Author:
             dd.Engine, wordless, batch_size=batch_size, attention=attention
         )
         self._tokenizer = target.tokenizer.backend.backend_tokenizer
-        chat = target.tokenizer.render_chat([{"role": "user", "content": "@"}])
-        self._before, _, self._after = chat.partition("@")
+        self._before, self._after = around_a_turn(target)
 
     def words(self) -> list[str]:
         """The whole words of its vocabulary, but for the most common."""
@@ -176,18 +146,13 @@ class Author:
             yield from (text.removeprefix(self._before).removesuffix(ending) for text in texts)
 
 
-def trimmed(kind: str, text: str) -> str:
-    """A small model runs on, so a question ends at its mark and a stub at its docstring."""
+def closed(kind: str, text: str) -> str:
+    """As `trimmed`, but it closes a fence too, and keeps a docstring of one line."""
     if text.count("```") == 1:
         return text.rpartition("\n")[0] + "\n```"
-    if kind == "code" and text.count(QUOTES) > 1:
-        return QUOTES.join(text.split(QUOTES)[:2]) + QUOTES + "\n"
-    if kind == "code" and QUOTES in text:
-        head, _, docstring = text.partition(QUOTES)
-        return f"{head}{QUOTES}{docstring.rpartition(chr(10))[0] or docstring}\n    {QUOTES}\n"
-    if kind == "mathematics" and "?" in text:
-        return text.partition("?")[0] + "?"
-    return text[: max(text.rfind(mark) for mark in ".?!") + 1] or text
+    if kind == "code" and text.count(QUOTES) == 1 and "\n" not in text.partition(QUOTES)[2][1:]:
+        return f"{text}\n    {QUOTES}\n"
+    return trimmed(kind, text)
 
 
 def split(rows: list) -> tuple[list, list]:
@@ -200,7 +165,7 @@ def tuning_rows(
     questions: list[str], programs: list[dict], tasks: list[dict], reported: Reported
 ) -> Iterator[str]:
     for n, (question, program, task) in enumerate(zip(questions, programs, tasks, strict=True)):
-        chat = f"{task['instruction']}\n\n{task['instances'][0]['input']}".strip()
+        chat = task_text(task)
         for kind, text in zip(
             SHARES, (question, mbpp_forms(program)[2 + n % 2], chat), strict=True
         ):
@@ -215,7 +180,7 @@ def finished(author: Author, drafts: list[Draft], invent: bool) -> Iterator[Draf
         if not text.endswith(OPEN):
             yield Draft(kind, text)
         elif invent:
-            yield Draft(kind, trimmed(kind, next(endings)))
+            yield Draft(kind, closed(kind, next(endings)))
 
 
 def main(
@@ -248,12 +213,8 @@ def main(
     """
     console.start_jax()
     author, reported = Author(dd.load_target(target), batch_size, attention), Reported(avoid)
-    questions = [row["question"] for row in read(gsm8k_train)]
-    programs = [task for task in read(mbpp) if task["task_id"] not in MBPP_TEST_IDS]
-    tasks = [task for path in self_instruct for task in read(path)]
-    (questions, programs, tasks), apart = zip(
-        *map(split, (questions, programs, tasks)), strict=True
-    )
+    parts = map(split, read_public(gsm8k_train, mbpp, self_instruct))
+    (questions, programs, tasks), apart = zip(*parts, strict=True)
     write_atomically(tuning, "".join(tuning_rows(*apart, reported)))
     pairs = [(task["instruction"], task["instances"][0]["input"]) for task in tasks]
     lists = {
@@ -266,8 +227,8 @@ def main(
     public = {
         "mathematics": questions,
         "code": [form for task in programs for form in mbpp_forms(task)]
-        + [stub(*function) for function in documented_functions()],
-        "chat": ["\n\n".join(pair).strip() for pair in pairs],
+        + list(library_stubs(with_methods=True)),
+        "chat": list(map(task_text, tasks)),
     }
     patterns, drafts = Patterns(questions, lists), []
     for kind, share in SHARES.items():
