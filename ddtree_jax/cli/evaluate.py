@@ -88,7 +88,8 @@ class Evaluate:
         experiment = read_experiment(flags.pop("experiment"), **flags)
         pair = dataclasses.replace(Pair.named_by(experiment), block_size=None)
         folder = self.output or default_folder(experiment)
-        models = pair.load_several(experiment.drafters) if experiment.drafters else pair.load()
-        write(f"{evaluate(*models, experiment, folder)}\n")
+        names = experiment.drafters
+        target, drafters = pair.load_several(names) if names else pair.load()
+        write(f"{evaluate(target, drafters, experiment, folder)}\n")
         say(f"The results are in {folder}")
         return 0

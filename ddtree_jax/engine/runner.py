@@ -147,7 +147,10 @@ class Runner:
         source, capacity = group or self._held, capacity_for(len(tokens))
         memory = source.memory
         if not (is_spent and (source.rows, source.capacity) == (1, capacity)):
-            key, place = (None, "keep", source.rows, source.capacity, capacity), np.int32([row])
+            key, place = (
+                (None, "keep", source.rows, source.capacity, capacity),
+                np.array([row], np.int32),
+            )
             memory = self._call(_memory_of, key, self._target, source, place, capacity)
         return Prefix(tokens, memory, self.rewinds(memory, len(tokens) - 1), _bytes(memory))
 
@@ -223,7 +226,8 @@ class Runner:
             self._call(_scores_from, key, self._target, source.scores, row, at)
             for at in range(first, max(end, first + 1), _SCORES_AT_ONCE)
         ]
-        return Scored(*(np.concatenate(x)[: end - first] for x in zip(*pieces, strict=True)))
+        joined: Scored = jax.tree.map(lambda *x: np.concatenate(x)[: end - first], *pieces)
+        return joined
 
     def bytes_of(self, size: Size) -> int:
         """Of the caches of a batch."""

@@ -226,7 +226,8 @@ def record(
     with progress("Recording", len(jobs), len(takes)) as show:
         for job, reply in zip(missing, replies, strict=True):
             key, temperature = request_key(job), job.request.temperature
-            noise: Any = Noise(key[None], np.float32([temperature])) if temperature else None
+            row: Any = (key[None], np.array([temperature], np.float32))
+            noise = Noise(*row) if temperature else None
             hidden = jax.tree.map(spool, states_along(target, quick, reply, layers, noise))
             settings = _settings(job)
             takes.append(Take(reply.prompt_ids, reply.token_ids, hidden, settings, key.tolist()))

@@ -24,8 +24,8 @@ from ddtree_jax.tree.ranking import top_k
 LONGEST = 16
 """A longer match counts as one of this length."""
 
-_BLOCK_SIZE = 16
-_SEARCH = Search(width=3, nodes=48, candidates=12, worth=0.05)
+_BLOCK_SIZE = 32
+_SEARCH = Search(width=4, nodes=64, candidates=24, worth=0.05)
 
 
 class Votes(NamedTuple):
