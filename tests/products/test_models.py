@@ -128,13 +128,17 @@ def test_a_target_gives_the_logits_that_xla_does(format, mesh, kernels, tmp_path
 
 
 @pytest.mark.exhaustive
-def test_spare_scales_leave_the_digest_of_the_first_format_as_it_was(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("mesh", "columns"), [((1, 1), [2, 4]), ((1, 2), [4, 8])])
+def test_spare_scales_change_no_matrix_and_no_digest(mesh, columns, tmp_path, monkeypatch):
     write_checkpoint(tmp_path, "block-fp8")
-    targets = [dd.load_target(tmp_path)]
-    as_platform(monkeypatch, kernel=interpreted((1, 1)))
-    targets.append(dd.load_target(tmp_path))
-    scales = [each.layers[0].mlp.experts.gate_and_up.whole.weight.scales for each in targets]
-    assert [each.shape[-1] for each in scales] == [2, 4]
+    targets = [dd.load_target(tmp_path, mesh=mesh)]
+    as_platform(monkeypatch, kernel=interpreted(mesh))
+    targets.append(dd.load_target(tmp_path, mesh=mesh))
+    mlps = [each.layers[0].mlp.experts for each in targets]
+    weights = [(mlp.gate_and_up.whole or mlp.down).weight for mlp in mlps]
+    assert [weight.scales.shape[-1] for weight in weights] == columns
+    firsts = (jax.tree.map(lambda x: x[0], weight) for weight in weights)
+    np.testing.assert_array_equal(*(weight.matrix("f") for weight in firsts))
     assert len({format_1.digest_of(format_1._arrays(each)) for each in targets}) == 1
 
 

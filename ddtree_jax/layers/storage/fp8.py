@@ -16,6 +16,7 @@ from ddtree_jax.layers.skeleton import Index, Scope, Source, Tensor, concatenate
 from ddtree_jax.layers.storage.scales import filled, split_of_scales
 from ddtree_jax.layers.storage.weight import Weight
 from ddtree_jax.ops.in_place import Coded
+from ddtree_jax.ops.mesh import MODEL
 from ddtree_jax.ops.platform import platform_of
 from ddtree_jax.pallas.products.formats import BLOCK_FP8, FP8, Codes
 
@@ -49,12 +50,13 @@ class Fp8(Weight):
     """An entry is its code times the scale of its `group` consecutive inputs.
 
     Attributes:
-        scales: They may have spare columns at the end.
+        scales: Each of their `shares` equal runs of columns may end in spare ones.
     """
 
     codes: Float[Array, "outputs inputs"]
     scales: Float[Array, "outputs groups"]
     group: int = static()
+    shares: int = static(default=1)
 
     @classmethod
     def declare(
@@ -100,8 +102,9 @@ class Fp8(Weight):
         )
         codes = scope.tensor("weight", outputs, inputs, split=split, dtype=jnp.float8_e4m3fn)
         weight = cls(codes, grid, min(group, inputs)).on(platform_of(scope.mesh), split)
-        if weight.kernel and weight.kernel.split != 1 and groups > 1 and group == BLOCK_FP8.step:
-            return weight.replace(scales=filled(grid))
+        shares = scope.mesh.shape[MODEL] if split == 1 else 1
+        if weight.kernel and group == BLOCK_FP8.step < inputs and inputs % (group * shares) == 0:
+            return weight.replace(scales=filled(grid, shares=shares), shares=shares)
         return weight
 
     @property
@@ -111,7 +114,8 @@ class Fp8(Weight):
     def matrix(self, dtype: DTypeLike) -> Float[Array, "outputs inputs"]:
         scales = self.scales.astype(jnp.float32)
         if scales.shape[1] > 1:
-            scales = jnp.repeat(scales, self.group, axis=1)[:, : self.shape[1]]
+            runs = jnp.repeat(scales.reshape(len(scales), self.shares, -1), self.group, axis=2)
+            scales = runs[..., : self.shape[1] // self.shares].reshape(self.shape)
         return (self.codes.astype(jnp.float32) * scales).astype(dtype)
 
     def coded(self) -> Coded | None:

@@ -14,9 +14,10 @@ def split_of_scales(scope: Scope, split: int | None, inputs: int, group: int) ->
     return None if split == 1 and inputs % (group * scope.mesh.shape[MODEL]) else split
 
 
-def filled(tensor: Tensor, row_bytes: int = SCALE_BYTES, repeats: int = 1) -> Any:
-    """Each column `repeats` times, and then spare ones up to a multiple of `row_bytes`."""
-    count = tensor.shape[-1] * repeats
+def filled(tensor: Tensor, row_bytes: int = SCALE_BYTES, repeats: int = 1, shares: int = 1) -> Any:
+    """Each column `repeats` times. Spare ones bring each of a row's `shares` equal parts to a
+    multiple of `row_bytes`."""
+    count = tensor.shape[-1] * repeats // shares
     spare = -count % (row_bytes // np.dtype(tensor.dtype).itemsize)
-    columns = np.arange(count + spare).clip(max=count - 1) // repeats
-    return select(tensor, columns, axis=len(tensor.shape) - 1)
+    columns = count * np.arange(shares)[:, None] + np.arange(count + spare).clip(max=count - 1)
+    return select(tensor, columns.ravel() // repeats, axis=len(tensor.shape) - 1)
