@@ -45,14 +45,22 @@ class Frame(NamedTuple):
             (plain.removeprefix(closing), thinking.removeprefix(closing)),
         )
 
+    @property
+    def _user(self) -> str:
+        """The user's header, if only the next header ends a turn, as in DeepSeek and GLM."""
+        is_open = not self.after_question and self.openings and _TAG.match(self.before_answer)
+        return self.openings[-1] if is_open else ""
+
     def has_framed(self, text: str) -> bool:
         """Whether the text has been through the template already."""
-        is_closed = self.after_question.strip() and self.after_question.strip() in text
-        return bool(is_closed and self.before_answer and text.lstrip().startswith(self.openings))
+        sign = self.after_question.strip() or self._user
+        starts = self.before_answer and text.lstrip().startswith(self.openings)
+        return bool(starts and sign and sign in text)
 
     def answers(self, text: str) -> list[tuple[int, int]]:
         """Where each lies in framed text, with the tag that ends it."""
-        end = f"{re.escape(self.after_answer)}|" * bool(self.after_answer) + r"\Z"
+        tag = self.after_answer or self._user
+        end = f"{re.escape(tag)}|" * bool(tag) + r"\Z"
         pattern = f"(?<={re.escape(self.before_answer)}).*?(?:{end})"
         return [found.span() for found in re.finditer(pattern, text, re.DOTALL) if found[0]]
 
@@ -62,6 +70,9 @@ class Frame(NamedTuple):
         is_whole = self.after_answer and text[start:end].endswith(self.after_answer)
         if is_whole and not text[end:].strip():
             text = text[: start - len(self.before_answer)] + self.after_question
+        if self._user:
+            is_invited = self.before_answer in text.rpartition(self._user)[2]
+            return text if is_invited else text + self.invitations[thinking]
         if text.rstrip().endswith(closing := self.after_question.rstrip()):
             text = text.rstrip().removesuffix(closing) + self.after_question
             return text + self.invitations[thinking]

@@ -55,7 +55,10 @@ class Tokenizer:
     def end_of_turn_ids(self) -> list[int]:
         """Its own end of text, and the token with which its template ends an answer."""
         special = self.shortcut.variables if self.shortcut else self.backend.special_tokens_map
-        tags = filter(None, [special.get("eos_token"), self.frame and self.frame.after_answer])
+        closing = self.frame and self.frame.after_answer
+        if closing == "<|end|>" and "<|channel|>" in str(self.chat_template):
+            closing = None  # It ends gpt-oss's reasoning too.
+        tags = filter(None, [special.get("eos_token"), closing])
         return [ids[0] for ids in map(self.encode_framed, tags) if len(ids) == 1]
 
     def encode(self, text: str) -> list[int]:

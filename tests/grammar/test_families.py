@@ -308,3 +308,18 @@ def test_an_answer_stops_where_it_waits_for_a_tool(text, stop):
     target = target_with(text)
     stops = prepare(target, dd.Request("q", constraint=Tools(TOOLS))).stop_ids
     assert target.tokenizer.decode(stops) == f"</s>{stop}"
+
+
+def test_the_end_of_a_message_ends_a_turn_only_where_there_are_no_channels():
+    turns = "{% for m in messages %}{{ m.content }}<|end|>{% endfor %}"
+    assert len(tokenizer(turns).end_of_turn_ids) == 1
+    assert tokenizer(turns + "{# <|channel|> #}").end_of_turn_ids == []
+
+
+def test_a_prompt_is_framed_once_though_nothing_closes_its_turns():
+    turns = "<go>{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+    turns += "{{ '<assistant>' if add_generation_prompt }}"
+    for given in ("q", "<go><user>q", "<go><user>q<assistant>"):
+        assert prompt(turns, given) == "<go><user>q<assistant>"
+    text = "<go><user>q<assistant>a<user>r<assistant>b"
+    assert [text[slice(*span)] for span in tokenizer(turns).frame.answers(text)] == ["a<user>", "b"]
