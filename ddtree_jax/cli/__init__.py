@@ -18,19 +18,23 @@ from ddtree_jax.cli.console import report, say
 from ddtree_jax.cli.diagnose import Diagnose
 from ddtree_jax.cli.evaluate import Evaluate
 from ddtree_jax.cli.export import Export
+from ddtree_jax.cli.figures import Figures
 from ddtree_jax.cli.fit import Fit
 from ddtree_jax.cli.generate import Generate
+from ddtree_jax.cli.serve import Serve
 from ddtree_jax.cli.train import Train
 from ddtree_jax.errors import InputError
 
 COMMANDS: dict[str, Any] = {
     "generate": Generate,
+    "serve": Serve,
     "train": Train,
     "export": Export,
     "fit": Fit,
     "eval": Evaluate,
     "ablate": Ablate,
     "diagnose": Diagnose,
+    "figures": Figures,
 }
 
 

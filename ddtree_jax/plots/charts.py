@@ -3,17 +3,22 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ddtree_jax.plots.style import GREY, legend, panels, series
+from ddtree_jax.plots.style import GREY, legend, literal, panels, series
 
 
 class Point(NamedTuple):
-    """One shape at one budget. A `bound` is what no real shape can reach."""
+    """One shape at one budget. A `bound` is what no real shape can reach.
+
+    `low` and `high` are the ends of tau's interval. That of the speed is in proportion.
+    """
 
     shape: str
     budget: int
     tau: float
     tokens_per_second: float | None = None
     bound: bool = False
+    low: float | None = None
+    high: float | None = None
 
 
 class Curves(NamedTuple):
@@ -36,7 +41,14 @@ def budget_curves(rows: Mapping[str, Curves]) -> Any:
                 look = {"color": GREY, "linestyle": ":", "marker": "."}
             for axes, field in zip(row, ("tau", "tokens_per_second"), strict=False):
                 if pairs := [(p.budget, y) for p in points if (y := getattr(p, field))]:
-                    axes.plot(*zip(*pairs, strict=True), label=shape, **look)
+                    axes.plot(*zip(*pairs, strict=True), label=literal(shape), **look)
+                if band := [
+                    (p.budget, y * p.low / p.tau, y * p.high / p.tau)
+                    for p in points
+                    if (y := getattr(p, field)) and p.low and p.high
+                ]:
+                    shade = {"color": look["color"], "alpha": 0.18, "linewidth": 0}
+                    axes.fill_between(*zip(*band, strict=True), **shade)
         if timed and curves.plain:
             row[1].axhline(curves.plain, color=GREY, linestyle="--", label="plain decoding")
         budgets = sorted({point.budget for point in curves.points})
@@ -45,7 +57,7 @@ def budget_curves(rows: Mapping[str, Curves]) -> Any:
             axes.set_xticks(budgets, map(str, budgets))
             axes.minorticks_off()
             axes.set(xlabel="budget (draft nodes)", ylabel=label)
-            axes.set_title(title, loc="left", fontsize="medium")
+            axes.set_title(literal(title), loc="left", fontsize="medium")
         row[0].set_ylim(bottom=1)
         if timed:
             row[1].set_ylim(0, row[1].get_ylim()[1] * 1.05)

@@ -1,0 +1,67 @@
+"""The flags that say how an engine speculates."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from tyro.conf import arg
+
+from ddtree_jax.cli.console import Count
+from ddtree_jax.cli.pair import Pair
+from ddtree_jax.errors import InputError
+
+if TYPE_CHECKING:
+    from ddtree_jax.engine.scheduler import Engine
+    from ddtree_jax.targets.target import Target
+
+
+@dataclasses.dataclass(frozen=True)
+class Speculation:
+    """The method.
+
+    Attributes:
+        method: One token a pass, the drafter's first choices, or a tree of its guesses.
+        budget: Draft nodes in every round. If left out, the fastest is found while decoding.
+        shape: As for `ddtree generate`. If left out, the best that the drafter has.
+        disable_batch_threshold: Do not speculate above this many live rows; 0 always does.
+        no_grammar_aware: Draft as if there were no constraint, for comparison.
+        attention: auto, xla, cpu, sm90, sm100 or sm120. With no GPU, the last three are slow.
+    """
+
+    method: Literal["plain", "chain", "tree"] = "tree"
+    budget: Count = None
+    shape: Annotated[str | None, arg(metavar="NAME")] = None
+    disable_batch_threshold: Count = None
+    no_grammar_aware: bool = False
+    attention: Annotated[str, arg(metavar="NAME")] = "auto"
+
+    @classmethod
+    def named_by(cls, settings: Any) -> "Speculation":
+        return cls(
+            **{field.name: getattr(settings, field.name) for field in dataclasses.fields(cls)}
+        )
+
+    def load(self, pair: Pair, **options: Any) -> tuple["Target", Callable[[], "Engine"]]:
+        """The target, and a maker of engines with these further `options`."""
+        from ddtree_jax.engine.planner import check_budget, default_policy
+        from ddtree_jax.engine.policies import Adaptive, BatchThreshold
+        from ddtree_jax.engine.scheduler import Engine
+        from ddtree_jax.engine.shaping import default_shape, named_shape
+
+        shape = None if self.shape is None else named_shape(self.shape)
+        budget = None if self.budget is None else check_budget(self.budget)
+        threshold = self.disable_batch_threshold
+        if threshold is not None and threshold < 0:
+            raise InputError(f"--disable-batch-threshold cannot be {threshold}; use 0 or more")
+        target, drafter = (pair.load_target(), None) if self.method == "plain" else pair.load()
+        shape = named_shape("chain") if self.method == "chain" else shape
+        tree = (shape or default_shape(drafter)()).replace(budget=budget)
+        policy = default_policy(drafter, tree)
+        if threshold is not None:
+            if isinstance(policy, Adaptive):
+                policy = Adaptive(tuple(budget for budget in policy.budgets if budget))
+            policy = BatchThreshold(threshold, policy)
+        options |= {"attention": self.attention, "grammar_aware": not self.no_grammar_aware}
+        make = functools.partial(Engine, target, drafter, tree=tree, policy=policy, **options)
+        return target, make

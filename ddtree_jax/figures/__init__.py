@@ -1,0 +1,1 @@
+"""Stored results as a paper's plots and tables. `ddtree figures` is the interface."""

@@ -1,0 +1,177 @@
+"""The stored results of `eval`, `ablate` and a load test, in one form."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from ddtree_jax.errors import InputError
+from ddtree_jax.evaluation.ablation import ABLATION_VERSION
+from ddtree_jax.evaluation.experiment import PLAIN, Experiment, label_of
+from ddtree_jax.evaluation.report import RESULTS_VERSION
+from ddtree_jax.evaluation.statistics import Estimate
+from ddtree_jax.settings import defaults
+
+LOAD_VERSION = 1
+
+Kind = Literal["eval", "ablate", "load"]
+
+KEYS: dict[Kind, tuple[str, ...]] = {
+    "eval": ("data set", "temperature", "method"),
+    "ablate": ("shape", "budget"),
+    "load": ("concurrency", "method"),
+}
+TAU, SPEED, SPEED_UP = "tau", "tokens/s", "speed-up"
+PER_TOKEN, FIRST_TOKEN = "ms per token", "first token, s"
+
+# They are in the rows, or are no setting.
+_NOT_IN_A_CAPTION = ("datasets", "methods", "budgets", "temperatures", "drafters", "count")
+# A caption names a setting only if it is another. It also states what `models` holds.
+_USUAL = defaults(Experiment) | {"sample": 0, "weights": "exact", "repetition_penalty": 1}
+_ALWAYS_STATED = ("target", "batch_size", "temperature", "answers")
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """
+    Attributes:
+        settings: What its caption says.
+        rows: The figures by their names, for each value of the kind's `KEYS`.
+    """
+
+    label: str
+    kind: Kind
+    settings: dict[str, str]
+    rows: dict[tuple[Any, ...], dict[str, Estimate]]
+
+
+class _Read(NamedTuple):
+    settings: Mapping[str, Any]
+    rows: dict[tuple[Any, ...], dict[str, Estimate | None]]
+
+
+def read_run(path: Path, label: str) -> Run:
+    """A folder stands for its `results.json`."""
+    file = path / "results.json" if path.is_dir() else path
+    try:
+        stored = json.loads(file.read_bytes())
+    except OSError as error:
+        cure = "let `ddtree eval` finish" if path.is_dir() else "check the path"
+        raise InputError(f"cannot read {file}: {error.strerror}; {cure}") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file} is not valid JSON ({error}); restore the file") from error
+    foreign = InputError(f"{file} holds no whole results of eval, ablate or a load test; check it")
+    try:
+        stored = _from_list(stored) if isinstance(stored, list) else stored
+        kind, newest, reader = next(each for key, each in _READERS.items() if key in stored)
+        if stored["version"] > newest:
+            raise InputError(
+                f"{file} has format {stored['version']}, and this release reads formats up to "
+                f"{newest}; upgrade ddtree-jax"
+            )
+        settings, rows = reader(stored)
+        said = _caption_settings(settings, stored.get("models", {}), stored.get("environment", {}))
+    except InputError:
+        raise
+    except (StopIteration, LookupError, TypeError, ValueError, AttributeError) as error:
+        raise foreign from error
+    if not rows:
+        raise foreign
+    known = {key: {n: x for n, x in row.items() if x is not None} for key, row in rows.items()}
+    return Run(label, kind, said, known)
+
+
+def _caption_settings(
+    settings: Mapping[str, Any], models: Mapping[str, str], environment: Mapping[str, str]
+) -> dict[str, str]:
+    # An ablation knows its models only by their digests.
+    names = {key: models[key] for key in ("target", "drafter") if key in models}
+    arithmetic = {key: models[key] for key in ("dtype", "weights") if key in models}
+    machine = {key: environment[key] for key in ("hardware", "jax") if key in environment}
+    given = (settings if "target" in settings else names | dict(settings)).items()
+    return {
+        key.replace("_", " "): f"{value:g}" if isinstance(value, float) else str(value)
+        for key, value in (dict(given) | arithmetic | machine).items()
+        if key in _ALWAYS_STATED or (value and value != _USUAL.get(key))
+        if key not in _NOT_IN_A_CAPTION
+    }
+
+
+def _estimate(stored: Any, scale: float = 1.0) -> Estimate | None:
+    """From a number, or from `value`, `low` and `high`."""
+    if stored is None:
+        return None
+    given = Estimate(**stored) if isinstance(stored, Mapping) else Estimate(stored)
+    if not math.isfinite(given.value):
+        raise ValueError("not finite")
+    if given.low is None or given.high is None:
+        return Estimate(scale * given.value)
+    return Estimate(scale * given.value, scale * given.low, scale * given.high)
+
+
+def _evaluation(stored: Mapping[str, Any]) -> _Read:
+    rows = {}
+    for row in stored["results"]:
+        is_plain = row["shape"] == PLAIN
+        method = PLAIN if is_plain else label_of(row.get("drafter"), row["shape"], row["budget"])
+        rows[str(row["dataset"]), float(row["temperature"]), method] = {
+            TAU: None if is_plain else _estimate(row["tau"]),
+            SPEED: _estimate(row["tokens_per_second"]),
+            SPEED_UP: None if is_plain else _estimate(row["speed_up"]),
+        }
+    experiment, results = stored["experiment"], stored["results"]
+    counts = sorted({row["answers"] for row in results})
+    answers = " to ".join(dict.fromkeys(map(str, counts[:1] + counts[-1:])))
+    drafter = experiment["drafter"] or (not experiment.get("drafters") and "the default")
+    more = {"drafter": drafter, "answers for each data set": answers}
+    return _Read(experiment | more | {"lossy": any(row["lossy"] for row in results)}, rows)
+
+
+def _ablation(stored: Mapping[str, Any]) -> _Read:
+    plain, rows = stored["plain_tokens_per_second"], {}
+    for row in stored["rows"]:
+        figures = {TAU: _estimate(row["tau"])}
+        if plain and row["tokens_per_second"]:
+            rounds_a_second = row["tokens_per_second"] / row["tau"]["value"]
+            figures[SPEED] = _estimate(row["tau"], rounds_a_second)
+            figures[SPEED_UP] = _estimate(row["tau"], rounds_a_second / plain)
+        rows[str(row["shape"]), int(row["budget"])] = figures
+    return _Read(
+        stored["settings"], ({(PLAIN, 0): {SPEED: _estimate(plain)}} if plain else {}) | rows
+    )
+
+
+def _load(stored: Mapping[str, Any]) -> _Read:
+    rows = {
+        (int(row["concurrency"]), str(row["method"])): {
+            SPEED: _estimate(row["tokens_per_second"]),
+            PER_TOKEN: _estimate(row["seconds_per_token"], 1e3),
+            FIRST_TOKEN: _estimate(row.get("first_token_seconds")),
+        }
+        for row in sorted(stored["load"], key=lambda row: row["concurrency"])
+    }
+    return _Read(stored.get("settings", {}), rows)
+
+
+def _from_list(rows: list[Mapping[str, Any]]) -> dict[str, Any]:
+    """A load test that called the engine directly, and kept medians."""
+    load = [
+        {
+            "concurrency": row["batch"],
+            "method": row["policy"],
+            "tokens_per_second": row["overall"],
+            "seconds_per_token": row["between_tokens"][0],
+            "first_token_seconds": row["first_token"][0],
+        }
+        for row in rows
+    ]
+    return {"version": 1, "settings": {"through": "no server", "times": "medians"}, "load": load}
+
+
+_READERS: dict[str, tuple[Kind, int, Any]] = {
+    "results": ("eval", RESULTS_VERSION, _evaluation),
+    "rows": ("ablate", ABLATION_VERSION, _ablation),
+    "load": ("load", LOAD_VERSION, _load),
+}

@@ -1,0 +1,1 @@
+"""OpenAI's API over one `Engine`. The names here are private; `ddtree serve` is the interface."""

@@ -1,0 +1,133 @@
+"""The routes."""
+
+import asyncio
+import contextlib
+import functools
+import time
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import prometheus_client
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from ddtree_jax.engine.request import Job
+from ddtree_jax.engine.scheduler import Engine
+from ddtree_jax.errors import InputError
+from ddtree_jax.grammar.vocabulary import vocabulary_of
+from ddtree_jax.serve import gate
+from ddtree_jax.serve.bodies import Body, ChatBody, CompletionBody
+from ddtree_jax.serve.chat import ChatMessage
+from ddtree_jax.serve.choice import Choice, encoded
+from ddtree_jax.serve.completions import Completion
+from ddtree_jax.serve.errors import ApiError, Json
+from ddtree_jax.serve.exchange import Exchange
+from ddtree_jax.serve.jobs import chat_jobs, completion_jobs
+from ddtree_jax.serve.metrics import Metrics
+from ddtree_jax.serve.settings import Settings
+from ddtree_jax.serve.worker import Worker
+from ddtree_jax.targets.target import Target
+
+
+class Service:
+    """A method for each route."""
+
+    def __init__(
+        self, target: Target, engine: Engine, new_engine: Callable[[], Engine], settings: Settings
+    ) -> None:
+        if target.tokenizer is None:
+            raise InputError(f"{target.name} has no tokenizer, and the API is about text; add one")
+        self._target, self._tokenizer, self._settings = target, target.tokenizer, settings
+        self._vocabulary = vocabulary_of(target.tokenizer, target.config.vocab_size)
+        self._metrics = Metrics(settings.served_model_name)
+        room = settings.batch_size + settings.max_queue
+        self._worker = Worker(engine, new_engine, room, self._metrics)
+        # Templates, tokens and grammars take time, for which no answer in flight should wait.
+        self._preparing = ThreadPoolExecutor(1, "prepare")
+        self._created = int(time.time())
+
+    @contextlib.asynccontextmanager
+    async def lifespan(self, _: FastAPI) -> AsyncIterator[None]:
+        self._worker.start()
+        try:
+            with self._preparing:
+                yield
+        finally:
+            self._worker.stop()
+
+    async def authorise(self, request: Request) -> None:
+        if self._settings.api_key is not None:
+            gate.check_key(request, self._settings.api_key)
+
+    async def health(self) -> Response:
+        return Response(status_code=200 if self._worker.is_alive else 503)
+
+    async def metrics(self) -> Response:
+        text = prometheus_client.generate_latest(self._metrics.registry)
+        return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+    async def models(self) -> Json:
+        return {"object": "list", "data": [await self.model(self._settings.served_model_name)]}
+
+    async def model(self, name: str) -> Json:
+        self._check_model(name)
+        described = {"id": name, "object": "model", "created": self._created, "owned_by": "ddtree"}
+        return described | {"max_model_len": self._target.config.context_length}
+
+    async def chat(self, request: Request) -> Response:
+        body = ChatBody.parse(await gate.read_body(request, self._settings.max_body_bytes))
+        jobs = functools.partial(chat_jobs, self._target, body, self._settings)
+        return await self._answer(
+            body, body.n, jobs, lambda job: ChatMessage(body, job, self._vocabulary)
+        )
+
+    async def completions(self, request: Request) -> Response:
+        body = CompletionBody.parse(await gate.read_body(request, self._settings.max_body_bytes))
+        jobs = functools.partial(completion_jobs, self._target, body)
+        words = (self._tokenizer, self._vocabulary.pieces)
+        return await self._answer(
+            body, body.n * len(body.prompts), jobs, lambda job: Completion(body, job, *words)
+        )
+
+    async def _answer(
+        self, body: Body, count: int, jobs: Callable[[], list[Job]], form: Callable[[Job], Choice]
+    ) -> Response:
+        arrival = time.perf_counter()
+        self._check_model(body.model)
+        self._worker.check_room(count)
+        prepared = await asyncio.get_running_loop().run_in_executor(self._preparing, jobs)
+        choices = list(map(form, prepared))
+        order = self._worker.submit(prepared, arrival)
+        return Exchange(self._worker, order, choices, body, self._settings.served_model_name)
+
+    def _check_model(self, name: str | None) -> None:
+        if name not in (None, own := self._settings.served_model_name):
+            raise ApiError(404, f"the model is {own!r}, not {name!r}", "model_not_found", "model")
+
+
+def create_app(service: Service, only_as_localhost: bool) -> FastAPI:
+    async def check_host(request: Request) -> None:
+        if only_as_localhost:
+            gate.check_host(request)
+
+    app = FastAPI(lifespan=service.lifespan, dependencies=[Depends(check_host)], openapi_url=None)
+    app.get("/health")(service.health)
+    app.get("/metrics")(service.metrics)
+    api = APIRouter(prefix="/v1", dependencies=[Depends(service.authorise)])
+    api.get("/models")(service.models)
+    api.get("/models/{name:path}")(service.model)
+    api.post("/chat/completions")(service.chat)
+    api.post("/completions")(service.completions)
+    app.include_router(api)
+    for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _failure)
+    return app
+
+
+async def _failure(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = ApiError(error.status_code, f"{request.method} {request.url.path}: {error.detail}")
+    elif not isinstance(error, ApiError):
+        error = ApiError(500, "the server failed; its log has the cause")
+    return Response(encoded(error.body()), error.status, error.headers(), "application/json")

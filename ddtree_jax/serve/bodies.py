@@ -1,0 +1,210 @@
+"""The fields of a request. One that is not listed here is refused, so none is ignored unseen."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import pydantic
+import pydantic_core
+from pydantic import Field
+
+from ddtree_jax.errors import did_you_mean
+from ddtree_jax.serve.errors import Json, refusal
+
+MAX_SAMPLES = 128
+# The engine's thread looks for every stop string after every token.
+MAX_STOPS, MAX_STOP_LENGTH = 32, 256
+
+_Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+_Alternatives = Annotated[int, Field(ge=0, le=20)]
+
+
+class Part(pydantic.BaseModel):
+    """A JSON object, in which null is as good as absent."""
+
+    model_config = pydantic.ConfigDict(extra="forbid", strict=True, frozen=True)
+
+    without_effect: ClassVar[tuple[str, ...]] = ()
+    """Fields that cannot change an answer."""
+    only: ClassVar[Json] = {}
+    """Fields of which just one value can be obeyed."""
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _known(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        own = {field.alias or name for name, field in cls.model_fields.items()}
+        for key, value in given.items():
+            if value is None or key in own or key in cls.without_effect:
+                continue
+            if key not in cls.only:
+                raise refusal(f"the field {key!r} is not supported; {did_you_mean(key, own)}", key)
+            if value != cls.only[key]:
+                allowed = pydantic_core.to_json(cls.only[key]).decode()
+                raise refusal(f"{key} can only be {allowed} here; leave it out", key)
+        return {key: value for key, value in given.items() if key in own and value is not None}
+
+    @classmethod
+    def parse(cls, content: bytes) -> Self:
+        try:
+            given = pydantic_core.from_json(content, allow_inf_nan=False, cache_strings="keys")
+        except ValueError as error:
+            raise refusal(f"the body is not valid JSON ({error}); mend it") from None
+        try:
+            return cls.model_validate(given)
+        except pydantic.ValidationError as error:
+            faults = error.errors(include_input=False, include_url=False)
+        # Of the members of a union, the one that got furthest.
+        fault = max(faults, key=lambda x: (len(x["loc"]), not x["type"].endswith("_type")))
+        steps = [str(step) for step in fault["loc"] if _is_key(step)]
+        where = ".".join(steps)
+        raise refusal(f"{where or 'the body'}: {fault['msg']}", where or None)
+
+
+def _is_key(step: str | int) -> bool:
+    """Pydantic's path also names the members of unions."""
+    return isinstance(step, int) or (
+        step.isidentifier() and step.islower() and step not in ("str", "int")
+    )
+
+
+class StreamOptions(Part):
+    without_effect = ("include_obfuscation",)
+
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class NamedSchema(Part):
+    without_effect = ("name", "description", "strict")
+
+    definition: Json = Field(alias="schema")
+
+
+class ResponseFormat(Part):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class StructuredOutputs(Part):
+    """vLLM's extension."""
+
+    definition: Json | str | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+
+
+class Body(Part):
+    """What both endpoints take. `Request` checks the bounds that are not given here."""
+
+    without_effect: ClassVar[tuple[str, ...]] = ("user", "request_id")
+    only: ClassVar[Json] = {
+        "use_beam_search": False,
+        "length_penalty": 1,
+        "include_stop_str_in_output": False,
+        "skip_special_tokens": False,
+        "priority": 0,
+    }
+
+    model: str | None = None
+    n: int = Field(1, ge=1, le=MAX_SAMPLES)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float] = {}
+    stop: Annotated[list[_Stop], Field(max_length=MAX_STOPS)] | _Stop = []
+    stop_token_ids: list[int] = []
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+
+
+class CompletionBody(Body):
+    only: ClassVar[Json] = Body.only | {"suffix": "", "best_of": 1, "add_special_tokens": True}
+
+    prompt: str | list[int] | list[str] | list[list[int]]
+    max_tokens: int = Field(16, ge=0)
+    logprobs: _Alternatives | None = None
+    echo: bool = False
+
+    @property
+    def prompts(self) -> list[Any]:
+        is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        return [self.prompt] if is_one else list(self.prompt)
+
+
+class TextPart(Part):
+    without_effect = ("prompt_cache_breakpoint", "cache_control")
+
+    type: Literal["text"]
+    text: str
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _is_text(cls, given: Any) -> Any:
+        if isinstance(given, dict) and (kind := given.get("type", "text")) != "text":
+            raise refusal(f"content of type {kind!r} is not supported; send only text", "messages")
+        return given
+
+
+class Message(Part):
+    # Clients send back an answer's message as they got it, or as they parsed it.
+    without_effect = ("annotations", "parsed", "provider_specific_fields")
+    only: ClassVar[Json] = {"type": "text"}
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart] | None = None
+    name: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[Json] | None = None
+    tool_call_id: str | None = None
+
+
+class FunctionName(Part):
+    name: str
+
+
+class NamedTool(Part):
+    type: Literal["function"]
+    function: FunctionName
+
+
+class ChatBody(Body):
+    without_effect = (
+        *(*Body.without_effect, "metadata", "safety_identifier", "service_tier", "prediction"),
+        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    )
+    only: ClassVar[Json] = Body.only | {
+        "store": False,
+        "modalities": ["text"],
+        "verbosity": "medium",
+        "echo": False,
+        "add_generation_prompt": True,
+        "continue_final_message": False,
+        "add_special_tokens": False,
+    }
+
+    messages: list[Message] = Field(min_length=1)
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: _Alternatives = 0
+    tools: list[Json] = []
+    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
+        None
+    )
+    thinking_token_budget: int | None = Field(None, ge=0)
+    include_reasoning: bool = True
+    chat_template_kwargs: Json = {}

@@ -1,0 +1,98 @@
+"""An answer of `/v1/chat/completions`."""
+
+import json
+import uuid
+from collections.abc import Sequence
+
+from ddtree_jax.engine.reply import LogProbs, Reply, Update
+from ddtree_jax.engine.request import Job
+from ddtree_jax.grammar import Tools
+from ddtree_jax.grammar.reasoning import KNOWN_MARKERS
+from ddtree_jax.grammar.vocabulary import Vocabulary
+from ddtree_jax.serve.bodies import ChatBody
+from ddtree_jax.serve.choice import Choice, finite, token_text
+from ddtree_jax.serve.errors import Json
+
+
+class ChatMessage(Choice):
+    """Text is streamed as it comes. Calls are sent whole, in the last chunk."""
+
+    id_prefix = "chatcmpl"
+    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, body: ChatBody, job: Job, vocabulary: Vocabulary) -> None:
+        self._body, self._vocabulary = body, vocabulary
+        self._tools = job.constraint if isinstance(job.constraint, Tools) else None
+        self._opening: Json = {"role": "assistant", "content": ""}
+        self._marking = job.reasoning
+        self._text = self._answer = ""
+        self._given = {"reasoning": 0, "content": 0}
+
+    def whole(self, reply: Reply) -> Json:
+        content, calls = self._content(reply.answer or "", final=True), _calls(reply)
+        message = {"role": "assistant", "content": content or (None if calls else "")}
+        more = self._named(self._reasoning(reply.reasoning or "", final=True))
+        more |= {"tool_calls": calls} if calls else {}
+        return {"message": message | {"refusal": None} | more} | self._ending(reply.logprobs, reply)
+
+    def chunk(self, update: Update) -> Json:
+        delta, self._opening, final = self._opening, {}, update.reply is not None
+        self._text += update.text
+        self._answer += update.answer
+        if self._marking:
+            so_far = update.reply.reasoning if update.reply else self._marking.settled(self._text)
+            delta |= self._named(self._new("reasoning", self._reasoning(so_far or "", final)))
+        if content := self._new("content", self._content(self._answer, final)):
+            delta["content"] = content
+        if update.reply and (calls := _calls(update.reply)):
+            delta["tool_calls"] = [{"index": index} | call for index, call in enumerate(calls)]
+        return {"delta": delta} | self._ending(update.logprobs, update.reply)
+
+    def _content(self, answer: str, final: bool) -> str:
+        tools = self._tools
+        return tools.content(answer, self._vocabulary.template, final) if tools else answer
+
+    def _reasoning(self, text: str, final: bool) -> str:
+        """Without the tag with which the model itself may open it."""
+        tag = KNOWN_MARKERS.get(self._marking.end, "") if self._marking else ""
+        return "" if tag.startswith(text) and not final else text.removeprefix(tag)
+
+    def _new(self, part: str, so_far: str) -> str:
+        piece = so_far[self._given[part] :]
+        self._given[part] += len(piece)
+        return piece
+
+    def _named(self, text: str) -> Json:
+        """Reasoning under vLLM's name, and under DeepSeek's, which more clients know."""
+        is_shown = text and self._body.include_reasoning
+        return {"reasoning": text, "reasoning_content": text} if is_shown else {}
+
+    def _ending(self, scores: Sequence[LogProbs] | None, reply: Reply | None) -> Json:
+        reason: str | None = reply.finish_reason if reply else None
+        if reply and reply.tool_calls and reason == "stop":
+            reason = "tool_calls"
+        content = [
+            self._token(score.token_id, score.logprob)
+            | {"top_logprobs": [self._token(*rival) for rival in score.top.items()]}
+            for score in scores or ()
+        ]
+        logprobs = {"content": content, "refusal": None} if self._body.logprobs else None
+        return {"logprobs": logprobs, "finish_reason": reason}
+
+    def _token(self, token: int, logprob: float) -> Json:
+        piece = self._vocabulary.pieces.get(token, b"")
+        return {"token": token_text(piece), "logprob": finite(logprob), "bytes": list(piece)}
+
+
+def _calls(reply: Reply) -> list[Json]:
+    return [
+        {
+            "id": f"call_{uuid.uuid4().hex[:24]}",
+            "type": "function",
+            "function": {
+                "name": call["name"],
+                "arguments": json.dumps(call["arguments"], ensure_ascii=False),
+            },
+        }
+        for call in reply.tool_calls
+    ]

@@ -1,0 +1,60 @@
+"""What the two endpoints' answers have in common."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from ddtree_jax.engine.reply import Reply, Update
+from ddtree_jax.serve.drafts import Drafts
+from ddtree_jax.serve.errors import Json
+
+_IMPOSSIBLE = -9999.0  # OpenAI's, since JSON has no infinity
+
+
+class Choice:
+    """Writes one answer in an endpoint's form. Only one of its two methods is used."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+    shows_tokens = True
+    """False if only the prompt was asked for."""
+
+    def whole(self, reply: Reply) -> Json:
+        raise NotImplementedError
+
+    def chunk(self, update: Update) -> Json:
+        raise NotImplementedError
+
+
+def usage(replies: Sequence[Reply], samples: int, shows_tokens: bool) -> Json:
+    """A prompt counts once, however many samples it has."""
+    firsts, (accepted, proposed) = replies[::samples], Drafts.of(*replies)
+    written = sum(len(reply.token_ids) for reply in replies) * shows_tokens
+    return counts(sum(len(reply.prompt_ids) for reply in firsts), written) | {
+        "prompt_tokens_details": {"cached_tokens": sum(reply.cached_tokens for reply in firsts)},
+        "completion_tokens_details": {
+            "accepted_prediction_tokens": sum(accepted),
+            "rejected_prediction_tokens": sum(proposed) - sum(accepted),
+        },
+    }
+
+
+def counts(read: int, written: int) -> Json:
+    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+
+
+def token_text(piece: bytes) -> str:
+    """A part of a character is spelled as OpenAI does, so that two such tokens stay apart."""
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+
+def finite(logprob: float) -> float:
+    return max(_IMPOSSIBLE, float(logprob))
+
+
+def encoded(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()

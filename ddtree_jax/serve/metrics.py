@@ -1,0 +1,104 @@
+"""Prometheus's figures, under vLLM's names, so that its dashboards work."""
+
+import dataclasses
+import time
+
+import prometheus_client as prometheus
+
+from ddtree_jax.engine.reply import Reply, Update
+from ddtree_jax.serve.drafts import Drafts
+
+_SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7.5)]
+
+
+@dataclasses.dataclass
+class Clock:
+    """When one answer was asked for, and when its first and its latest tokens came."""
+
+    arrival: float
+    first: float | None = None
+    latest: float = 0.0
+
+
+class Metrics:
+    """An answer counts as running from its first token, and as waiting before."""
+
+    def __init__(self, model_name: str) -> None:
+        self.registry = registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=registry)
+        self._model = model_name
+
+        def gauge(name: str, meaning: str) -> prometheus.Gauge:
+            made = prometheus.Gauge(name, meaning, ["model_name"], registry=registry)
+            return made.labels(model_name)
+
+        def counters(name: str, meaning: str, *labels: str) -> prometheus.Counter:
+            return prometheus.Counter(name, meaning, ["model_name", *labels], registry=registry)
+
+        def counter(name: str, meaning: str) -> prometheus.Counter:
+            return counters(name, meaning).labels(model_name)
+
+        def seconds(name: str, meaning: str) -> prometheus.Histogram:
+            made = prometheus.Histogram(
+                name, meaning, ["model_name"], registry=registry, buckets=_SECONDS
+            )
+            return made.labels(model_name)
+
+        self.compiling = gauge("ddtree:compile_seconds", "Spent compiling, the warm-up included.")
+        self._running = gauge("vllm:num_requests_running", "Answers that have begun.")
+        self._waiting = gauge("vllm:num_requests_waiting", "Answers that have no token yet.")
+        self._prompt = counter("vllm:prompt_tokens", "Tokens of prompts.")
+        self._generated = counter("vllm:generation_tokens", "Tokens of answers.")
+        self._queries = counter("vllm:prefix_cache_queries", "Prompt tokens that were looked for.")
+        self._hits = counter("vllm:prefix_cache_hits", "Prompt tokens that were reused.")
+        self._ended = counters("vllm:request_success", "Answers that ended.", "finished_reason")
+        self._rounds = counter("vllm:spec_decode_num_drafts", "Rounds with a draft, for each row.")
+        self._proposed = counter("vllm:spec_decode_num_draft_tokens", "The budgets of those.")
+        self._accepted = counter("vllm:spec_decode_num_accepted_tokens", "Accepted drafts.")
+        self._by_depth = counters(
+            "vllm:spec_decode_num_accepted_tokens_per_pos", "Those at each depth.", "position"
+        )
+        self._first = seconds("vllm:time_to_first_token_seconds", "From arrival.")
+        self._gap = seconds("vllm:inter_token_latency_seconds", "Between an answer's updates.")
+        self._per_token = seconds("vllm:request_time_per_output_token_seconds", "After the first.")
+        self._whole = seconds("vllm:e2e_request_latency_seconds", "From arrival to the last token.")
+
+    def arrived(self, arrival: float) -> Clock:
+        self._waiting.inc()
+        return Clock(arrival)
+
+    def observe(self, clock: Clock, update: Update) -> None:
+        if update.token_ids:
+            now = time.perf_counter()
+            if clock.first is None:
+                clock.first = now
+                self._waiting.dec()
+                self._running.inc()
+                self._first.observe(now - clock.arrival)
+            else:
+                self._gap.observe(now - clock.latest)
+            clock.latest = now
+            self._generated.inc(len(update.token_ids))
+        if update.reply:
+            self.ended(clock, update.reply.finish_reason)
+            self._count(clock, update.reply)
+
+    def ended(self, clock: Clock, reason: str) -> None:
+        (self._waiting if clock.first is None else self._running).dec()
+        self._ended.labels(self._model, "abort" if reason == "cancelled" else reason).inc()
+
+    def _count(self, clock: Clock, reply: Reply) -> None:
+        if clock.first is None:
+            return
+        self._prompt.inc(len(reply.prompt_ids))
+        self._queries.inc(len(reply.prompt_ids))
+        self._hits.inc(reply.cached_tokens)
+        self._whole.observe(clock.latest - clock.arrival)
+        if later := len(reply.token_ids) - 1:
+            self._per_token.observe((clock.latest - clock.first) / later)
+        accepted, proposed = Drafts.of(reply)
+        self._rounds.inc(len(proposed))
+        self._proposed.inc(sum(proposed))
+        self._accepted.inc(sum(accepted))
+        for position in range(max(accepted, default=0)):
+            self._by_depth.labels(self._model, position).inc(sum(n > position for n in accepted))

@@ -1,0 +1,53 @@
+"""Compiles what the first requests are likely to need."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from ddtree_jax.engine.generation import STREAMING_ROUNDS
+from ddtree_jax.engine.request import Request
+from ddtree_jax.engine.scheduler import Engine
+from ddtree_jax.errors import InputError
+from ddtree_jax.progress import progress
+from ddtree_jax.targets.target import Target
+
+_PROMPT = "Explain in {} steps why there are seasons."
+_SHORT_ANSWER = 128
+_STEPS = 8  # in which an adaptive budget settles
+
+
+def warm_up(
+    engine: Engine, target: Target, default_max_tokens: int, row_counts: Sequence[int]
+) -> None:
+    """Greedy and sampled answers, with a short limit and with the default one."""
+    context = target.config.context_length
+    limits = sorted({min(limit, context) for limit in (_SHORT_ANSWER, default_max_tokens)})
+    raw = not (target.tokenizer and target.tokenizer.frame)
+    kinds, numbers = list(itertools.product(limits, (0.0, 1.0))), itertools.count(2)
+    with progress("Warming up", len(kinds)) as show:
+        for done, (limit, temperature) in enumerate(kinds, 1):
+            requests = (
+                Request(
+                    text, max_new_tokens=limit, temperature=temperature, raw=raw, ignore_eos=True
+                )
+                for text in map(_PROMPT.format, numbers)
+            )
+            _fill_and_drain(engine, requests, row_counts)
+            show(done, "")
+
+
+def _fill_and_drain(engine: Engine, requests: Iterator[Request], row_counts: Sequence[int]) -> None:
+    tickets: list[int] = []
+    for rows in row_counts:
+        tickets += map(engine.submit, itertools.islice(requests, rows - engine.unfinished))
+        for _ in range(_STEPS):
+            _step(engine)
+    for rows in (*row_counts[-2::-1], 0):
+        while len(tickets) > rows:
+            engine.cancel(tickets.pop())
+        _step(engine)
+
+
+def _step(engine: Engine) -> None:
+    for update in engine.step(STREAMING_ROUNDS):
+        if update.reply and update.reply.error:
+            raise InputError(f"the warm-up failed: {update.reply.error}; mend it, or skip it")

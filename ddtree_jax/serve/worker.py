@@ -1,0 +1,140 @@
+"""The one thread that touches the engine. It never waits for a client."""
+
+import asyncio
+import dataclasses
+import queue
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from ddtree_jax.engine.generation import STREAMING_ROUNDS
+from ddtree_jax.engine.reply import Update
+from ddtree_jax.engine.request import Job
+from ddtree_jax.engine.scheduler import Engine
+from ddtree_jax.progress import log
+from ddtree_jax.serve.errors import ApiError, refusal
+from ddtree_jax.serve.metrics import Clock, Metrics
+
+News = tuple[int, Update | None]
+"""A choice's index and its update, or None if the engine has broken down."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Order:
+    """The jobs of one HTTP request. Their limits bound what `news` holds for a slow reader."""
+
+    jobs: Sequence[Job]
+    clocks: Sequence[Clock]
+    news: asyncio.Queue[News] = dataclasses.field(default_factory=asyncio.Queue)
+
+
+class Worker:
+    """Its public methods belong to the event loop, which also keeps all the counts.
+
+    Args:
+        engine: Whoever made it may warm it up before `start`.
+        new_engine: Makes its successor, if a step raises.
+        room: The most answers that may be unfinished.
+    """
+
+    def __init__(
+        self, engine: Engine, new_engine: Callable[[], Engine], room: int, metrics: Metrics
+    ) -> None:
+        self._engine: Engine | None = engine
+        self._new_engine, self._room, self._metrics = new_engine, room, metrics
+        self._unfinished = 0
+        self._inbox: queue.SimpleQueue[tuple[Literal["submit", "cancel"], Order] | None]
+        self._inbox = queue.SimpleQueue()
+        self._owners: dict[int, tuple[Order, int]] = {}  # by ticket
+        self._thread = threading.Thread(target=self._work, name="engine", daemon=True)
+        metrics.compiling.set_function(lambda: getattr(self._engine, "compile_seconds", 0.0))
+
+    @property
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def start(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Waits for the step that is running."""
+        self._inbox.put(None)
+        self._thread.join()
+
+    def check_room(self, count: int) -> None:
+        if count > self._room:
+            raise refusal(f"the request asks for {count} answers; ask for at most {self._room}")
+        if self._unfinished + count > self._room:
+            raise ApiError(429, "the queue is full; try again soon", "rate_limit_exceeded")
+
+    def submit(self, jobs: Sequence[Job], arrival: float) -> Order:
+        self.check_room(len(jobs))
+        self._unfinished += len(jobs)
+        order = Order(jobs, [self._metrics.arrived(arrival) for _ in jobs])
+        self._inbox.put(("submit", order))
+        return order
+
+    def cancel(self, order: Order) -> None:
+        """Each unfinished choice then gets a last update."""
+        self._inbox.put(("cancel", order))
+
+    def _deliver(self, deliveries: Sequence[tuple[Order, int, Update | None]]) -> None:
+        for order, index, update in deliveries:
+            self._unfinished -= update is None or update.reply is not None
+            if update is None:
+                self._metrics.ended(order.clocks[index], "error")
+            else:
+                self._metrics.observe(order.clocks[index], update)
+            order.news.put_nowait((index, update))
+
+    def _work(self) -> None:
+        while True:
+            while not self._owners or not self._inbox.empty():
+                match self._inbox.get():
+                    case None:
+                        return
+                    case ("submit", order):
+                        self._submit(order)
+                    case ("cancel", order):
+                        self._cancel(order)
+            self._step()
+
+    def _submit(self, order: Order) -> None:
+        for index, job in enumerate(order.jobs):
+            try:
+                self._engine = self._engine or self._new_engine()
+                self._owners[self._engine.submit(job)] = (order, index)
+            except Exception:
+                self._fail([(order, index)])
+
+    def _cancel(self, order: Order) -> None:
+        try:
+            for ticket, (owner, _) in self._owners.items():
+                if owner is order and self._engine:
+                    self._engine.cancel(ticket)
+        except Exception:
+            self._give_up()
+
+    def _step(self) -> None:
+        assert self._engine
+        try:
+            updates = self._engine.step(STREAMING_ROUNDS)
+        except Exception:
+            self._give_up()
+            return
+        deliveries = [(*self._owners[update.ticket], update) for update in updates]
+        for update in updates:
+            if update.reply:
+                del self._owners[update.ticket]
+        self._loop.call_soon_threadsafe(self._deliver, deliveries)
+
+    def _give_up(self) -> None:
+        """A failed program may have consumed the batch that was donated to it."""
+        self._fail(list(self._owners.values()))
+        self._owners, self._engine = {}, None
+
+    def _fail(self, choices: Sequence[tuple[Order, int]]) -> None:
+        log.error("the engine failed %d answer(s):\n%s", len(choices), traceback.format_exc())
+        self._loop.call_soon_threadsafe(self._deliver, [(*choice, None) for choice in choices])

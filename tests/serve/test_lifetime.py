@@ -1,0 +1,110 @@
+"""Clients that leave or dawdle, a full queue, a broken engine, and the end of the process."""
+
+import contextlib
+import signal
+import threading
+
+import openai
+import pytest
+
+from tests.serve import kit
+from tests.serve.kit import plainly, until
+
+LONG = {"prompt": "ab", "max_tokens": 400, "ignore_eos": True}
+
+
+class Turnstile:
+    """Lets an engine take only the steps that a test allows."""
+
+    def __init__(self):
+        self._allowed, self.arrivals = threading.Semaphore(0), 0
+
+    def __call__(self):
+        self.arrivals += 1
+        self._allowed.acquire()
+
+    def allow(self, steps=10**6):
+        self._allowed.release(steps)
+
+
+@contextlib.contextmanager
+def held(**settings):
+    turnstile = Turnstile()
+    with kit.serving(turnstile, **settings) as server:
+        try:
+            yield server, turnstile
+        finally:
+            turnstile.allow()
+
+
+def assert_answers(server):
+    [wanted] = plainly("cd", raw=True, seed=1, max_new_tokens=16)
+    assert server.complete(prompt="cd", seed=1).choices[0].text == wanted.text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_gets_no_further_step(stream):
+    with held() as (server, turnstile):
+        with server.send(**LONG, stream=stream):
+            turnstile.allow(2)
+            until(lambda: turnstile.arrivals == 3)
+        until(lambda: not server.inbox.empty())
+        turnstile.allow(2)  # the one that it had begun, and the one that reports
+        until(lambda: server.figure("vllm:request_success_total", "abort") == 1)
+        assert (turnstile.arrivals, server.unfinished()) == (4, 0)
+
+
+def test_a_full_queue_refuses_and_then_has_room_again():
+    with held(max_queue=1) as (server, turnstile):
+        with server.send(**LONG, n=kit.ROWS + 1):
+            until(lambda: server.unfinished() == kit.ROWS + 1)
+            with pytest.raises(openai.RateLimitError):
+                server.complete(prompt="ab")
+        turnstile.allow()
+        until(lambda: server.unfinished() == 0)
+        assert_answers(server)
+
+
+def test_a_client_that_never_reads_stalls_nobody(server):
+    before = server.figure("vllm:request_success_total", "length")
+    # Several times what the connection and uvicorn can hold.
+    with server.send(**LONG, stream=True, n=6):
+        until(lambda: server.figure("vllm:request_success_total", "length") == before + 6)
+        assert_answers(server)
+
+
+def test_a_broken_step_fails_its_answers_and_the_server_goes_on():
+    plan = iter([False, True, True])
+
+    def before_step():
+        if next(plan, False):
+            raise RuntimeError("planted")
+
+    with kit.serving(before_step) as server:
+        chunks = server.complete(prompt="ab", stream=True, extra_body={"ignore_eos": True})
+        next(chunks)
+        with pytest.raises(openai.APIError, match="the engine failed"):
+            list(chunks)
+        with pytest.raises(openai.InternalServerError):
+            server.complete(prompt="ab")
+        assert_answers(server)
+        assert server.unfinished() == 0
+
+
+@pytest.mark.slow
+def test_the_command_warms_up_logs_no_prompt_and_finishes_its_answers_on_sigterm(tmp_path):
+    flags = ("--budget", kit.BUDGET, "--shape", "best-first", "--default-max-tokens", 128)
+    with kit.command(tmp_path, *flags) as (server, process, log):
+        warmed = server.figure("ddtree:compile_seconds")
+        assert_answers(server)
+        assert server.figure("ddtree:compile_seconds") == warmed > 0
+        assert server.call("/v1/completions", {"prompt": "private", "top_p": 2})[0] == 400
+        fields = {"prompt": "private", "seed": 1, "extra_body": {"ignore_eos": True}}
+        chunks = server.complete(**fields, max_tokens=480, stream=True)
+        text = next(chunks).choices[0].text
+        process.send_signal(signal.SIGTERM)
+        text += "".join(chunk.choices[0].text for chunk in chunks)
+        assert process.wait(kit.PATIENCE) == 0
+    assert text == plainly("private", raw=True, seed=1, ignore_eos=True, max_new_tokens=480)[0].text
+    assert "private" not in log.read_text()
+    assert "Traceback" not in log.read_text()
