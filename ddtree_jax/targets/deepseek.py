@@ -15,7 +15,7 @@ from ddtree_jax.layers.linear import Linear
 from ddtree_jax.layers.norm import RmsNorm
 from ddtree_jax.layers.routing import GroupedRouter
 from ddtree_jax.layers.skeleton import Scope
-from ddtree_jax.targets.dense import assemble, text_model
+from ddtree_jax.targets.dense import TextModel, assemble
 from ddtree_jax.targets.family import Family, MtpParts, Raw, require_mtp
 from ddtree_jax.targets.target import Target
 
@@ -61,6 +61,8 @@ class Design:
         shared = None
         if config.n_shared_experts:
             shared = Mlp.declare(at / "shared_experts", hidden, config.n_shared_experts * size)
+        elif at.stored_shape("shared_experts.up_proj.weight") == (0, hidden):
+            at.skip((at / "shared_experts").prefix)  # transformers saves empty ones.
         return Experts.of(at, router, declare_experts(at / "experts", hidden, size, count), shared)
 
 
@@ -69,7 +71,7 @@ def family(design: Callable[[Raw], Design]) -> Family:
 
     def target(raw: Raw, scope: Scope) -> Target:
         text = raw.get("text_config", raw)
-        parsed, layers = design(text), text_model(scope)[0] / "layers"
+        parsed, layers = design(text), TextModel.find(scope).layers
         config, stack = parsed.config, parsed.stack.with_arithmetic(**_routing(parsed.config))
         mtp_layers = range(stack.depth, stack.depth + (text.get(_MTP_COUNT) or 1))
         scope.skip(*_VISION, *((layers / index).prefix for index in mtp_layers))
@@ -81,7 +83,7 @@ def family(design: Callable[[Raw], Design]) -> Family:
         text = raw.get("text_config", raw)
         parsed = design(text)
         stack, hidden = parsed.stack, parsed.stack.hidden_size
-        at = text_model(scope)[0] / "layers" / stack.depth
+        at = TextModel.find(scope).layers / stack.depth
         require_mtp(text, _MTP_COUNT, at, "eh_proj")
         # Copies of the target's own.
         scope.skip((at / "embed_tokens").prefix, (at / "shared_head.head").prefix)

@@ -1,7 +1,7 @@
 """Llama, Qwen2 and Qwen3."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ddtree_jax.layers.attention import Attention, qwen3_layer
 from ddtree_jax.layers.config import (
@@ -61,11 +61,21 @@ def qwen3(raw: Mapping[str, Any], scope: Scope) -> Target:
     return assemble(scope, stack, layer, config.tie_word_embeddings)
 
 
-def text_model(scope: Scope) -> tuple[Scope, Scope]:
-    """Where the layers are, and the head: a multimodal checkpoint nests them, in several ways."""
-    layouts = ("model", "model.language_model", "language_model.model", "language_model")
-    body = next((name for name in layouts if scope.stored_shape(f"{name}.norm.weight")), "model")
-    return scope / body, scope / ("language_model.lm_head" if body in layouts[2:] else "lm_head")
+class TextModel(NamedTuple):
+    """Where a language model's parts are. A multimodal checkpoint nests them, in several ways."""
+
+    body: Scope
+    layers: Scope
+    head: Scope
+
+    @classmethod
+    def find(cls, scope: Scope) -> "TextModel":
+        bodies = ("model", "model.language_model", "language_model.model")
+        name = next((each for each in bodies if scope.stored_shape(f"{each}.norm.weight")), "model")
+        body, outer = scope / name, scope / "language_model" if name == bodies[-1] else scope
+        # transformers saves Kimi's layers under the name that its vision tower has for them.
+        renamed = body.stored_shape("blocks.0.input_layernorm.weight")
+        return cls(body, body / ("blocks" if renamed else "layers"), outer / "lm_head")
 
 
 def assemble(
@@ -86,12 +96,12 @@ def assemble(
         {"heads": stack.heads, "MLP columns": stack.mlp_size, **(split or {})},
         {"KV heads": stack.kv_heads, **(repeated or {})},
     )
-    (at, head), size = text_model(scope), (stack.vocab_size, stack.hidden_size)
+    (at, layers, head), size = TextModel.find(scope), (stack.vocab_size, stack.hidden_size)
     # As in transformers, a head that was saved wins over the tie.
     tied = tied and not (head.stored_shape("weight") or head.stored_shape("weight_packed"))
     return Target(
         embedding=Linear.declare(at / "embed_tokens", *size, split=0),
-        layers=tuple(layer(at / "layers" / index, index) for index in range(stack.depth)),
+        layers=tuple(layer(layers / index, index) for index in range(stack.depth)),
         norm=RmsNorm.declare(at / "norm", stack.hidden_size, stack.norm_epsilon, norm_offset),
         head=None if tied else Linear.declare(head, *size, split=0),
         config=stack,

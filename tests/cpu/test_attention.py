@@ -13,7 +13,7 @@ from ddtree_jax.ops.heads import split_heads
 from ddtree_jax.pallas.mask import visible_in_block
 from ddtree_jax.pallas.tiling import Sizes
 from tests.pallas.conditions import needs_cpu_kernels
-from tests.pallas.problems import assert_solves, brute_force, make_problem
+from tests.pallas.problems import assert_solves, make_problem
 
 pytestmark = needs_cpu_kernels
 
@@ -27,8 +27,8 @@ def _kernels():
 
 
 @functools.partial(jax.jit, static_argnames="scale")
-def attend(query, own, context, mask, scale=None):
-    return dd.tree_attention(query, own, context, mask, implementation="cpu", scale=scale)
+def attend(*operands, scale=None, sinks=None):
+    return dd.tree_attention(*operands, implementation="cpu", scale=scale, sinks=sinks)
 
 
 @each_dtype
@@ -68,10 +68,8 @@ def test_a_range_is_clipped_to_the_cache():
     np.testing.assert_array_equal(attend(*whole[:3], beyond), attend(*whole))
 
 
-def test_a_scale_is_right():
-    problem = make_problem(Sizes(1, 2, 1, 4, 40, 64), "float32", 30)
-    exact = brute_force(problem._replace(query=problem.query / 4))
-    np.testing.assert_allclose(attend(*problem, scale=1 / 32), exact, atol=2e-5)
+def test_a_scale_and_sinks_are_right():
+    assert_solves(attend, PROBLEM, scale=1 / 32, sinks=np.float32([-30, 0, 2, 5, 1, 200]))
 
 
 @each_dtype
@@ -115,6 +113,10 @@ def test_what_the_kernels_would_misread_is_refused():
         attend(*problem._replace(query=problem.query.astype(np.float16)))
     with pytest.raises(dd.InputError, match="do not suit"):
         attend(*problem._replace(context=jax.tree.map(lambda x: x[:1], problem.context)))
+    with pytest.raises(dd.InputError, match="do not suit"):
+        attend(*problem, sinks=np.zeros(1))
+    with pytest.raises(dd.InputError, match="does not hold a window"):
+        attend(*problem[:3], problem.mask.replace(ring=True, window=17))
     joined, angles = jnp.zeros((1, 1, 2, 3, 8)), jnp.zeros((1, 1, 2, 5))
     for pairs, kv_heads in [(5, 1), (4, 2)]:
         with pytest.raises(dd.InputError, match="do not suit"):

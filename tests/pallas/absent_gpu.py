@@ -55,11 +55,12 @@ def compile_kernel(device, kernel, dtype, shape):
     context = array(shape.kv_heads, shape.capacity, shape.head_size)
     bound = array(1, dtype=jnp.int32)
     bits = array(1, shape.nodes, -(-shape.nodes // 32), dtype=jnp.uint32)
+    mask = TreeMask(bound, bound, array(1, shape.nodes, dtype=jnp.int32), bits, shape.window)
     operands = (
         array(shape.heads, 1, shape.nodes, shape.head_size),
         KeyValues(own, own),
         KeyValues(context, context),
-        TreeMask(bound, bound, array(1, shape.nodes, dtype=jnp.int32), bits, shape.window),
+        mask.replace(ring=shape.window == shape.capacity),
     )
     attend = jax.jit(tree_attention, static_argnames="implementation")
     with tempfile.TemporaryFile("w+") as file:

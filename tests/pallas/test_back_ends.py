@@ -54,6 +54,20 @@ class Suite:
         assert np.ptp(problem.mask.positions) > NARROW_WINDOW.window
         assert_solves(self.attend, problem)
 
+    @pytest.mark.parametrize("window", [128, pytest.param(37, marks=slow_without_gpu)])
+    def test_a_ring_before_and_after_it_wraps_round(self, window):
+        whole = make_problem(Sizes(3, 2, 1, 7, 512, 64, window), "float16", (20, 256, 455))
+
+        def ring(array):
+            slots = np.full_like(array[:, :, :window], np.nan)
+            for row, end in enumerate(whole.mask.end[:, 0]):
+                kept = np.arange(max(end - window, 0), end)
+                slots[row][:, kept % window] = array[row][:, kept]
+            return slots
+
+        context, mask = jax.tree.map(ring, whole.context), whole.mask.replace(ring=True)
+        assert_solves(lambda query, own, *_: self.attend(query, own, context, mask), whole)
+
     @pytest.mark.parametrize("end", [0, 455])
     def test_a_plain_step_with_wide_heads(self, end):
         assert_solves(self.attend, make_problem(PLAIN_STEP, WIDEST, end))

@@ -26,11 +26,16 @@ SIZES = {"vocab_size": 16_384, "hidden_size": 1024, "intermediate_size": 1024}
 SMALL = models.QWEN3_8B | SIZES
 EXPERTS = models.MODELS["Qwen3-30B-A3B"] | SIZES | {"num_experts": 16}
 HYBRID = models.MODELS["Qwen3.6-27B"] | SIZES | models.NVFP4
+DEEP = SIZES | {"num_hidden_layers": 2, "max_position_embeddings": 131_072}
+LATENT = DEEP | {"model_type": "deepseek_v3", "num_attention_heads": 16}
+WINDOWED = DEEP | {"model_type": "gpt_oss", "num_experts": 16, "num_experts_per_tok": 4}
 CASES = {
     "round": ledger.Case(SMALL, "sm90", "sampled", budget=3, drafter_layers=1),
     "xla": ledger.Case(SMALL, "xla", budget=0),
     "experts": ledger.Case(EXPERTS, "sm90", budget=15, drafter_layers=1),
     "hybrid": ledger.Case(HYBRID, "sm90", budget=15, drafter_layers=1),
+    "latent": ledger.Case(LATENT, "xla", budget=15, drafter_layers=1),
+    "ring": ledger.Case(WINDOWED | {"head_dim": 128}, "sm90", budget=15, drafter_layers=1),
     "fitted": ledger.Case(SMALL, "xla", "sampled", "noise-aware", 15, drafter_layers=5),
 }
 
@@ -102,8 +107,8 @@ def test_planted_copies_and_a_planted_wait_are_caught(found):
 
 @pytest.mark.exhaustive
 def test_other_models_and_shapes_have_no_copy_or_wait():
-    faults = {k: v["faults"] for k, v in run_absent("experts", "hybrid", "fitted").items()}
-    assert faults == {"experts": [], "hybrid": [], "fitted": []}
+    names = ("experts", "hybrid", "latent", "ring", "fitted")
+    assert {k: v["faults"] for k, v in run_absent(*names).items()} == {name: [] for name in names}
 
 
 if __name__ == "__main__":

@@ -84,7 +84,6 @@ _IMPLEMENTATIONS: dict[str, Callable[..., Array]] = {
     "xla": xla_attention,
     "cpu": cpu_kernel.cpu_attention,
     "prefill": prefill_attention,
-    "dense": xla_attention,
     **{kernel: functools.partial(_kernel_attention, kernel) for kernel in KERNELS},
 }
 
