@@ -21,7 +21,7 @@ TINY = Path(__file__).parents[1] / "tests/fixtures/qwen3"
 class FixedRows(dd.Engine):
     """Keeps its batch's size, so a row that has ended is still paid for."""
 
-    def _wanted_rows(self) -> int:
+    def _rows_for(self, requests: int) -> int:
         return self._batch_size
 
 

@@ -4,12 +4,13 @@ import dataclasses
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from tyro.conf import Positional, UseAppendAction, arg
 
 from ddtree_jax.cli.console import Code, Count, File, Model, Text, check_new, say, start_jax, write
 from ddtree_jax.cli.pair import Pair
+from ddtree_jax.cli.speculation import Speculation
 from ddtree_jax.cli.structure import constraint_of
 from ddtree_jax.cli.totals import Totals
 from ddtree_jax.errors import InputError
@@ -18,7 +19,6 @@ from ddtree_jax.files.prompts import Row, read_prompts
 
 if TYPE_CHECKING:
     from ddtree_jax.engine.reply import Reply
-    from ddtree_jax.engine.scheduler import Engine
 
 _SETTINGS = (
     *("max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop", "repetition_penalty"),
@@ -161,7 +161,8 @@ class Generate:
             for row in rows
         ]
         requests = generation.requests_for(prompts, self.samples, **settings)
-        engine = self._engine()
+        options = {"batch_size": self.batch_size, "trace": bool(self.trace)}
+        engine = Speculation.named_by(self).load(Pair.named_by(self), **options)[1]()
         streaming = len(requests) == 1 and not self.json
         # Standard output then holds only the answer, so that it can be piped.
         apart = self.reasoning_end is not None or any(r.constraint is not None for r in requests)
@@ -201,30 +202,6 @@ class Generate:
                 f"--logit-bias cannot be {self.logit_bias!r}; use JSON with token ids for keys, "
                 "as in '{\"198\": -5}'"
             ) from None
-
-    def _engine(self) -> "Engine":
-        from ddtree_jax.engine.planner import check_budget, default_policy
-        from ddtree_jax.engine.policies import Adaptive, BatchThreshold
-        from ddtree_jax.engine.scheduler import Engine
-        from ddtree_jax.engine.shaping import default_shape, named_shape
-
-        shape = None if self.shape is None else named_shape(self.shape)
-        budget = None if self.budget is None else check_budget(self.budget)
-        threshold = self.disable_batch_threshold
-        if threshold is not None and threshold < 0:
-            raise InputError(f"--disable-batch-threshold cannot be {threshold}; use 0 or more")
-        pair = Pair.named_by(self)
-        target, drafter = (pair.load_target(), None) if self.method == "plain" else pair.load()
-        shape = named_shape("chain") if self.method == "chain" else shape
-        tree = (shape or default_shape(drafter)()).replace(budget=budget)
-        policy = default_policy(drafter, tree)
-        if threshold is not None:
-            if isinstance(policy, Adaptive):
-                policy = Adaptive(tuple(budget for budget in policy.budgets if budget))
-            policy = BatchThreshold(threshold, policy)
-        options: dict[str, Any] = {"batch_size": self.batch_size, "attention": self.attention}
-        options["grammar_aware"] = not self.no_grammar_aware
-        return Engine(target, drafter, tree=tree, policy=policy, trace=bool(self.trace), **options)
 
     def _format(self, reply: "Reply", streamed: bool, count: int, apart: bool) -> str:
         if self.json:

@@ -59,7 +59,7 @@ class Pair:
         name = loading.find_drafter(self.drafter, self.target or DEFAULT_TARGET)
         loading.check_drafter(name, self.drafter_kind)
         target = self.load_target()
-        drafter = loading.load_drafter(name, target, kind=self.drafter_kind)
+        drafter = loading.load_drafter(self.drafter, target, kind=self.drafter_kind)
         shorter = self.block_size is not None
         return target, drafter.with_block_size(self.block_size or 0) if shorter else drafter
 

@@ -37,7 +37,6 @@ def find_drafter(name: Name | None, target_name: str) -> Name:
         return name
     if name or target_name.lower() == DEFAULT_TARGET.lower():
         return BUNDLED_DRAFTER
-    log.info("No drafter is bundled for %s, so drafts come from the text so far", target_name)
     return Lookup.kind
 
 
@@ -80,7 +79,9 @@ def load_drafter(name: Name | None, target: Target, *, kind: Kind | None = None)
         target: The model that it drafts for.
         kind: If it is not built in: its class, or `FILE.py:NAME`.
     """
-    name = find_drafter(name, target.name)
+    asked, name = name, find_drafter(name, target.name)
+    if asked is None and name == Lookup.kind:
+        log.info("No drafter is bundled for %s, so drafts come from the text so far", target.name)
     if name in _BY_NAME:
         if kind is not None:
             raise InputError(f"{name} is built in, and takes no kind; name your drafter's folder")

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import platform
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
@@ -22,6 +23,8 @@ from ddtree_jax.tree import Shape
 
 MAX_BUDGET = 1024
 _ROWS_THAT_TELL_AT_ONCE = 4
+_ROUNDS_OF_A_CHOICE = 8
+_SECONDS_BETWEEN_SAVES = 10.0
 
 Load = Literal["free", "blind", "aware"]
 """No row has masks; some do, under the shape's own trees; or a grammar builds some of the trees."""
@@ -55,6 +58,8 @@ class Planner:
     ) -> None:
         self._policy = policy
         self._steps = self._budget = 0
+        self._chosen_for, self._rounds_left = (0, 0), 0
+        self._save_due = 0.0
         self._warm: set[tuple[int, int]] = set()
         self._warming: tuple[int, int, int] | None = None
         self._path = _costs_path(target, drafter, shape, load)
@@ -68,13 +73,19 @@ class Planner:
 
         A change of budget may be a probe or a mistake, so its first step is brief. A program's
         very first round is several times slower than the rest: it is a step of its own and is not
-        timed, so the next step keeps its budget unless the cost is known already.
+        timed, so the next step keeps its budget unless the cost is known already. A choice that
+        was made twice stands for some rounds, so that short steps bring no more probes.
         """
         warming, self._warming = self._warming, None
         brief = min(max_rounds, 1 if live_rows >= _ROWS_THAT_TELL_AT_ONCE else 2)
         if warming and warming[:2] == (live_rows, rows) and warming[1:] not in self.costs.timings:
             return warming[2], brief
+        if self._rounds_left > 0 and self._chosen_for == (live_rows, rows):
+            return self._budget, max_rounds
         last, self._budget = self._budget, self._choose(live_rows, rows)
+        self._chosen_for = (live_rows, rows)
+        is_settled = self._budget == last and (rows, last) in self._warm
+        self._rounds_left = _ROUNDS_OF_A_CHOICE * is_settled
         if (rows, self._budget) in self._warm:
             return self._budget, max_rounds if self._budget == last else brief
         self._warm.add((rows, self._budget))
@@ -95,11 +106,15 @@ class Planner:
     def observe(
         self, rows: int, budget: int, lengths: Sequence[int], rounds: int, seconds: float
     ) -> None:
+        self._rounds_left -= rounds
         self.acceptance = self.acceptance.after(budget, lengths, rounds)
         if rounds and not self._warming:
             self.costs = self.costs.after(rows, budget, seconds / rounds)
 
     def save(self) -> None:
+        if (now := time.monotonic()) < self._save_due:
+            return
+        self._save_due = now + _SECONDS_BETWEEN_SAVES
         # A read-only cache folder only means that the next run starts from guesses.
         with contextlib.suppress(OSError):
             self.costs.save(self._path)

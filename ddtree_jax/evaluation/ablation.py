@@ -95,12 +95,9 @@ class Ablation:
     def curves(self) -> plots.Curves:
         points = []
         for setting in self.settings:
-            shape, tau, speed = (
-                setting.outcome.shape,
-                setting.outcome.tau,
-                setting.tokens_per_second,
-            )
-            points.append(plots.Point(shape.name, shape.size, tau, speed, setting.is_bound))
+            shape, (tau, low, high) = setting.outcome.shape, setting.outcome.tau_estimate()
+            place = (shape.name, shape.size, tau, setting.tokens_per_second)
+            points.append(plots.Point(*place, setting.is_bound, low, high))
         return plots.Curves(points, self.plain)
 
     def as_json(self) -> dict[str, Any]:

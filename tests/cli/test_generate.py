@@ -96,7 +96,7 @@ def test_one_bad_row_fails_alone(generate, toy, tmp_path):
         (["", *PAIR], "the prompt is empty"),
         (["hi", *PAIR], "has no tokenizer"),
         (["--prompts", "absent.jsonl"], "cannot read absent.jsonl"),
-        (["hi", "--target", CASE / "target"], "name a drafter with --drafter"),
+        (["hi", "--target", CASE / "target", "--drafter", "mtp"], "has no MTP head"),
         (["hi", "--target", "./absent", "--method", "plain"], "no folder ./absent"),
         ([*PAIR, *PROMPTS, "--budget", 10**9], "use 0 to 1024"),
         ([*PAIR, *PROMPTS, "--max-new-tokens", -1], "max_new_tokens cannot be -1"),

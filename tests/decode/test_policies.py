@@ -88,5 +88,9 @@ def test_a_change_of_budget_is_tried_briefly(tmp_path, monkeypatch):
     monkeypatch.setenv("DDTREE_CACHE", str(tmp_path))
     planner = Planner(*toys.pair(), dd.BestFirst(), lambda s: [0, 3, 0, 0, 3, 3][s.steps])
     planner.costs = planner.costs.after(4, 0, 1.0).after(4, 3, 1.0)
-    plans = [planner.plan(4, 4, 8) for _ in range(6)]
-    assert plans == [(0, 1), (3, 1), (0, 1), (0, 8), (3, 1), (3, 8)]
+    plans = []
+    for _ in range(7):
+        plans.append(planner.plan(4, 4, 4))
+        planner.observe(4, plans[-1][0], [], plans[-1][1], seconds=1.0)
+    # The choice that was made twice stands for eight rounds.
+    assert plans == [(0, 1), (3, 1), (0, 1), (0, 4), (0, 4), (3, 1), (3, 4)]

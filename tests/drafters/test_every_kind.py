@@ -2,6 +2,8 @@
 
 import functools
 
+import jax
+import numpy as np
 import pytest
 
 import ddtree_jax as dd
@@ -36,10 +38,17 @@ def target(**options):
     return loaded.replace(tokenizer=kit.tokenizer(small=True), stop_ids=(kit.STOP,))
 
 
+def _not_zero(weight):
+    """A new drafter's correction for the path is zeros, which would hide it."""
+    noise = np.random.default_rng(0).normal(0, 0.2, weight.shape).astype(weight.dtype)
+    return weight if weight.any() else weight + noise
+
+
 @functools.cache
 def drafter(kind, **options):
     if kind in TRAINED:
-        return new_drafter(target(**options), kind=kind, layers=1, block_size=4)
+        new = new_drafter(target(**options), kind=kind, layers=1, block_size=4)
+        return jax.tree.map(_not_zero, new)
     name = cases.FIXTURES / "qwen2-sliding-target/target" if kind == "language-model" else kind
     return dd.load_drafter(name, target(**options)).with_block_size(4)
 

@@ -190,9 +190,7 @@ class Stepwise(Drafter):
         )
 
 
-def _scored(
-    guessed: Candidates, anchors: Anchors, level: Array | int
-) -> Candidates:
+def _scored(guessed: Candidates, anchors: Anchors, level: Array | int) -> Candidates:
     """The chance of each to be the target's token, and last that of all the others."""
     tokens, log_probs = guessed
     logits = jnp.where((tokens >= 0) & (log_probs > -jnp.inf), log_probs, -jnp.inf)

@@ -83,7 +83,9 @@ class Recurrent(Stepwise):
         return self.norm(x) if self.feeds_back_normed else x, pending
 
     def commit(self, target: Target, cache: Caches, committed: Committed) -> Caches:
-        starts, positions, end = committed.text_start, committed.positions, committed.start[:, None]
+        starts, positions = committed.text_start, committed.positions
+        # If it saw that the cache is empty, the compiler would spend seconds attending to it.
+        end, cache = jax.lax.optimization_barrier((committed.start[:, None], cache))
         visible = (positions[..., None] >= positions[:, None]) & (
             positions[:, None] >= starts[..., None]
         )
