@@ -17,7 +17,7 @@ from ddtree_jax.engine.guided import steering_for
 from ddtree_jax.engine.reply import Transcript
 from ddtree_jax.engine.request import prepare
 from ddtree_jax.grammar import Regex, Tools
-from tests import toys
+from tests import cases, toys
 from tests.grammar import kit
 from tests.grammar.test_tools import ARGUMENTS, TOOLS, WEATHER
 
@@ -323,3 +323,21 @@ def test_a_prompt_is_framed_once_though_nothing_closes_its_turns():
         assert prompt(turns, given) == "<go><user>q<assistant>"
     text = "<go><user>q<assistant>a<user>r<assistant>b"
     assert [text[slice(*span)] for span in tokenizer(turns).frame.answers(text)] == ["a<user>", "b"]
+
+
+@pytest.mark.exhaustive
+def test_trees_give_plain_decodings_call_through_the_channels():
+    target, drafter = cases.pair("gpt-oss")
+    marks = tuple(sorted(set(re.findall(r"<\|\w+\|>", HARMONY))))
+    words = kit.tokenizer(HARMONY.replace(";", ","), marks, small=True)
+    target = target.replace(tokenizer=words, stop_ids=(kit.STOP,))
+    schema = {"properties": {"unit": {"enum": ["c", "f"]}}, "required": ["unit"]}
+    tools = Tools([{"name": "sky", "parameters": schema}], "required")
+    request = dd.Request("q", constraint=tools, max_reasoning_tokens=14, max_new_tokens=96)
+    [plain] = dd.generate(target, None, [request])
+    [reply] = dd.generate(target, drafter, [request], tree=dd.BestFirst(7))
+    assert reply.token_ids == plain.token_ids
+    assert max(reply.rounds) > drafter.config.block_size
+    assert reply.text == f"{ANALYSIS}{reply.reasoning}{NEXT}{reply.answer}"
+    [call] = reply.tool_calls
+    jsonschema.validate(call["arguments"], schema)
