@@ -154,6 +154,8 @@ def with_defaults(
         with quiet_transformers():
             from transformers import CONFIG_MAPPING
 
+        if model_type not in CONFIG_MAPPING:
+            raise InputError(f"this transformers lacks the model type {model_type}; upgrade it")
         kind = CONFIG_MAPPING[model_type]
         config = kind(**copy.deepcopy({k: v for k, v in raw.items() if k != "model_type"}))
         aliases = {alias: getattr(config, alias, None) for alias in config.attribute_map}
@@ -164,6 +166,12 @@ def with_defaults(
     if unknown := sorted(key for key in raw if key not in known and not key.startswith("_")):
         log.warning("ignoring %s in config.json, as transformers does", ", ".join(unknown))
     return SimpleNamespace(**values)
+
+
+def require_set(config: Any, *keys: str) -> None:
+    """For keys that transformers lets be null, though its model then fails."""
+    if null := [key for key in keys if getattr(config, key) is None]:
+        raise ValueError(f"{null[0]} is null")
 
 
 def parse_stack(config: Any, layer_types: list[str], partial_rope: bool = False) -> StackConfig:

@@ -61,6 +61,7 @@ class NormedValueAttention(Attention):
 
 
 class ScaledRouter(Router):
+    _: dataclasses.KW_ONLY
     norm: RmsNorm
     expert_scales: Float[Array, " experts"]
 

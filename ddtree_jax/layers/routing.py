@@ -1,5 +1,6 @@
 """Routers: which experts a token goes through, and what each one's output weighs."""
 
+import dataclasses
 from typing import Self
 
 import jax
@@ -52,6 +53,7 @@ class GroupedRouter(Router):
         preference: Counts in the choice, and not in the weights.
     """
 
+    _: dataclasses.KW_ONLY
     preference: Float[Array, " experts"]
     groups: int = static()
     kept_groups: int = static()
@@ -79,7 +81,15 @@ class GroupedRouter(Router):
             raise ValueError(f"topk_group = {kept_groups} groups do not hold {chosen} experts")
         preference = scope.tensor("e_score_correction_bias", count, fill=0.0, dtype=jnp.float32)
         scorer = declare_scorer(scope, count, hidden)
-        return cls(scorer, chosen, normalise, preference, groups, kept_groups, scale)
+        return cls(
+            scorer,
+            chosen,
+            normalise,
+            preference=preference,
+            groups=groups,
+            kept_groups=kept_groups,
+            scale=scale,
+        )
 
     def __call__(self, x: Float[Array, "*tokens hidden"]) -> Routes:
         affinity = jax.nn.sigmoid(self.scorer.in_float32(x))

@@ -1,5 +1,6 @@
 """DeepSeek Sparse Attention (arXiv 2512.02556): latent attention to an indexer's choice."""
 
+import dataclasses
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
@@ -95,6 +96,7 @@ class SparseAttention(LatentAttention):
         lends_choice: Whether the next layer takes over this one's.
     """
 
+    _: dataclasses.KW_ONLY
     indexer: Indexer | None
     lends_choice: bool = static()
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from ddtree_jax.layers.attention import Attention
-from ddtree_jax.layers.config import FULL, StackConfig, parse_stack, with_defaults
+from ddtree_jax.layers.config import FULL, StackConfig, parse_stack, require_set, with_defaults
 from ddtree_jax.layers.experts import Experts, declare_experts
 from ddtree_jax.layers.latent_attention import LatentAttention, LatentSizes
 from ddtree_jax.layers.layer import FeedForward, Layer, Mixer, Mlp
@@ -31,7 +31,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "swiglu_limit": (),
 }
 # Of training, or of how other engines lay the model out.
-_HARMLESS = (_MTP_COUNT, "aux_loss_alpha", "seq_aux", "ep_size", "pretraining_tp")
+_HARMLESS = (_MTP_COUNT, "num_mtp_layers", "aux_loss_alpha", "seq_aux", "ep_size", "pretraining_tp")
 _VISION = ("vision_tower.", "mm_projector.", "model.vision_tower.", "model.mm_projector.")
 _KNOWN_CODE = ("DeepseekV3ForCausalLM", "KimiK25ForConditionalGeneration")
 
@@ -73,8 +73,10 @@ def family(design: Callable[[Raw], Design]) -> Family:
         text = raw.get("text_config", raw)
         parsed, layers = design(text), TextModel.find(scope).layers
         config, stack = parsed.config, parsed.stack.with_arithmetic(**_routing(parsed.config))
-        mtp_layers = range(stack.depth, stack.depth + (text.get(_MTP_COUNT) or 1))
-        scope.skip(*_VISION, *((layers / index).prefix for index in mtp_layers))
+        # Some checkpoints keep an MTP head that their config no longer counts.
+        has_head = layers.stored_shape(f"{stack.depth}.enorm.weight") is not None
+        heads = text.get(_MTP_COUNT, text.get("num_mtp_layers")) or int(has_head)
+        scope.skip(*_VISION, *((layers / (stack.depth + n)).prefix for n in range(heads)))
         tied = raw.get("tie_word_embeddings", config.tie_word_embeddings)
         split = {"expert columns": config.moe_intermediate_size}
         return assemble(scope, stack, parsed.layer, tied, split)
@@ -116,6 +118,7 @@ def parse(
     """As `with_defaults`, and with `mlp_layer_types` in every family."""
     refused = _NEUTRAL | dict(neutral or {})
     config = with_defaults(raw, model_type, neutral=refused, understood=(*_HARMLESS, *understood))
+    require_set(config, "n_group", "topk_group", "num_experts_per_tok")
     depth = config.num_hidden_layers
     if getattr(config, "mlp_layer_types", None) is None:
         dense = config.first_k_dense_replace

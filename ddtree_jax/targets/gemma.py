@@ -14,6 +14,7 @@ from ddtree_jax.layers.config import (
     StackConfig,
     check_layer_types,
     parse_stack,
+    require_set,
     with_defaults,
 )
 from ddtree_jax.layers.experts import Experts, declare_experts
@@ -61,8 +62,8 @@ def gemma3(raw: Raw, scope: Scope) -> Target:
 
 def gemma4(raw: Raw, scope: Scope) -> Target:
     config = _gemma4_config(raw)
-    by_layer = {int(index): own for index, own in (config.per_layer_config or {}).items()}
-    stacks = _stacks(config, by_layer)
+    by_layer = getattr(config, "per_layer_config", None) or {}
+    stacks = _stacks(config, {int(index): own for index, own in by_layer.items()})
 
     def layer(at: Scope, index: int) -> Layer:
         attention = _attention(NormedValueAttention, at, config, stacks[index], index)
@@ -90,6 +91,8 @@ def _gemma4_config(raw: Raw) -> Any:
     config = SimpleNamespace(**vars(config) | (lacking if is_unified else {}))
     if config.hidden_size_per_layer_input:
         raise ValueError("it leaves out hidden_size_per_layer_input, and only 0 is supported")
+    if config.enable_moe_block:
+        require_set(config, "num_experts", "top_k_experts", "moe_intermediate_size")
     return config
 
 

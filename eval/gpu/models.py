@@ -76,7 +76,8 @@ TINY = QWEN3_8B | {
 }
 """For a rehearsal without a GPU."""
 
-NVFP4 = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}
+_NEVER_PACKED = ["lm_head", "in_proj_a", "in_proj_b"]
+NVFP4 = {"quantization_config": {"quant_algo": "NVFP4", "exclude_modules": _NEVER_PACKED}}
 """Joined to a config with `|`, it packs the products of every layer."""
 
 SAMPLINGS: dict[str, dict[str, Any]] = {
@@ -85,18 +86,6 @@ SAMPLINGS: dict[str, dict[str, Any]] = {
 }
 
 _HEADS = ("num_attention_heads", "num_key_value_heads", "head_dim")
-_NEVER_PACKED = ("embed_tokens", "lm_head", "gate", "in_proj_a", "in_proj_b")
-
-
-class _PackedCheckpoint:
-    """Answers as the header of an NVFP4 checkpoint from ModelOpt would."""
-
-    def shape(self, name: str) -> tuple[int, ...] | None:
-        *_, owner, tensor = name.split(".")
-        return () if tensor == "weight_scale_2" and owner not in _NEVER_PACKED else None
-
-    def skip(self, prefixes: tuple[str, ...]) -> None:
-        pass
 
 
 def drafter_for(target: dict[str, Any], scope: Scope, layers: int = 5) -> Drafter:
@@ -119,8 +108,7 @@ def drafter_for(target: dict[str, Any], scope: Scope, layers: int = 5) -> Drafte
 def skeletons(
     config: dict[str, Any], mesh: Mesh, attention: str = "xla", drafter_layers: int = 5
 ) -> tuple[Target, Drafter]:
-    checkpoint: Any = _PackedCheckpoint() if "quantization_config" in config else None
-    target = declare_target(config, Scope(mesh, checkpoint)).replace(attention=attention)
+    target = declare_target(config, Scope(mesh)).replace(attention=attention)
     return target, drafter_for(config, Scope(mesh), drafter_layers)
 
 

@@ -156,6 +156,7 @@ def test_a_drafter_learns_from_it(name):
         ("deepseek-mla", "moe_layer_freq", 2),
         ("deepseek-mla", "n_group", 5),
         ("deepseek-mla", "topk_group", 5),
+        ("deepseek-mla", "topk_group", None),
         ("deepseek-mla", "auto_map", {"AutoModelForCausalLM": "mine.Model"}),
         ("glm4-moe", "hidden_act", "gelu"),
         ("glm5-indexer", "rope_interleave", False),
@@ -203,6 +204,13 @@ def test_kimi_loads_under_its_published_names_and_never_runs_its_code(tmp_path):
     folder = cases.edited(FOLDERS["kimi-k25"], tmp_path / "model", tensors=rename, auto_map=code)
     targets = (dd.load_target(folder), load("kimi-k25"))
     np.testing.assert_equal(*(jax.device_get(jax.tree.leaves(target)) for target in targets))
+
+
+def test_only_an_mtp_head_may_follow_the_last_layer(tmp_path):
+    source, no_head = FOLDERS["deepseek-mla"], {"num_nextn_predict_layers": 0}
+    dd.load_target(cases.edited(source, tmp_path / "head", **no_head))
+    with pytest.raises(dd.InputError, match=r"model\.layers\.3\."):
+        dd.load_target(cases.edited(source, tmp_path / "layer", num_hidden_layers=3, **no_head))
 
 
 def test_a_tensor_that_no_layer_reads_is_refused(tmp_path):

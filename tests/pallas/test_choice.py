@@ -9,11 +9,15 @@ import pytest
 
 from ddtree_jax.cpu import library
 from ddtree_jax.errors import InputError
+from ddtree_jax.layers.attention import attention_heads
+from ddtree_jax.layers.skeleton import Scope
 from ddtree_jax.ops import guard
 from ddtree_jax.ops.attention import entry, prefill
+from ddtree_jax.ops.mesh import make_mesh
 from ddtree_jax.pallas import resolve_implementation, tree_attention
 from ddtree_jax.pallas.cards import B200, H100, RTX_PRO_6000
 from ddtree_jax.pallas.tiling import Sizes
+from ddtree_jax.targets.families import declare_target
 from tests.pallas.conditions import needs_kernels, needs_no_gpu
 from tests.pallas.problems import assert_solves, make_problem
 
@@ -98,6 +102,20 @@ def test_a_kernel_that_fails_its_trial_is_passed_over_with_the_reason(
     pretend(RTX_PRO_6000, trial)
     assert (resolve(), resolve()) == ("xla", "xla")
     assert caplog.text.count(fault) == 1
+
+
+@needs_kernels
+@pytest.mark.parametrize(("family", "width"), [("deepseek_v3", 576), ("gemma4_unified_text", 512)])
+def test_heads_too_wide_for_the_kernels_go_to_xla_unless_one_is_named(
+    pretend, caplog, family, width
+):
+    pretend(H100)
+    target = declare_target({"model_type": family, "num_hidden_layers": 6}, Scope(make_mesh()))
+    options = {"heads": attention_heads(target), "nodes": 64, "dtype": "bfloat16"}
+    assert resolve_implementation("auto", **options) == "xla"
+    assert f"not {width}" in caplog.text
+    with pytest.raises(InputError, match=f"'sm90' needs heads of at most 256, not {width}"):
+        resolve_implementation("sm90", **options)
 
 
 @needs_kernels

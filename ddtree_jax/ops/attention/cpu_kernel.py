@@ -57,7 +57,7 @@ def cpu_attention(
         raise InputError(f"queries of shape {query.shape} do not suit keys and masks of {shapes}")
     if sinks is not None and sinks.shape != (heads,):
         raise InputError(f"sinks of shape {sinks.shape} do not suit {heads} heads")
-    sunk = np.full(heads, -np.inf, np.float32) if sinks is None else sinks.astype(jnp.float32)
+    sunk = jnp.full(heads, -jnp.inf, jnp.float32) if sinks is None else sinks.astype(jnp.float32)
     first, end, visible = spelt_out
     ranges = (first.astype(jnp.int32), end.astype(jnp.int32))
     options = {"ring": mask.ring, "scale": np.float32(size**-0.5 if scale is None else scale)}

@@ -50,7 +50,7 @@ def try_kernel(
         operands = _operands(shape, dtype)
         cases += [(functools.partial(attend, tiling=t), operands) for t in _tilings(kernel, shape)]
     # A sliding layer's cache, after it has wrapped round.
-    window = Sizes(*checked[0])._replace(rows=1, capacity=_WINDOW, window=_WINDOW)
+    window = Sizes(*timed[0])._replace(rows=1, capacity=_WINDOW, window=_WINDOW)
     query, own, context, mask = measure.random_operands(window, dtype, [5 * _WINDOW - 29])
     cases.append((attend, (query, own, context, mask.replace(ring=True))))
     errors, repeatable = zip(*(_check(jax.jit(f), operands) for f, operands in cases), strict=True)
