@@ -49,7 +49,7 @@ def load(name, **options):
 
 
 def drafter_for(target):
-    return new_drafter(target, layers=1, block_size=toys.DEPTH + 1, mask_token_id=0)
+    return new_drafter(target, layers=1, kv_heads=2, block_size=toys.DEPTH + 1, mask_token_id=0)
 
 
 class Foresight(toys.Scripted):
