@@ -1,140 +1,230 @@
-"""Throughput and latency against concurrency, for plain decoding and each policy.
+"""Throughput and latency through HTTP as the load grows, under EvalScope's load generator.
 
-Run it with nothing else running.
+Run it with nothing else running. The entrants of a part take turns, a pass at a time, on the same
+prompts. No server sees a prompt twice, so none gains by remembering one.
 """
 
-import collections
-import json
+import contextlib
+import dataclasses
+import functools
+import itertools
+import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import tyro
-from race import Contestant, Result, race
+from serving import ledger
+from serving.entrants import MODEL, Conversation, Direct, Generator, Server, Timing
 
 import ddtree_jax as dd
 from ddtree_jax.cli import console
 from ddtree_jax.drafters.kinds import declare
-from ddtree_jax.engine.generation import updates
-from ddtree_jax.engine.policies import Adaptive, BatchThreshold, FixedBudget
-from ddtree_jax.files import write_atomically
+from ddtree_jax.errors import InputError
+from ddtree_jax.evaluation.provenance import environment
 from ddtree_jax.files.prompts import read_prompts
+from ddtree_jax.files.storage import digest
 from ddtree_jax.layers.skeleton import Scope, initialise
-from ddtree_jax.plots import style
 from ddtree_jax.targets.loading import DEFAULT_TARGET
 
-UNTRAINED = "adaptive, random drafter"
+Part = Literal["policies", "llama", "direct", "reuse"]
+Entrants = Mapping[str, Callable[[], Server | Direct]]
+
+_WARM_UP_TOKENS = 12
+_FIRST_TURN_TOKENS = 1000
+_PREFIX_BYTES = 2**28  # Seven servers share the memory.
+_ATTEMPTS = 5
+_COMPILING_TOLERATED = 0.01  # of a pass's time
+_HOPELESS = 0.7  # of the best speed in the first pass
 
 
-def table(results: list[Result]) -> str:
-    lines = [
-        "| batch | policy | decode tokens/s | to the best fixed | to plain | overall tokens/s "
-        "| first token, s | between tokens, ms |",
-        "|--:|---|--:|--:|--:|--:|--:|--:|",
-    ]
-    for result in results:
-        rivals = {r["policy"]: r["decode"] for r in results if r["batch"] == result["batch"]}
-        best = max(x for name, x in rivals.items() if name.startswith(("plain", "chain", "tree")))
-        first, between = result["first_token"], result["between_tokens"]
-        lines.append(
-            f"| {result['batch']} | {result['policy']} | {result['decode']:.1f} "
-            f"| {result['decode'] / best:.2f} | {result['decode'] / rivals['plain']:.2f} "
-            f"| {result['overall']:.1f} | {first[0]:.1f}, {first[1]:.1f} "
-            f"| {between[0] * 1e3:.0f}, {between[1] * 1e3:.0f} |"
-        )
-    return "\n".join(lines)
+@dataclasses.dataclass
+class Load:
+    """A pass is one request from each user at once, or two in a row from a lone user.
 
-
-def draw(results: list[Result], path: Path) -> None:
-    figure, [[speed, ratio, latency]] = style.panels(1, 3)
-    plain = {r["batch"]: r["decode"] for r in results if r["policy"] == "plain"}
-    for index, name in enumerate(dict.fromkeys(r["policy"] for r in results)):
-        own = [r for r in results if r["policy"] == name]
-        look = style.series(index) | {"label": name}
-        if name == UNTRAINED:
-            look |= {"color": style.GREY, "linestyle": "--"}
-        sizes = [r["batch"] for r in own]
-        speed.plot(sizes, [r["decode"] for r in own], **look)
-        ratio.plot(sizes, [r["decode"] / plain[r["batch"]] for r in own], **look)
-        latency.plot(sizes, [r["between_tokens"][0] * 1e3 for r in own], **look)
-    labels = ("decode tokens/s", "ratio to plain decoding", "median ms between tokens")
-    for axes, label in zip((speed, ratio, latency), labels, strict=True):
-        axes.set_xscale("log", base=2)
-        axes.set_xticks(list(plain), map(str, plain))
-        axes.set(xlabel="batch size", ylabel=label, ylim=(0, None))
-    style.legend(figure)
-    style.save(figure, path)
-
-
-def main(
-    prompts: Path,
-    output: Path,
-    batch_sizes: tuple[int, ...] = (1, 2, 4, 8, 16, 32),
-    budgets: tuple[int, ...] = (3, 7, 15),
-    threshold: int = 4,
-    fewest_requests: int = 8,
-    max_new_tokens: int = 64,
-    arrivals_per_second: float | None = None,
-    shape: str = "shortlist",
-    target: str = DEFAULT_TARGET,
-    drafter: str | None = None,
-) -> None:
-    """Answers the file's first prompts, enough to fill each batch.
-
-    Args:
-        output: A JSON file, with a plot beside it. Batch sizes that it holds are not run again.
-        fewest_requests: For a small batch, whose run would else be too short to outlast the noise.
-        budgets: Of the fixed trees. The threshold rule uses the middle one.
-        arrivals_per_second: Requests arrive at random at this rate; all at once if left out.
-        shape: Of all trees. One with n-grams would make up for the drafter of random weights.
+    Attributes:
+        prompts: A prompt file.
+        output: A JSON file, for `ddtree figures`. Passes that it holds are not run again.
+        generator_python: That of an environment with `evalscope[perf]`; this one if left out.
+        parts: Plain decoding and each policy; int8 against llama-server in Q8_0; HTTP against a
+            bare engine; and a second turn's first token, with and without reuse.
+        concurrency: The numbers of users.
+        passes: With up to two users. More users get fewer, down to a third of this.
+        budgets: Of the fixed trees. The threshold rule uses the first.
+        threshold: The most users for whom that rule speculates.
+        max_new_tokens: The length of every answer.
+        converter_python: Makes the environment of llama.cpp's converter.
     """
-    console.start_jax()
-    model = dd.load_target(target)
-    trained = dd.load_drafter(drafter, model)
-    with tempfile.TemporaryDirectory() as folder:  # so that it has the types of a loaded drafter
-        skeleton = declare(type(trained), trained.config, trained.metadata, Scope(model.mesh))
-        random = initialise(skeleton, 0, model.mesh, model.dtype)
-        dd.save_drafter(random.started(model, np.zeros(model.config.vocab_size)), folder)
-        untrained = dd.load_drafter(folder, model)
-    rule = BatchThreshold(threshold, FixedBudget(budgets[len(budgets) // 2]))
 
-    def entrant(drafter: Any, **options: Any) -> Callable[[int], dd.Engine]:
-        return lambda size: dd.Engine(model, drafter, batch_size=size, **{"tree": shape} | options)
+    prompts: str
+    output: Path
+    generator_python: Path = Path(sys.executable)
+    parts: tuple[Part, ...] = ("policies", "llama", "direct", "reuse")
+    concurrency: tuple[int, ...] = (1, 2, 4, 8, 16, 32)
+    passes: int = 6
+    budgets: tuple[int, ...] = (3, 7)
+    threshold: int = 4
+    max_new_tokens: int = 64
+    target: str = DEFAULT_TARGET
+    drafter: str | None = None
+    converter_python: str = sys.executable
 
-    entrants = {
-        "plain": entrant(None),
-        "chain": entrant(trained, tree=dd.Chain()),
-        **{f"tree of {n}": entrant(trained, policy=FixedBudget(n)) for n in budgets},
-        f"threshold of {threshold}": entrant(trained, policy=rule),
-        "adaptive": entrant(trained, policy=Adaptive()),
-        UNTRAINED: entrant(untrained),
-    }
-    rows = read_prompts(prompts)
-    results: list[Result] = json.loads(output.read_text()) if output.exists() else []
-    for size in sorted(set(batch_sizes) - {r["batch"] for r in results}):
-        console.say(f"batch size {size}")
-        # As on a machine that has been used before: programs have run, and costs are on file.
-        for make in entrants.values():
-            list(updates(make(size), [dd.Request([1], max_new_tokens=6, stop_ids=())] * size, 1))
-        count = max(size, fewest_requests)
-        requests = [dd.Request(row.prompt, max_new_tokens=max_new_tokens) for row in rows[:count]]
-        times = np.zeros(count)
-        if arrivals_per_second:
-            times = np.random.default_rng(0).exponential(1 / arrivals_per_second, count).cumsum()
-        contestants = {
-            name: Contestant(make(size), collections.deque(zip(times, requests, strict=True)))
-            for name, make in entrants.items()
+    def run(self) -> None:
+        console.alone = True
+        console.start_jax()
+        self._target = dd.load_target(self.target)
+        self._questions = [row.prompt for row in read_prompts(self.prompts)]
+        if not all(isinstance(question, str) for question in self._questions):
+            raise InputError(f"{self.prompts} must hold a user's message in each row")
+        settings = {"target": self.target, "drafter": self.drafter or "the default"}
+        settings |= {"prompts": digest(self._questions), "tokens_in_an_answer": self.max_new_tokens}
+        about = {"environment": environment(self._target), "settings": settings}
+        self._ledger = ledger.Ledger(self.output, about)
+        self._repeats = itertools.count(1)
+        with contextlib.ExitStack() as whole:
+            self._generator = Generator(self.generator_python, whole)
+            for part in self.parts:
+                with contextlib.ExitStack() as self._stack:
+                    getattr(self, f"_{part}")()
+        print("\n\n".join(self._ledger.tables()))
+
+    def _ours(self, *flags: Any) -> Callable[[], Server]:
+        """It is started when it is first needed."""
+        command = [sys.executable, "-m", "ddtree_jax", "serve", "--target", self.target]
+        command += ["--drafter", self.drafter] * (bool(self.drafter) and "--drafter" not in flags)
+        command += ["--served-model-name", MODEL, "--batch-size", max(self.concurrency)]
+        command += ["--warm-up", "none", "--prefix-cache-bytes", _PREFIX_BYTES, *flags]
+        return functools.cache(lambda: Server(command, self._generator, self._stack))
+
+    def _policies(self) -> None:
+        rule = ("--budget", self.budgets[0], "--disable-batch-threshold", self.threshold)
+        entrants = {
+            ledger.PLAIN: self._ours("--method", "plain"),
+            "chain": self._ours("--method", "chain"),
+            **{f"tree of {n}": self._ours("--budget", n) for n in self.budgets},
+            f"threshold of {self.threshold}": self._ours(*rule),
+            ledger.DEFAULT: self._ours(),
+            # The default shape's n-grams would make up for the random weights.
+            ledger.UNTRAINED: self._ours("--drafter", self._untrained(), "--shape", "best-first"),
         }
-        race(list(contestants.values()))
-        results += [{"batch": size, "policy": n, **c.result()} for n, c in contestants.items()]
-        results.sort(key=lambda result: result["batch"])
-        write_atomically(output, json.dumps(results, indent=1) + "\n")
-    draw(results, output.with_suffix(".png"))
-    print(table(results))
+        for users in sorted(self.concurrency):
+            self._race("policies", users, entrants)
+
+    def _untrained(self) -> str:
+        target, trained = self._target, dd.load_drafter(self.drafter, self._target)
+        skeleton = declare(type(trained), trained.config, trained.metadata, Scope(target.mesh))
+        random = initialise(skeleton, 0, target.mesh, target.dtype)
+        folder = self._stack.enter_context(tempfile.TemporaryDirectory())
+        dd.save_drafter(random.started(target, np.zeros(target.config.vocab_size)), folder)
+        return folder
+
+    def _llama(self) -> None:
+        sys.path.append(str(Path(__file__).with_name("peers")))
+        import llama_build
+        import llama_models
+        import machine
+
+        command = [llama_build.program("llama-server"), "--threads", machine.CORES, "--offline"]
+        command += ["--model", llama_models.gguf_file(self.target, "Q8_0", self.converter_python)]
+        command += ["--samplers", "top_k", "--top-k", 1, "--log-disable"]
+        ours = self._ours("--weights", "int8")
+        for users in sorted(self.concurrency):
+            slots = ["--parallel", users, "--ctx-size", users * (448 + self.max_new_tokens)]
+            with contextlib.ExitStack() as stack:
+                theirs = {
+                    f"llama-server, flash attention {flash}": functools.cache(
+                        functools.partial(
+                            Server, [*command, *slots, "-fa", flash], self._generator, stack
+                        )
+                    )
+                    for flash in ("on", "off")
+                }
+                self._race("llama", users, {ledger.INT8: ours} | theirs)
+
+    def _direct(self) -> None:
+        drafter = dd.load_drafter(self.drafter, self._target)
+        sizes = {"batch_size": max(self.concurrency), "prefix_cache_bytes": _PREFIX_BYTES}
+        direct = Direct(dd.Engine(self._target, drafter, **sizes))
+        entrants = {ledger.DEFAULT: self._ours(), ledger.DIRECT: lambda: direct}
+        for users in sorted(self.concurrency):
+            self._race("direct", users, entrants)
+
+    def _reuse(self) -> None:
+        servers = {
+            ledger.REUSE: self._ours(),
+            ledger.NO_REUSE: self._ours("--prefix-cache-bytes", 0),
+        }
+        for number, (name, start) in itertools.product(range(self.passes), servers.items()):
+            if len(self._ledger.passes("reuse", 1, name)) <= number:
+                console.say(f"reuse, pass {number + 1}: {name}")
+                turn = functools.partial(self._second_turn, start(), number)
+                self._ledger.add("reuse", 1, name, self._uncompiled(start(), turn))
+
+    def _second_turn(self, server: Server, number: int, mark: str) -> list[Timing]:
+        tokenizer, words = self._target.tokenizer, self._asked(40 * number, 40, mark)
+        ids = tokenizer.encode_framed("\n".join(each[0]["content"] for each in words))
+        frame = tokenizer.encode_framed(tokenizer.render_chat([{"role": "user", "content": ""}]))
+        text = tokenizer.decode(ids[: _FIRST_TURN_TOKENS - self.max_new_tokens - len(frame)])
+        first = [{"role": "user", "content": text}]
+        answer = server.answer(first, self.max_new_tokens)
+        again = {"role": "user", "content": "Check that answer, and say what is wrong with it."}
+        return server([[*first, answer, again]], 2, 1)
+
+    def _race(self, part: Part, users: int, entrants: Entrants) -> None:
+        passes = max(1, self.passes // 3, min(self.passes, round(self.passes * (2 / users) ** 0.5)))
+        size, warm = max(2, users), set()
+        for number in range(passes):
+            names = list(entrants) if number == 0 else self._hopeful(part, users, list(entrants))
+            # Each number of users has its own stretch of the file.
+            asked = functools.partial(self._asked, 2 * self.passes * users + number * size, size)
+            for name in names[:: -1 if number % 2 else 1]:
+                if len(self._ledger.passes(part, users, name)) > number:
+                    continue
+                entrant = entrants[name]()
+                if name not in warm:
+                    warm.add(name)
+                    entrant(self._short_prompts(size), _WARM_UP_TOKENS, users)
+
+                def one_pass(mark: str, run: Any = entrant, asked: Any = asked) -> list[Timing]:
+                    return run(asked(mark), self.max_new_tokens, users)
+
+                self._ledger.add(part, users, name, self._uncompiled(entrant, one_pass))
+                speed = self._ledger.speed(part, users, name).value
+                console.say(f"{part}, {users} user(s), pass {number + 1}: {name}, {speed:.0f}/s")
+
+    def _hopeful(self, part: Part, users: int, names: Sequence[str]) -> list[str]:
+        """A fixed setting that is far behind cannot be the best, so it needs no more passes."""
+        speeds = {name: self._ledger.speed(part, users, name, 1).value for name in names}
+        floor, optional = _HOPELESS * max(speeds.values()), ("chain", "tree", "threshold")
+        return [name for name in names if speeds[name] > floor or not name.startswith(optional)]
+
+    def _uncompiled(
+        self, entrant: Server | Direct, measure: Callable[[str], list[Timing]]
+    ) -> list[Timing]:
+        """A pass in which a program was compiled is run again, with a number before each prompt."""
+        for attempt in range(_ATTEMPTS):
+            before = entrant.compile_seconds
+            timings = measure(f"{next(self._repeats)}. " if attempt else "")
+            longest = max(timing.last_token for timing in timings)
+            if entrant.compile_seconds - before <= _COMPILING_TOLERATED * longest:
+                return timings
+        raise InputError(f"an entrant compiled in {_ATTEMPTS} passes in a row; run this again")
+
+    def _short_prompts(self, count: int) -> list[Conversation]:
+        texts = (f"{next(self._repeats)} is a number. Count on from it." for _ in range(count))
+        return [[{"role": "user", "content": text}] for text in texts]
+
+    def _asked(self, start: int, count: int, mark: str) -> list[Conversation]:
+        if len(questions := self._questions[start : start + count]) < count:
+            raise InputError(f"{self.prompts} has too few prompts; give {start + count} or more")
+        return [[{"role": "user", "content": mark + question}] for question in questions]
 
 
 if __name__ == "__main__":
-    with console.report():
-        tyro.cli(main)
+    try:
+        with console.report():
+            tyro.cli(Load).run()
+    except InputError as error:
+        raise SystemExit(f"error: {error}") from None

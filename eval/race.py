@@ -1,15 +1,9 @@
-"""Engines that take turns a step at a time, each on a clock of its own.
-
-A noisy machine then slows them all alike. Compilation is on no clock.
-"""
+"""Engines that take turns a step at a time, so that a noisy machine slows them all alike."""
 
 import collections
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from time import perf_counter
 from typing import Any
-
-import numpy as np
 
 import ddtree_jax as dd
 
@@ -19,22 +13,16 @@ Result = dict[str, Any]
 
 @dataclasses.dataclass
 class Contestant:
-    """An engine with the requests yet to arrive, and what its users have seen so far."""
+    """An engine with the requests that it has yet to get, and what it has answered."""
 
     engine: dd.Engine
-    arrivals: collections.deque[tuple[float, dd.Request]]
-    clock: float = 0.0
+    arrivals: collections.deque[dd.Request]
     tokens: int = 0
-    last_seen: dict[int, float] = dataclasses.field(default_factory=dict)
-    started: set[int] = dataclasses.field(default_factory=set)
-    first_tokens: list[float] = dataclasses.field(default_factory=list)
-    gaps: list[float] = dataclasses.field(default_factory=list)
     replies: dict[int, dd.Reply] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, engine: dd.Engine, requests: Iterable[dd.Request]) -> "Contestant":
-        """With all requests there from the start."""
-        return cls(engine, collections.deque((0.0, request) for request in requests))
+        return cls(engine, collections.deque(requests))
 
     @property
     def rounds(self) -> list[int]:
@@ -46,35 +34,12 @@ class Contestant:
         return sum(self.rounds) / self.engine.decode_seconds
 
     def step(self) -> None:
-        if not self.engine.unfinished:
-            self.clock = max(self.clock, self.arrivals[0][0])
-        while self.arrivals and self.arrivals[0][0] <= self.clock:
-            arrival, request = self.arrivals.popleft()
-            self.last_seen[self.engine.submit(request)] = arrival
-        began = perf_counter() - self.engine.compile_seconds
-        news = self.engine.step(ROUNDS_IN_A_STEP)
-        self.clock += perf_counter() - self.engine.compile_seconds - began
-        for update in news:
-            waited, count = self.clock - self.last_seen[update.ticket], len(update.token_ids)
-            if update.ticket not in self.started:
-                self.first_tokens.append(waited)
-            elif count:  # Tokens that come together share the wait.
-                self.gaps += [waited / count] * count
-            self.tokens += count
-            self.started.add(update.ticket)
-            self.last_seen[update.ticket] = self.clock
+        while self.arrivals:
+            self.engine.submit(self.arrivals.popleft())
+        for update in self.engine.step(ROUNDS_IN_A_STEP):
+            self.tokens += len(update.token_ids)
             if update.reply:
                 self.replies[update.ticket] = update.reply
-
-    def result(self) -> Result:
-        budgets = collections.Counter(n for reply in self.replies.values() for n in reply.budgets)
-        return {
-            "decode": self.speed,
-            "overall": self.tokens / self.clock,
-            "first_token": np.percentile(self.first_tokens, [50, 99]).tolist(),
-            "between_tokens": np.percentile(self.gaps, [50, 99]).tolist(),
-            "rounds_by_budget": dict(sorted(budgets.items())),
-        }
 
 
 def race(
