@@ -52,7 +52,8 @@ def ask(server, number):
 
 @pytest.mark.exhaustive
 def test_the_memory_stays_level_and_no_good_answer_is_lost(tmp_path):
-    flags = ("--budget", kit.BUDGET, "--batch-size", 4, "--prefix-cache-bytes", 2**22)
+    # Each program takes memory, so the batch is small enough for the warm-up to meet them all.
+    flags = ("--budget", kit.BUDGET, "--batch-size", 2, "--prefix-cache-bytes", 2**22)
     numbers, texts, megabytes = range(WARM_UP + REQUESTS), [], []
     with kit.command(tmp_path, *flags, "--warm-up", "none") as (server, _, log):
         for start in numbers[::500]:
@@ -65,6 +66,6 @@ def test_the_memory_stays_level_and_no_good_answer_is_lost(tmp_path):
     assert "Traceback" not in log.read_text()
     kept = {number: good(number) for number in numbers if number % 10}
     requests = [dd.Request(x[0], raw=not x[1], **x[-1]) for x in kept.values()]
-    wanted = dd.generate(kit.pair()[0], None, requests)
+    wanted = dd.generate(dd.load_target(tmp_path / "target"), None, requests)
     assert [texts[number] for number in kept] == [reply.text for reply in wanted]
     assert max(megabytes) < 1.05 * megabytes[WARM_UP // 500 - 1]

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array
 
@@ -71,17 +72,20 @@ def _arrays(model: Target | Drafter, last: tuple[str, ...] = ()) -> Iterator[Arr
         whole, part, array = held[tensor]
         values = dict(part.unjoined(dict(whole.unjoined(array))[part]))[tensor]
         if tensor.name.endswith(".weight_scale") and array.dtype == jnp.float32:
-            yield values[..., : _stored_columns(tensor)]
+            yield values[..., _stored_columns(tensor)]
             yield jnp.ones(array.shape[:-2])
         else:
             yield values
 
 
-def _stored_columns(scales: Tensor) -> int:
+def _stored_columns(scales: Tensor) -> np.ndarray:
     """FP8 scales now have spare ones on a GPU."""
     if isinstance(scales, Stack):
         return _stored_columns(scales.parts[0])
-    return _stored_columns(scales.whole) if isinstance(scales, Selection) else scales.shape[-1]
+    if not isinstance(scales, Selection):
+        return np.arange(scales.shape[-1])
+    firsts: np.ndarray = np.unique(scales.entries, return_index=True)[1]
+    return firsts if scales.axis else _stored_columns(scales.whole)
 
 
 def _by_stream(declared: Iterable[Tensor]) -> Iterator[Tensor]:
