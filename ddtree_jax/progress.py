@@ -10,6 +10,22 @@ log = logging.getLogger("ddtree_jax")
 _SECONDS_BETWEEN_LINES = 30.0
 
 
+def note(message: str) -> contextlib.AbstractContextManager[object]:
+    """Shows a passing line on a terminal. Nothing else may be printed meanwhile."""
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
+    return Live(
+        Text(f"{message} ...", "dim"),
+        console=Console(stderr=True),
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+
+
 @contextlib.contextmanager
 def progress(description: str, total: int, done: int = 0) -> Iterator[Callable[[int, str], None]]:
     """Yields `show(done, note)`: a bar on a terminal, and an occasional log line elsewhere."""

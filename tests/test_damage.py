@@ -10,11 +10,13 @@ import pytest
 import ddtree_jax as dd
 from ddtree_jax.engine.estimates import Costs
 from ddtree_jax.engine.shaping import fitted_of
+from ddtree_jax.engine.trace import write_trace
 from ddtree_jax.evaluation import Experiment, Recording, evaluate, read_trace, record
 from ddtree_jax.evaluation.baseline import read_baseline
 from ddtree_jax.files.storage import locked
 from ddtree_jax.training import loop, read_recipe, train
 from ddtree_jax.training.corpus import read_documents, read_part
+from ddtree_jax.training.export import export
 from tests import cases
 
 CASE = "qwen2-sliding-target"
@@ -112,6 +114,24 @@ def test_a_damaged_checkpoint_is_refused_and_lost_metrics_are_told(runs, caplog)
     for _ in damaged(runs[0] / "metrics.jsonl"):
         train(recipe(), runs[0])
         assert ["metrics.jsonl" in line for line in warnings(caplog)] == [True]
+
+
+def test_another_runs_checkpoints_are_refused(runs, tmp_path):
+    run = shutil.copytree(runs[0], tmp_path / "run")
+    shutil.rmtree(run / "checkpoints")
+    shutil.copytree(runs[1] / "checkpoints", run / "checkpoints")
+    for use in (lambda: train(recipe(), run), lambda: export(run, tmp_path / "exported")):
+        with pytest.raises(dd.InputError, match="is another's, with seed = 1"):
+            use()
+
+
+def test_a_trace_that_is_cut_between_lines_is_refused(tmp_path):
+    path, rounds = tmp_path / "trace", next(iter(read_trace(STORED / "trace.jsonl").values()))
+    write_trace(path, [rounds, rounds])
+    assert read_trace(path) == {0: rounds, 1: rounds}
+    path.write_text("".join(path.read_text().splitlines(keepends=True)[: len(rounds)]))
+    with pytest.raises(dd.InputError, match=f"only {len(rounds)} of its {2 * len(rounds)} lines"):
+        read_trace(path)
 
 
 @pytest.mark.parametrize("kind", ["corpus", "features"])

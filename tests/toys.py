@@ -81,10 +81,12 @@ def _head(table):
     return np.ascontiguousarray(table.T / np.sqrt(VOCAB), np.float32)
 
 
+_kept = tempfile.TemporaryDirectory()  # A tokenizer may read its files late.
+
+
 @functools.cache
 def _loaded():
-    with tempfile.TemporaryDirectory() as folder:
-        target = dd.load_target(write_target(Path(folder), counting()), dtype="float32")
+    target = dd.load_target(write_target(Path(_kept.name), counting()), dtype="float32")
     return target, new_drafter(target, layers=1, block_size=DEPTH + 1, mask_token_id=9)
 
 

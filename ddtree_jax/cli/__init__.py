@@ -1,11 +1,9 @@
 """The `ddtree` command. Each subcommand parses, calls and prints, and imports JAX late."""
 
-import contextlib
 import gc
 import importlib.metadata
 import io
 import os
-import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -39,27 +37,14 @@ COMMANDS: dict[str, Any] = {
 
 
 def parse(arguments: Sequence[str] | None) -> Any:
-    """Reduces tyro's framed complaint to one line."""
-    complaint = io.StringIO()
-    try:
-        with contextlib.redirect_stderr(complaint):
-            return tyro.extras.subcommand_cli_from_dict(
-                COMMANDS,
-                prog="ddtree",
-                description="Speculative decoding with DFlash drafters and DDTree draft trees.",
-                args=arguments,
-                config=(tyro.conf.FlagCreatePairsOff,),
-            )
-    except SystemExit as error:
-        if not error.code:
-            raise
-        text = re.sub(r"\x1b\[[0-9;]*m", "", complaint.getvalue())
-        # Without the frame, its title, and the help that follows the complaint.
-        text = re.sub(r"╭.*╮|[│─╰╯]", " ", text)
-        cause = " ".join(
-            re.split("Got errors|Argument helptext|Perhaps you|For full", text)[0].split()
-        )
-        raise InputError(f"{cause.rstrip('.')}; see --help") from None
+    """Exits after the help, and with status 2 after a complaint."""
+    return tyro.extras.subcommand_cli_from_dict(
+        COMMANDS,
+        prog="ddtree",
+        description="Speculative decoding with small drafters and DDTree draft trees.",
+        args=arguments,
+        config=(tyro.conf.FlagCreatePairsOff,),
+    )
 
 
 def command() -> int:

@@ -13,7 +13,7 @@ from tyro.conf import arg
 
 from ddtree_jax.errors import InputError
 from ddtree_jax.files import cache_folder
-from ddtree_jax.progress import log
+from ddtree_jax.progress import log, note
 
 Text = Annotated[str | None, arg(metavar="TEXT")]
 Count = Annotated[int | None, arg(metavar="N")]
@@ -35,23 +35,19 @@ def inert(text: str) -> str:
 class _Terminal(logging.Handler):
     """Debug records are passing notes: shown on a terminal only, and wiped by the next output."""
 
-    note = ""
     mid_line = False
+    _notes = contextlib.ExitStack()
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno > logging.DEBUG:
             warning = "ddtree: warning: " if record.levelno >= logging.WARNING else ""
             say(warning + record.getMessage())
-        elif sys.stderr.isatty() and sys.stderr is sys.__stderr__:  # a progress bar replaces it
-            self.wipe()
-            # After a streamed answer, only a few columns are known to be free.
-            self.note = " ..." if self.mid_line else f"{record.getMessage()} ..."
-            print(f"\x1b[2m{self.note}\x1b[0m", end="", file=sys.stderr, flush=True)
+        elif not self.mid_line and sys.stderr.isatty() and sys.stderr is sys.__stderr__:
+            self.wipe()  # A progress bar replaces standard error, and needs no note.
+            self._notes.enter_context(note(record.getMessage()))
 
     def wipe(self) -> None:
-        if self.note:
-            print("\b" * len(self.note) + "\x1b[K", end="", file=sys.stderr, flush=True)
-            self.note = ""
+        self._notes.close()
 
 
 _terminal = _Terminal()

@@ -14,7 +14,6 @@ from ddtree_jax.cli.speculation import Speculation
 from ddtree_jax.cli.structure import constraint_of
 from ddtree_jax.cli.totals import Totals
 from ddtree_jax.errors import InputError
-from ddtree_jax.files import write_atomically
 from ddtree_jax.files.prompts import Row, read_prompts
 
 if TYPE_CHECKING:
@@ -221,13 +220,13 @@ class Generate:
 
 def _traced(replies: Iterable["Reply"], path: Path) -> Iterator["Reply"]:
     """Also an interrupted run keeps the traces of the answers that it finished."""
-    from ddtree_jax.engine.trace import trace_lines
+    from ddtree_jax.engine.trace import write_trace
 
-    lines = []
+    answers = []
     try:
-        for index, reply in enumerate(replies):
-            lines.append(trace_lines(index, reply.trace))
+        for reply in replies:
+            answers.append(reply.trace)
             yield reply
     finally:
-        if lines:
-            write_atomically(path, "".join(lines))
+        if answers:
+            write_trace(path, answers)

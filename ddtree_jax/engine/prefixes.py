@@ -17,12 +17,14 @@ class Prefix:
     Attributes:
         tokens: Those that the caches hold, and the next, which a drafter's may have read too.
         rewinds: Whether they can go back to fewer tokens. A recurrent state cannot.
+        salt: Its request's `cache_salt`. Only a prompt with the same may use or replace it.
     """
 
     tokens: np.ndarray
     caches: Any
     rewinds: bool
     bytes: int
+    salt: str | None = None
 
 
 class Match(NamedTuple):
@@ -47,9 +49,9 @@ class Prefixes:
         self._most, self.limit = most, limit
         self._kept: list[Prefix] = []
 
-    def match(self, prompt: np.ndarray) -> Match:
+    def match(self, prompt: np.ndarray, salt: str | None = None) -> Match:
         best = Match()
-        for prefix in self._kept:
+        for prefix in (each for each in self._kept if each.salt == salt):
             shared = shared_length(prefix.tokens, prompt)
             best = best._replace(shared=max(best.shared, shared))
             is_usable = prefix.rewinds or shared == len(prefix.tokens) - 1
@@ -63,7 +65,8 @@ class Prefixes:
     def add(self, new: Prefix) -> None:
         def is_covered(old: Prefix) -> bool:
             is_within = shared_length(old.tokens, new.tokens) == len(old.tokens) - 1
-            return is_within and (new.rewinds or len(old.tokens) == len(new.tokens))
+            is_reached = new.rewinds or len(old.tokens) == len(new.tokens)
+            return old.salt == new.salt and is_within and is_reached
 
         self._kept = [*(old for old in self._kept if not is_covered(old)), new][-self._most :]
         self.trim(self.limit)

@@ -71,26 +71,29 @@ class Reader:
             )
             reading.passes = until
             if until in reading.pauses:
-                self.remember(sequences, 0, reading.group, is_spent=False)
+                self.remember(answers[0], sequences, 0, reading.group, is_spent=False)
         if reading.passes:
             self._reading = reading
             return None, most_passes
         return Read(answers, reading.group, sequences), before
 
-    def remember(self, sequences: Sequences, row: int, group: State | None, is_spent: bool) -> None:
+    def remember(
+        self, answer: InFlight, sequences: Sequences, row: int, group: State | None, is_spent: bool
+    ) -> None:
         """Keeps a row of a group, or of the batch, for later prompts. See `Runner.prefix`."""
         length = int(sequences.length[row])
         if self.prefixes.limit and length >= LEAST_PREFIX and sequences.status[row] in _ENDED_WELL:
             tokens = np.array(sequences.tokens[row, : length + 1])
-            self.prefixes.add(self._runner.prefix(tokens, row, group, is_spent))
+            prefix = self._runner.prefix(tokens, row, group, is_spent)
+            self.prefixes.add(dataclasses.replace(prefix, salt=_salt(answer)))
 
     def _match(self, answer: InFlight) -> Match:
         is_scored = answer.job.request.prompt_logprobs is not None
-        return Match() if is_scored else self.prefixes.match(answer.prompt)
+        return Match() if is_scored else self.prefixes.match(answer.prompt, _salt(answer))
 
     def _begin(self, next_up: Sequence[InFlight], capacity: int, most_rows: int) -> _Reading:
         first, match = next_up[0], self._match(next_up[0])
-        rivals = next_up[1:] if self.prefixes.limit else ()
+        rivals = [a for a in next_up[1:] if self.prefixes.limit and _salt(a) == _salt(first)]
         shared = max([0, *(shared_length(first.prompt, other.prompt) for other in rivals)])
         # It goes alone if others can then start from it; or if each of its tokens needs logits.
         is_alone = shared >= match.length + 2 * LEAST_PREFIX
@@ -114,3 +117,7 @@ class Reader:
             common = (max(shared, match.shared) - match.length) // chunk
             pauses = {1, passes - common} - {passes}
         return _Reading(answers, group, passes, pauses)
+
+
+def _salt(answer: InFlight) -> str | None:
+    return answer.job.request.cache_salt

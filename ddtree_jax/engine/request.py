@@ -61,6 +61,7 @@ class Request:
         logprobs, prompt_logprobs: Asks for the log-probability of each token of the answer, or of
             the prompt, and for this many of the best at its place.
         template_options: More variables for the chat template, such as `reasoning_effort`.
+        cache_salt: Only requests with the same one reuse each other's prefixes.
     """
 
     prompt: Prompt
@@ -91,6 +92,7 @@ class Request:
     logprobs: int | None = within(None, 0, MAX_LOGPROBS)
     prompt_logprobs: int | None = within(None, 0, MAX_LOGPROBS)
     template_options: Mapping[str, Any] | None = None
+    cache_salt: str | None = None
 
     @property
     def lossy(self) -> bool:

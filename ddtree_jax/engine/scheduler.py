@@ -245,7 +245,8 @@ class Engine:
         is_adopted = bool(going) and not self._live()
         # A lone row in a batch of one is kept when it ends, before another could use it.
         if len(answers) == 1 and not (going and self._batch_size == 1):
-            self._reader.remember(sequences, 0, group, is_spent=not (is_adopted and rows == 1))
+            is_spent = not (is_adopted and rows == 1)
+            self._reader.remember(answers[0], sequences, 0, group, is_spent)
         if is_adopted:
             idle = rows - len(going)
             self._runner.adopt(group, going + [-1] * idle)
@@ -279,7 +280,7 @@ class Engine:
                 self._rows[row] = None
                 if sequences.status[row] == Status.RUNNING:
                     self._runner.release(row)
-                self._reader.remember(sequences, row, None, is_spent=True)
+                self._reader.remember(answer, sequences, row, None, is_spent=True)
 
     def _run(self, budget: int, max_rounds: int, min_running: int) -> Sequences:
         """One call of the batch; or one for each round, while some row needs masks."""

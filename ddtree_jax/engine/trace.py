@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ddtree_jax.errors import InputError
+from ddtree_jax.files import write_atomically
 from ddtree_jax.plots.drawing import tree_svg
 from ddtree_jax.targets.tokenizer import Tokenizer
 from ddtree_jax.tree import Tree
@@ -55,22 +56,27 @@ class Round:
         return tree_svg(self.tokens, self.parents, self.log_probs, self.accepted, self.bonus)
 
 
-def trace_lines(answer: int, rounds: Sequence[Round]) -> str:
-    """JSON Lines, a line for each round."""
-    lines = (
+def write_trace(path: Path, answers: Sequence[Sequence[Round]]) -> None:
+    """A line of JSON for each round. The first says how many there are."""
+    lines = [
         {"version": TRACE_VERSION, "answer": answer, "round": index} | dataclasses.asdict(each)
+        for answer, rounds in enumerate(answers)
         for index, each in enumerate(rounds)
-    )
-    return "".join(json.dumps(line) + "\n" for line in lines)
+    ]
+    lines[:1] = [first | {"lines": len(lines)} for first in lines[:1]]
+    write_atomically(path, "".join(json.dumps(line) + "\n" for line in lines))
 
 
 def read_trace(path: str | Path) -> dict[int, list[Round]]:
     """The rounds in a file of `ddtree generate --trace`, by the index of their answer."""
     answers: dict[int, list[Round]] = {}
     try:
-        for line in map(json.loads, Path(path).read_bytes().splitlines()):
+        lines = Path(path).read_bytes().splitlines()
+        for line in map(json.loads, lines):
             if line["version"] != TRACE_VERSION:
                 raise ValueError(f"it has format {line['version']}, not {TRACE_VERSION}")
+            if line.get("lines", 0) > len(lines):
+                raise ValueError(f"only {len(lines)} of its {line['lines']} lines are left")
             values = {field.name: line[field.name] for field in dataclasses.fields(Round)}
             answers.setdefault(line["answer"], []).append(Round(**values))
     except (KeyError, OSError, TypeError, ValueError) as error:

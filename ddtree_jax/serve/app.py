@@ -77,14 +77,14 @@ class Service:
 
     async def chat(self, request: Request) -> Response:
         body = ChatBody.parse(await gate.read_body(request, self._settings.max_body_bytes))
-        jobs = functools.partial(chat_jobs, self._target, body, self._settings)
+        jobs = functools.partial(chat_jobs, self._target, body, _client(request), self._settings)
         return await self._answer(
             body, body.n, jobs, lambda job: ChatMessage(body, job, self._vocabulary)
         )
 
     async def completions(self, request: Request) -> Response:
         body = CompletionBody.parse(await gate.read_body(request, self._settings.max_body_bytes))
-        jobs = functools.partial(completion_jobs, self._target, body)
+        jobs = functools.partial(completion_jobs, self._target, body, _client(request))
         words = (self._tokenizer, self._vocabulary.pieces)
         return await self._answer(
             body, body.n * len(body.prompts), jobs, lambda job: Completion(body, job, *words)
@@ -123,6 +123,10 @@ def create_app(service: Service, only_as_localhost: bool) -> FastAPI:
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _failure)
     return app
+
+
+def _client(request: Request) -> str | None:
+    return request.client.host if request.client else None
 
 
 async def _failure(request: Request, error: Exception) -> Response:

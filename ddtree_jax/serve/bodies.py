@@ -97,7 +97,7 @@ class StructuredOutputs(Part):
 class Body(Part):
     """What both endpoints take. `Request` checks the bounds that are not given here."""
 
-    without_effect: ClassVar[tuple[str, ...]] = ("user", "request_id")
+    without_effect: ClassVar[tuple[str, ...]] = ("request_id",)
     only: ClassVar[Json] = {
         "use_beam_search": False,
         "length_penalty": 1,
@@ -126,6 +126,9 @@ class Body(Part):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    user: str | None = None
+    safety_identifier: str | None = None
+    cache_salt: str | None = None
 
 
 class CompletionBody(Body):
@@ -181,7 +184,7 @@ class NamedTool(Part):
 
 class ChatBody(Body):
     without_effect = (
-        *(*Body.without_effect, "metadata", "safety_identifier", "service_tier", "prediction"),
+        *(*Body.without_effect, "metadata", "service_tier", "prediction"),
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
     )
     only: ClassVar[Json] = Body.only | {

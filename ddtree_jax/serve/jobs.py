@@ -9,6 +9,7 @@ from typing import Any
 from ddtree_jax.engine.guided import steering_for
 from ddtree_jax.engine.request import Job, Request, prepare
 from ddtree_jax.errors import InputError
+from ddtree_jax.files.storage import digest
 from ddtree_jax.grammar import Choice, Constraint, JsonSchema, Lark, Regex, Tools
 from ddtree_jax.grammar.vocabulary import template_of
 from ddtree_jax.serve.bodies import Body, ChatBody, CompletionBody, NamedTool
@@ -27,11 +28,11 @@ _OTHER_NAMES = {
 }
 
 
-def completion_jobs(target: Target, body: CompletionBody) -> list[Job]:
+def completion_jobs(target: Target, body: CompletionBody, client: str | None) -> list[Job]:
     if not body.max_tokens and not body.echo:
         raise refusal("max_tokens can be 0 only with echo; use at least 1", "max_tokens")
     limit = body.max_tokens or 1  # The prompt's pass gives a token, wanted or not.
-    settings: dict[str, Any] = _shared(target, body, []) | {
+    settings: dict[str, Any] = _shared(target, body, client, []) | {
         "max_new_tokens": limit,
         "logprobs": body.logprobs,
         "prompt_logprobs": body.logprobs if body.echo else None,
@@ -40,7 +41,7 @@ def completion_jobs(target: Target, body: CompletionBody) -> list[Job]:
     return [job for request in requests for job in _samples(target, request, body.n)]
 
 
-def chat_jobs(target: Target, body: ChatBody, server: Settings) -> list[Job]:
+def chat_jobs(target: Target, body: ChatBody, client: str | None, server: Settings) -> list[Job]:
     if body.messages[-1].role == "assistant":
         raise refusal("an answer cannot be continued; end with another role's message", "messages")
     if body.top_logprobs and not body.logprobs:
@@ -54,7 +55,7 @@ def chat_jobs(target: Target, body: ChatBody, server: Settings) -> list[Job]:
         reasoning_end=server.reasoning_end,
         max_reasoning_tokens=body.thinking_token_budget,
         **_template_settings(target, body, server.thinking),
-        **_shared(target, body, _tools(body)),
+        **_shared(target, body, client, _tools(body)),
     )
     return _samples(target, request, body.n)
 
@@ -76,7 +77,9 @@ def _samples(target: Target, request: Request, count: int) -> list[Job]:
     return [dataclasses.replace(job, request=each) for each in requests]
 
 
-def _shared(target: Target, body: Body, tools: list[Constraint]) -> dict[str, Any]:
+def _shared(
+    target: Target, body: Body, client: str | None, tools: list[Constraint]
+) -> dict[str, Any]:
     constraints = [*tools, *_formats(body)]
     if len(constraints) > 1:
         raise refusal("an answer takes one of tools, response_format and structured_outputs")
@@ -88,6 +91,8 @@ def _shared(target: Target, body: Body, tools: list[Constraint]) -> dict[str, An
         "logit_bias": {int(token): bias for token, bias in body.logit_bias.items()} or None,
         "stop_ids": [*own_stops, *body.stop_token_ids] if body.stop_token_ids else None,
         "constraint": constraints[0] if constraints else None,
+        # A reused prefix shows in the usage and the timing, and so confirms a guess at a prompt.
+        "cache_salt": digest([client, body.user, body.safety_identifier, body.cache_salt]),
     }
 
 

@@ -1,6 +1,7 @@
 """A run's checkpoints, whose keys are the tensors' published names."""
 
-from collections.abc import Callable, Iterator
+import json
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -73,9 +74,14 @@ def _checksum(arrays: dict[str, jax.Array]) -> jax.Array:
 
 
 class Checkpoints:
-    """The latest few. One appears only when it is whole, and an old one goes only after that."""
+    """The latest few. One appears only when it is whole, and an old one goes only after that.
 
-    def __init__(self, folder: Path) -> None:
+    Args:
+        settings: The run's. Each checkpoint keeps them, so that another run's cannot pass for it.
+    """
+
+    def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
+        self._settings = json.loads(json.dumps(settings))
         self._checkpointer = orbax.training.Checkpointer(
             (folder / "checkpoints").resolve(),
             preservation_policy=orbax.training.preservation_policies.LatestN(_KEPT),
@@ -87,7 +93,7 @@ class Checkpoints:
 
     def save(self, step: int, state: TrainState) -> None:
         arrays = _by_name(state, _key)
-        note = {"checksum": int(_checksum(arrays))}
+        note = {"checksum": int(_checksum(arrays)), "of": self._settings | {"step": step}}
         self._checkpointer.save(step, arrays, force=True, custom_metadata=note)
 
     def load(self, step: int, abstract: TrainState) -> TrainState:
@@ -95,6 +101,9 @@ class Checkpoints:
         try:
             described = self._checkpointer.metadata(step)
             stored, note = described.metadata, described.custom_metadata or {}
+            for name, own in (self._settings | {"step": step}).items():
+                if (found := note.get("of", {}).get(name, own)) != own:
+                    raise ValueError(f"it is another's, with {name} = {found!r}")
             key = format_1.checkpoint_key if format_1.ONE_OF_ITS_KEYS in stored else _key
             wanted = jax.tree.map(
                 lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=spread(mesh, x.shape)),

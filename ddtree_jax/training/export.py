@@ -102,7 +102,7 @@ def export(run: Path, output: Path, step: int | None = None, kind: Kind | None =
     """Writes the drafter of a run's checkpoint, by default the latest, and returns its step."""
     recipe = stored_recipe(run)
     _check_empty(output)
-    with contextlib.closing(Checkpoints(run)) as checkpoints:
+    with contextlib.closing(Checkpoints(run, recipe)) as checkpoints:
         if not checkpoints.steps:
             raise InputError(f"{run} has no checkpoint yet; train for longer")
         step = checkpoints.steps[-1] if step is None else step

@@ -98,7 +98,7 @@ def train(
         skeleton = setup.with_shortlist(target, skeleton, counts)
         run_folder.describe_run(run, settings, skeleton)
         abstract = setup.abstract_state(skeleton, optimiser, target.mesh)
-        with contextlib.closing(Checkpoints(run)) as checkpoints:
+        with contextlib.closing(Checkpoints(run, settings)) as checkpoints:
             if done := max(checkpoints.steps, default=0):
                 log.info("Going on from step %d of %d", done, recipe.steps)
                 state = checkpoints.load(done, abstract)

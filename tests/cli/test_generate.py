@@ -108,14 +108,19 @@ def test_one_bad_row_fails_alone(generate, toy, tmp_path):
         ([*PAIR, *PROMPTS, "--shape", "oracle"], "use it in `ddtree ablate`"),
         ([*PAIR, *PROMPTS, "--accept-threshold-acc", 2], "from 0 to 1"),
         ([*PAIR, *PROMPTS, "--mesh", "two"], "write DATA,MODEL"),
-        (["hi", "--budget", "many"], "--budget"),
-        (["hi", "--bugdet", 3], "--bugdet"),
     ],
 )
 def test_a_mistake_gets_one_line_and_status_2(arguments, message, generate):
     status, out, err = generate(*arguments)
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert message in err
+
+
+@pytest.mark.parametrize("flags", [["--budget", "many"], ["--bugdet", "3"]])
+def test_a_flag_that_cannot_be_parsed_is_named_with_status_2(flags, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["generate", "hi", *flags])
+    assert flags[0] in capsys.readouterr().err
 
 
 def test_help_imports_neither_jax_nor_transformers():

@@ -73,6 +73,13 @@ def test_features_come_with_a_reused_prefix_and_prompt_logprobs_read_it_again():
     np.testing.assert_array_equal(first.features, second.features)
 
 
+def test_a_prefix_serves_only_its_own_salt_and_no_other_replaces_it():
+    engine, prompt = dd.Engine(toys.pair()[0]), list(range(20))
+    salts = ("a", "b", None, "a")
+    replies = [replies_of(engine, prompt, max_new_tokens=2, cache_salt=x)[0] for x in salts]
+    assert [reply.cached_tokens for reply in replies] == [0, 0, 0, 19]
+
+
 def test_the_store_is_bounded_and_drops_what_was_used_longest_ago():
     def text(number, length=20):
         return np.arange(length) + number

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 import ddtree_jax as dd
-from ddtree_jax.engine.trace import Round, read_trace, trace_lines
+from ddtree_jax.engine.trace import Round, read_trace, write_trace
 from ddtree_jax.tree import Shape, Tree, as_shape, grow
 from ddtree_jax.tree.rules import RULES, broken_rule
 from tests import toys
@@ -99,7 +99,7 @@ def test_a_trace_holds_each_rounds_tree_and_accepted_path(tmp_path):
     assert [r.accepted for r in reply.trace] == [[0, 8, 9], [0, 8, 9], [0, 8]]
     texts = ["".join(r.tokens[node] for node in r.accepted[1:]) + r.bonus for r in reply.trace]
     assert texts == reply.pieces[1:]
-    (tmp_path / "trace").write_text(trace_lines(5, reply.trace))
+    write_trace(tmp_path / "trace", [*[()] * 5, reply.trace])
     assert read_trace(tmp_path / "trace") == {5: reply.trace}
     (tmp_path / "trace").write_text(json.dumps({"version": 2}))
     with pytest.raises(dd.InputError, match="format 2"):

@@ -19,10 +19,9 @@ CASE = "qwen3.5-hybrid"
 # Wide, so that even a drafter of random weights has some of its nodes accepted.
 SHAPE = dd.BestFirst(24)
 TRAINED = ("dflash", "dflash2", "dspark", "domino", "eagle3")
-QUICK = ("lookup", "language-model", "mtp", "domino")
 
 
-def each_kind(quick=QUICK):
+def each_kind(quick):
     return pytest.mark.parametrize(
         "kind",
         [
@@ -72,13 +71,13 @@ def live(kind):
     return dd.generate(target(), drafter(kind), requests(), tree=SHAPE, batch_size=2)
 
 
-@each_kind()
+@each_kind(quick=["lookup", "mtp", "domino"])
 def test_a_batch_that_churns_gives_plain_decodings_tokens_greedy_and_sampled(kind):
     assert [reply.token_ids for reply in live(kind)] == plain()
     assert max(max(reply.rounds, default=0) for reply in live(kind)) > 1
 
 
-@each_kind()
+@each_kind(quick=["mtp"])
 def test_replay_gives_the_live_rounds(kind, tmp_path):
     record(target(), drafter(kind), requests(), path=tmp_path / "recording", batch_size=2)
     outcome = Replay(target(), drafter(kind), Recording.load(tmp_path / "recording"))(SHAPE)

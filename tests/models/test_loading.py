@@ -239,11 +239,8 @@ def test_damaged_files(tmp_path):
         ({"hidden_size": 64}, "hidden size 64, and this target has 48"),
         ({"num_target_layers": 36}, "layer count 36, and this target has 4"),
         ({"vocab_size": 100}, "vocabulary size 100, and this target has 96"),
-        ({"architectures": ["DSparkDraftModel"]}, "DSpark"),
-        ({"architectures": ["LlamaForCausalLMEagle3"]}, "Eagle3"),
-        ({"speculators_model_type": "eagle3"}, "eagle3"),
-        ({"dflash_config": {"projector_type": "domino"}}, "domino"),
-        ({"dflash_config": {"mask_token_id": 9, "shift_label": True}}, "shift_label"),
+        ({"architectures": ["LlamaForCausalLMEagle3"]}, r"q_proj.* has shape \(64, 48\)"),
+        ({"dflash_config": {"projector_type": "domino"}}, "'emb_dim' is missing"),
         ({"dflash_config": {}}, "mask_token_id"),
         ({"dflash_config": {"mask_token_id": 96}}, "outside the vocabulary"),
         ({"dflash_config": {"mask_token_id": 9, "target_layer_ids": [0, 4]}}, "reads layer 4"),
@@ -262,8 +259,8 @@ def test_the_bundled_drafter_is_small_and_only_for_its_target():
     assert sizes.pop("shapes.npz") <= 1e6  # the fitted shapes, which are stored beside it
     assert sum(sizes.values()) <= 20e6
     assert read_config(BUNDLED_DRAFTER, None)[1].target_depth == 30
-    with pytest.raises(dd.InputError, match="name a drafter"):
-        dd.load_drafter(None, cases.pair("qwen3")[0])
+    with pytest.raises(dd.InputError, match="made for a target with hidden size 576"):
+        dd.load_drafter("bundled", cases.pair("qwen3")[0])
 
 
 @pytest.mark.parametrize(("mesh", "cure"), [((2, 4), "use 4,1 or 2,2 or 1,4"), ((1, 3), "of 3,1")])

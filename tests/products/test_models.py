@@ -181,7 +181,7 @@ def experts_and_inputs(tokens, dtype):
 
 
 def one_expert_at_a_time(layer, x):
-    best, chosen = jax.lax.top_k(layer.router.in_float32(x), 2)
+    best, chosen = jax.lax.top_k(layer.router.scorer.in_float32(x), 2)
     gate, up, down = (w.astype("f") for w in jax.tree.leaves(layer.experts))
     shares = (jax.nn.softmax(best)[..., None] * jax.nn.one_hot(chosen, 6)).sum(-2)
     return sum(

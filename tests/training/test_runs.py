@@ -123,11 +123,11 @@ def test_a_save_that_fails_loses_no_earlier_checkpoint(unbroken, tmp_path):
     run = shutil.copytree(unbroken, tmp_path / "run")
     state = TrainState.create(cases.pair("sliding-drafter")[1], optax.sgd(1.0))
     full = OSError(errno.ENOSPC, "No space left on device")
-    failing = contextlib.closing(Checkpoints(run))
+    failing = contextlib.closing(Checkpoints(run, {}))
     rename = mock.patch("os.rename", side_effect=full)
     with rename, pytest.raises(OSError, match="No space"), failing as checkpoints:
         checkpoints.save(41, state)
-    with contextlib.closing(Checkpoints(run)) as checkpoints:
+    with contextlib.closing(Checkpoints(run, {})) as checkpoints:
         assert checkpoints.steps == [28, 35, 40]
     assert main(["export", str(run), "--output", str(tmp_path / "kept")]) == 0
     np.testing.assert_equal(weights(tmp_path / "kept"), weights(unbroken / "drafter"))
