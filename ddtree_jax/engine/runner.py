@@ -16,7 +16,7 @@ from ddtree_jax.decode.round import Allowed
 from ddtree_jax.decode.sampling import Stages
 from ddtree_jax.decode.state import Sequences, State, capacity_for
 from ddtree_jax.drafters import Drafter
-from ddtree_jax.engine import programs
+from ddtree_jax.engine import mappings, programs
 from ddtree_jax.engine.admission import Size
 from ddtree_jax.engine.guided import Steering, first_masks, guided_round
 from ddtree_jax.engine.prefixes import Match, Prefix
@@ -254,6 +254,7 @@ class Runner:
         """`key` tells apart what `program` compiles; it starts with words for the user, or None."""
         if key not in self._compiled:
             started = time.perf_counter()
+            mappings.make_room(self._compiled.clear)
             if key[0]:
                 log.debug("Compiling %s", key[0])
             self._compiled[key] = programs.compiled(program, arguments, like)

@@ -1,0 +1,35 @@
+"""In a process of its own, since it drops every compiled program."""
+
+import subprocess
+import sys
+
+import pytest
+
+PROGRAM = """
+import pathlib, sys
+import ddtree_jax as dd
+from ddtree_jax.engine import mappings
+from tests import toys
+
+def answer(budget):
+    chosen[0] = budget
+    engine.submit(dd.Request([1, 2], max_new_tokens=3))
+    while engine.unfinished:
+        updates = engine.step()
+    return updates[-1].reply.token_ids
+
+chosen = [0]
+engine = dd.Engine(*toys.pair(), tree=dd.BestFirst(), policy=lambda _: chosen[0])
+wanted, crowded = answer(2), mappings._count()
+mappings._LIMIT = pathlib.Path(sys.argv[1])
+mappings._LIMIT.write_text(str(crowded))
+assert answer(0) == wanted
+assert mappings._count() < crowded
+assert answer(2) == wanted
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="the limit is Linux's")
+def test_an_engine_drops_its_programs_before_the_limit_and_goes_on(tmp_path):
+    subprocess.run([sys.executable, "-c", PROGRAM, tmp_path / "limit"], check=True)
