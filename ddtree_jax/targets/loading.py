@@ -20,12 +20,22 @@ from ddtree_jax.layers.storage.packed import last_conversion
 from ddtree_jax.layers.storage.schemes import UNUSED_TENSORS
 from ddtree_jax.ops.mesh import make_mesh
 from ddtree_jax.ops.platform import arithmetic_type
+from ddtree_jax.progress import log
 from ddtree_jax.targets.families import declare_target
 from ddtree_jax.targets.room import check_room
 from ddtree_jax.targets.target import Target
 from ddtree_jax.targets.tokenizer import load_tokenizer
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# What transformers applies even to a greedy answer, and the value that turns each off.
+_GREEDY_RULES = {"repetition_penalty": 1, "num_beams": 1} | dict.fromkeys(
+    (
+        *("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias"),
+        *("no_repeat_ngram_size", "min_length", "min_new_tokens", "stop_strings"),
+    ),
+    0,
+)
 
 
 def load_target(
@@ -104,7 +114,10 @@ def _sections(raw: Mapping[str, Any]) -> list[Mapping[str, Any]]:
 
 def _stop_ids(files: ModelFiles, raw: Mapping[str, Any]) -> tuple[int, ...]:
     generation = files.fetch("generation_config.json", usual=True)
-    own = read_json(*generation).get("eos_token_id") if generation else None
+    settings = read_json(*generation) if generation else {}
+    if keys := [key for key, off in _GREEDY_RULES.items() if (settings.get(key) or off) != off]:
+        log.info("A request does not take %s from generation_config.json", ", ".join(keys))
+    own = settings.get("eos_token_id")
     given = [each.get("eos_token_id") for each in _sections(raw)] if own is None else [own]
     with reading(f"eos_token_id in {files.folder}"):
         return tuple(int(token) for ids in given if ids is not None for token in np.atleast_1d(ids))

@@ -254,6 +254,15 @@ def test_a_bad_drafter_is_refused(changes, message, tmp_path):
         )
 
 
+def test_a_rule_in_the_generation_config_is_not_dropped_in_silence(tmp_path, caplog):
+    folder = cases.edited("qwen3/target", tmp_path / "model")
+    rules = {"repetition_penalty": 1.05, "suppress_tokens": [3], "num_beams": 1, "top_k": 20}
+    (folder / "generation_config.json").write_text(json.dumps(rules))
+    with caplog.at_level("INFO", "ddtree_jax"):
+        dd.load_target(folder)
+    assert "does not take repetition_penalty, suppress_tokens from" in caplog.text
+
+
 def test_the_bundled_drafter_is_small_and_only_for_its_target():
     sizes = {file.name: file.stat().st_size for file in BUNDLED_DRAFTER.iterdir()}
     assert sizes.pop("shapes.npz") <= 1e6  # the fitted shapes, which are stored beside it
