@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import signal
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -63,7 +64,7 @@ class Load:
     generator_python: Path = Path(sys.executable)
     parts: tuple[Part, ...] = ("policies", "llama", "direct", "reuse")
     concurrency: tuple[int, ...] = (1, 2, 4, 8, 16, 32)
-    passes: int = 6
+    passes: int = 12
     budgets: tuple[int, ...] = (3, 7)
     threshold: int = 4
     max_new_tokens: int = 64
@@ -100,17 +101,19 @@ class Load:
 
     def _policies(self) -> None:
         rule = ("--budget", self.budgets[0], "--disable-batch-threshold", self.threshold)
-        entrants = {
-            ledger.PLAIN: self._ours("--method", "plain"),
-            "chain": self._ours("--method", "chain"),
-            **{f"tree of {n}": self._ours("--budget", n) for n in self.budgets},
-            f"threshold of {self.threshold}": self._ours(*rule),
-            ledger.DEFAULT: self._ours(),
+        flags = {
+            ledger.PLAIN: ("--method", "plain"),
+            "chain": ("--method", "chain"),
+            **{f"tree of {n}": ("--budget", n) for n in self.budgets},
+            f"threshold of {self.threshold}": rule,
+            ledger.DEFAULT: (),
             # The default shape's n-grams would make up for the random weights.
-            ledger.UNTRAINED: self._ours("--drafter", self._untrained(), "--shape", "best-first"),
+            ledger.UNTRAINED: ("--drafter", self._untrained(), "--shape", "best-first"),
         }
         for users in sorted(self.concurrency):
-            self._race("policies", users, entrants)
+            # New servers, since seven that keep every size's programs need over 24 GB.
+            with contextlib.ExitStack() as self._stack:
+                self._race("policies", users, {name: self._ours(*x) for name, x in flags.items()})
 
     def _untrained(self) -> str:
         target, trained = self._target, dd.load_drafter(self.drafter, self._target)
@@ -223,6 +226,8 @@ class Load:
 
 
 if __name__ == "__main__":
+    # Leaving by an exception stops the servers.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with console.report():
             tyro.cli(Load).run()

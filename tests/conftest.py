@@ -23,14 +23,18 @@ def _own_cache_folder():
         yield
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _room_for_programs():
+def _make_room():
     """Each compiled program maps some memory, and Linux aborts a process at 65,530 mappings."""
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
         import jax
 
         jax.clear_caches()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _room_for_programs():
+    _make_room()
 
 
 @functools.cache
@@ -47,5 +51,7 @@ def _hub_failure():
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("exhaustive"):
+        _make_room()
     if item.get_closest_marker("hub") and _hub_failure():
         pytest.skip(_hub_failure())

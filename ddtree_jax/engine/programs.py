@@ -6,6 +6,7 @@ while no code but ours runs, so only the command turns it on, and a user's file 
 """
 
 import contextlib
+import copyreg
 import functools
 import os
 import platform
@@ -52,12 +53,12 @@ def compiled(program: Any, arguments: tuple[Any, ...], like: Any) -> Callable[..
         trees, devices = (structure, jax.tree.structure(like)), list(arguments[0].mesh.devices.flat)
         with contextlib.suppress(Exception):  # Whatever JAX makes of it, it can be compiled again.
             path.touch()
-            loaded = serialize_executable.deserialize_and_load(
+            return serialize_executable.deserialize_and_load(
                 stored, *trees, execution_devices=devices
             )
-            return lambda *given: jax.tree.map(_retyped, loaded(*given))
     with _afresh():
         ready: Any = program.lower(*arguments).compile()
+    copyreg.pickle(type(_usual_layout()), lambda _: (_usual_layout, ()))
     with contextlib.suppress(OSError):  # A read-only cache folder only costs time.
         write_sealed(path, serialize_executable.serialize(ready)[0])
         for other in path.parent.iterdir():
@@ -66,9 +67,9 @@ def compiled(program: Any, arguments: tuple[Any, ...], like: Any) -> Callable[..
     return ready
 
 
-def _retyped(x: jax.Array) -> jax.Array:
-    """The type of a loaded program's result is a copy, which tracing does not take for its own."""
-    return jax.make_array_from_single_device_arrays(x.shape, x.sharding, [x])
+def _usual_layout() -> object:
+    """A singleton in JAX. With a copy in their types, a loaded program's results fail to trace."""
+    return getattr(jax.typeof(0), "layout", None)
 
 
 @contextlib.contextmanager

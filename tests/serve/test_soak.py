@@ -5,6 +5,7 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import ddtree_jax as dd
@@ -52,7 +53,6 @@ def ask(server, number):
 
 @pytest.mark.exhaustive
 def test_the_memory_stays_level_and_no_good_answer_is_lost(tmp_path):
-    # Each program takes memory, so the batch is small enough for the warm-up to meet them all.
     flags = ("--budget", kit.BUDGET, "--batch-size", 2, "--prefix-cache-bytes", 2**22)
     numbers, texts, megabytes = range(WARM_UP + REQUESTS), [], []
     with kit.command(tmp_path, *flags, "--warm-up", "none") as (server, _, log):
@@ -68,4 +68,7 @@ def test_the_memory_stays_level_and_no_good_answer_is_lost(tmp_path):
     requests = [dd.Request(x[0], raw=not x[1], **x[-1]) for x in kept.values()]
     wanted = dd.generate(dd.load_target(tmp_path / "target"), None, requests)
     assert [texts[number] for number in kept] == [reply.text for reply in wanted]
-    assert max(megabytes) < 1.05 * megabytes[WARM_UP // 500 - 1]
+    # A leak shows in every stretch. A rare program's first use raises one, by up to 100 MB.
+    steps = np.diff(megabytes[WARM_UP // 500 - 1 :])
+    assert np.median(steps) < 5
+    assert steps.sum() < 200
