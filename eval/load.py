@@ -36,7 +36,7 @@ Entrants = Mapping[str, Callable[[], Server | Direct]]
 _WARM_UP_TOKENS = 12
 _FIRST_TURN_TOKENS = 1000
 _PREFIX_BYTES = 2**28  # Seven servers share the memory.
-_ATTEMPTS = 5
+_ATTEMPTS = 10
 _COMPILING_TOLERATED = 0.01  # of a pass's time
 _HOPELESS = 0.7  # of the best speed in the first pass
 
