@@ -19,7 +19,7 @@ from ddtree_jax.engine.scheduler import resolve_attention
 from ddtree_jax.engine.shaping import prepare_shape, uses_shortlist
 from ddtree_jax.progress import progress
 from ddtree_jax.targets.target import Target
-from ddtree_jax.tree import Shape, Tree
+from ddtree_jax.tree import Draft, Shape, Tree
 
 _REPEATS = 7
 
@@ -34,9 +34,15 @@ class StageSeconds(NamedTuple):
 
 
 _prefill = jax.jit(prefill, donate_argnames="state")
-_draft = jax.jit(stage.draft, static_argnames="slots")
 _build = jax.jit(stage.build)
 _verify = jax.jit(stage.verify)
+
+
+@functools.partial(jax.jit, static_argnames=("slots", "whole"))
+def _draft(target: Target, drafter: Drafter, state: State, slots: int, whole: bool) -> Draft:
+    """A program copies the weights that it returns, which a round never does."""
+    drafts = stage.draft(target, drafter, state, slots)
+    return drafts if whole else drafts.replace(weights=None)
 
 
 @functools.partial(jax.jit, donate_argnames="state")
@@ -89,7 +95,8 @@ def time_stages(
         else:
             slots = min(shape.size, drafter.depth)
             draft_key, build_key = ("draft", own, uses_shortlist(shape), slots), ("build", number)
-            drafts = add(draft_key, lambda: _draft(target, drafter, states[own], slots))
+            add(draft_key, lambda: _draft(target, drafter, states[own], slots, whole=False))
+            drafts = _draft(target, drafter, states[own], slots, whole=True)
             tree = add(build_key, lambda: _build(shape, drafts))
         size = (tree.token.shape[1], tree.max_depth)
         verdict = add(("verify", size), verify)
