@@ -24,7 +24,7 @@ wanted, crowded = answer(2), mappings._count()
 mappings._LIMIT = pathlib.Path(sys.argv[1])
 mappings._LIMIT.write_text(str(crowded))
 assert answer(0) == wanted
-assert mappings._count() < crowded
+assert 0 < mappings._kept < crowded - 100, (mappings._kept, crowded)
 assert answer(2) == wanted
 """
 
