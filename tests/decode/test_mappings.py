@@ -11,21 +11,19 @@ import ddtree_jax as dd
 from ddtree_jax.engine import mappings
 from tests import toys
 
-def answer(budget):
-    chosen[0] = budget
-    engine.submit(dd.Request([1, 2], max_new_tokens=3))
+def answer(**settings):
+    engine.submit(dd.Request([1, 2], max_new_tokens=3, **settings))
     while engine.unfinished:
         updates = engine.step()
     return updates[-1].reply.token_ids
 
-chosen = [0]
-engine = dd.Engine(*toys.pair(), tree=dd.BestFirst(), policy=lambda _: chosen[0])
-wanted, crowded = answer(2), mappings._count()
+engine = dd.Engine(*toys.pair(), tree=dd.BestFirst(2))
+wanted, crowded = answer(), mappings._count()
 mappings._LIMIT = pathlib.Path(sys.argv[1])
 mappings._LIMIT.write_text(str(crowded))
-assert answer(0) == wanted
+assert answer(temperature=1.0, top_k=1) == wanted  # which needs new programs
 assert 0 < mappings._kept < crowded - 100, (mappings._kept, crowded)
-assert answer(2) == wanted
+assert answer() == wanted
 """
 
 
