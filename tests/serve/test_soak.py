@@ -5,7 +5,6 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 
 import ddtree_jax as dd
@@ -53,7 +52,7 @@ def ask(server, number):
 
 @pytest.mark.exhaustive
 def test_the_memory_stays_level_and_no_good_answer_is_lost(tmp_path):
-    flags = ("--budget", kit.BUDGET, "--batch-size", 2, "--prefix-cache-bytes", 2**22)
+    flags = ("--budget", kit.BUDGET, "--batch-size", 4, "--prefix-cache-bytes", 2**22)
     numbers, texts, megabytes = range(WARM_UP + REQUESTS), [], []
     with kit.command(tmp_path, *flags, "--warm-up", "none") as (server, _, log):
         for start in numbers[::500]:
@@ -68,7 +67,4 @@ def test_the_memory_stays_level_and_no_good_answer_is_lost(tmp_path):
     requests = [dd.Request(x[0], raw=not x[1], **x[-1]) for x in kept.values()]
     wanted = dd.generate(dd.load_target(tmp_path / "target"), None, requests)
     assert [texts[number] for number in kept] == [reply.text for reply in wanted]
-    # A leak shows in every stretch. A rare program's first use raises one, by up to 100 MB.
-    steps = np.diff(megabytes[WARM_UP // 500 - 1 :])
-    assert np.median(steps) < 5
-    assert steps.sum() < 200
+    assert max(megabytes) < 1.05 * megabytes[WARM_UP // 500 - 1]
