@@ -48,7 +48,7 @@ class Chat:
         return cls(tokenizer, *shown(messages, functions or own, template), thinking, options)
 
     def text(self, messages: Sequence[Message], answered: bool = False) -> str:
-        text = self.tokenizer.render_chat(
+        text: str = self.tokenizer.render_chat(
             messages, self.thinking, answered, self.tools, self.options
         )
         for message in messages:
@@ -60,7 +60,11 @@ class Chat:
         return text
 
     def ids(self, messages: Sequence[Message], answered: bool = False) -> list[int]:
-        return self.tokenizer.encode_framed(self.text(messages, answered))
+        text, settings = self.text(messages, answered), (self.tools, self.options)
+        if not self.tokenizer.sanitises:
+            return self.tokenizer.encode_framed(text)
+        ids = self.tokenizer.render_chat(messages, self.thinking, answered, *settings, as_ids=True)
+        return list(ids)
 
     def prompt_ids(self) -> list[int]:
         question = question_of(self.messages)

@@ -18,6 +18,7 @@ class Frame(NamedTuple):
         after_question: What ends a user's turn.
         before_answer: That, and the header which every answer has.
         after_answer: The tag that ends an answer; empty if there is none.
+        between: What follows an earlier answer, up to the next question.
         invitations: What follows `after_question` in a prompt: without thinking, and with it.
     """
 
@@ -25,6 +26,7 @@ class Frame(NamedTuple):
     after_question: str
     before_answer: str
     after_answer: str
+    between: str
     invitations: tuple[str, str]
 
     @classmethod
@@ -42,6 +44,7 @@ class Frame(NamedTuple):
             closing,
             os.path.commonprefix([plain, thinking, earlier]),  # noqa: RUF071
             end[0] if end else "",
+            earlier.partition(_ANSWER)[2].partition(_QUESTION)[0],
             (plain.removeprefix(closing), thinking.removeprefix(closing)),
         )
 
@@ -57,10 +60,13 @@ class Frame(NamedTuple):
         starts = self.before_answer and text.lstrip().startswith(self.openings)
         return bool(starts and sign and sign in text)
 
-    def answers(self, text: str) -> list[tuple[int, int]]:
-        """Where each lies in framed text, with the tag that ends it."""
-        tag = self.after_answer or self._user
-        end = f"{re.escape(tag)}|" * bool(tag) + r"\Z"
+    def answers(self, text: str, stops: Sequence[str] = ()) -> list[tuple[int, int]]:
+        """Where each lies in framed text, with the tag that ends it or one of `stops`."""
+        ends = [re.escape(tag) for tag in (self.after_answer or self._user, *stops) if tag]
+        # gpt-oss ends an earlier answer with the tag that also ends its reasoning.
+        if tag := _TAG.match(self.between):
+            ends.append(f"{re.escape(tag[0])}(?={re.escape(self.between[tag.end() :])})")
+        end = "|".join([*ends, r"\Z"])
         pattern = f"(?<={re.escape(self.before_answer)}).*?(?:{end})"
         return [found.span() for found in re.finditer(pattern, text, re.DOTALL) if found[0]]
 

@@ -12,7 +12,7 @@ from typing import Any
 import jinja2.sandbox
 import tokenizers
 
-FORMAT = 1
+FORMAT = 2
 """Raise it with any change to `Shortcut`, so that none that was kept is used again."""
 
 _METHODS = ("encode", "_encode_plus", "decode", "_decode", "apply_chat_template")
@@ -40,6 +40,8 @@ class Shortcut:
             getattr(type(backend), name, None) is getattr(Usual, name) for name in _METHODS
         )
         if not is_usual or not isinstance(backend.chat_template or "", str):
+            return None
+        if getattr(backend, "sanitize_control_tokens", False):
             return None
         texts = [_TEXT, *backend.all_special_tokens]
         ids = [backend.encode(text) for text in texts]  # which also clears any truncation
@@ -75,6 +77,8 @@ class Shortcut:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = _needs_transformers
+        # A template is a stranger's code, and transformers has safer forms of these.
+        del environment.globals["dict"], environment.globals["namespace"]
         return environment.from_string(self.template)
 
 

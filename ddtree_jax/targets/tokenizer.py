@@ -1,6 +1,7 @@
 """Text to token ids and back, through transformers' tokenizers and chat templates."""
 
 import dataclasses
+import datetime
 import functools
 import hashlib
 import re
@@ -25,14 +26,20 @@ _RESERVED = re.compile(
     r"|conversations?|chat_template|continue_final_message|tokenize|tokenizer_kwargs|return_\w+"
     r"|padding|truncation|max_length"
 )
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Tokenizer:
-    """`shortcut` spares most calls the `backend`, which `load` gives."""
+    """`shortcut` spares most calls the `backend`, which `load` gives.
+
+    Attributes:
+        now: What a chat template takes for the time; the clock's if None.
+    """
 
     load: Callable[[], Any] = dataclasses.field(repr=False)
     shortcut: Shortcut | None = dataclasses.field(default=None, repr=False)
+    now: datetime.datetime | None = None
 
     @functools.cached_property
     def backend(self) -> Any:
@@ -42,6 +49,11 @@ class Tokenizer:
     @property
     def chat_template(self) -> Any:
         return (self.shortcut.template or None) if self.shortcut else self.backend.chat_template
+
+    @property
+    def sanitises(self) -> bool:
+        """Whether a control token in a message is plain text, which rendered text cannot tell."""
+        return not self.shortcut and getattr(self.backend, "sanitize_control_tokens", False)
 
     @functools.cached_property
     def frame(self) -> Frame | None:
@@ -76,11 +88,13 @@ class Tokenizer:
         answered: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         options: Mapping[str, Any] | None = None,
-    ) -> str:
+        as_ids: bool = False,
+    ) -> Any:
         """Ends with the assistant's header, unless the conversation is already `answered`.
 
         Args:
             options: More variables for the template, such as `reasoning_effort`.
+            as_ids: For a tokenizer that `sanitises`; text if false.
         """
         from jinja2 import TemplateError
 
@@ -95,14 +109,15 @@ class Tokenizer:
         # Kimi's and DeepSeek's templates read the second name.
         switches = dict.fromkeys(("enable_thinking", "thinking"), thinking)
         options = {**(options or {}), **switches, "add_generation_prompt": not answered}
-        text = self.shortcut.render(messages, options) if self.shortcut and not tools else None
+        if self.shortcut and not tools and (text := self.shortcut.render(messages, options)):
+            return text
+        listed = list(tools) if tools else None
+        template = self.backend.get_chat_template(None, listed)
+        if now := self.now:  # transformers lets no function into a template
+            template = _CLOCK.sub(lambda call: repr(now.strftime(call["format"])), template)
+        form = {"tokenize": as_ids, "return_dict": False, "chat_template": template}
         try:
-            return str(
-                text
-                or self.backend.apply_chat_template(
-                    list(messages), tools=list(tools) if tools else None, tokenize=False, **options
-                )
-            )
+            return self.backend.apply_chat_template(list(messages), tools=listed, **form, **options)
         except (TemplateError, TypeError) as error:
             raise InputError(f"the chat template refused the messages: {error}") from error
 

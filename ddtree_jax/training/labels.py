@@ -33,10 +33,12 @@ def of_conversation(chat: Chat, stop_ids: tuple[int, ...]) -> list[Document]:
     return [document for document in reversed(documents) if document.is_answer.any()]
 
 
-def of_framed_text(tokenizer: Tokenizer, frame: Frame, text: str) -> Document:
+def of_framed_text(
+    tokenizer: Tokenizer, frame: Frame, text: str, stop_ids: tuple[int, ...]
+) -> Document:
     """Here only the headers can tell."""
     document = _unlabelled(ids := tokenizer.encode_framed(text))
-    for span in frame.answers(text):
+    for span in frame.answers(text, [tokenizer.decode([token]) for token in stop_ids]):
         start, end = (_agreeing(ids, tokenizer.encode_framed(text[:place])) for place in span)
         document.is_answer[start:end] = True
     return document

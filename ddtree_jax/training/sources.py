@@ -105,7 +105,7 @@ def _documents(target: Target, row: Row, recipe: CorpusRecipe) -> list[Document]
         return labels.of_conversation(chat, target.stop_ids)
     frame, text = tokenizer.frame, row.prompt
     if isinstance(text, str) and frame and frame.has_framed(text):
-        document = labels.of_framed_text(tokenizer, frame, text)
+        document = labels.of_framed_text(tokenizer, frame, text, target.stop_ids)
         is_open = frame.question(text, recipe.thinking) == text
         return None if is_open or not document.is_answer.any() else [document]
     return None

@@ -37,6 +37,7 @@ def test_smollm2s_tokenizer_is_the_same_without_transformers():
         toys.TEMPLATE,
         "{% for m in messages %}\n  {% if m.role %}\n{{ m.content }}\n{% endif %}{% endfor %}",
         "{{ messages[0] | tojson }}",
+        "{{ namespace(text=messages[0].content).text }}{{ dict(a=1) }}",
         "{% generation %}{{ messages[-1].content }}{% endgeneration %}",
     ],
 )

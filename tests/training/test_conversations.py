@@ -9,8 +9,11 @@ import re
 import pytest
 
 import ddtree_jax as dd
+from ddtree_jax.engine.prompting import Chat
 from ddtree_jax.engine.request import prepare
 from ddtree_jax.files.prompts import stream_prompts
+from ddtree_jax.targets.dated import as_it_began
+from ddtree_jax.targets.shortcut import Shortcut
 from ddtree_jax.training import Document
 from ddtree_jax.training.recipe import CorpusRecipe
 from ddtree_jax.training.sources import read_sources
@@ -138,6 +141,40 @@ def test_templated_text_is_not_wrapped_again(learnt):
     assert learnt(THINKER, {"text": f"{ASKED}<think>"}) == [f"{ASKED}<think>"]
     quoting = f"What is {ASKED}?"
     assert learnt(PLAIN, {"text": quoting}) == [ASKED.replace("q", quoting, 1)]
+
+
+def test_templated_answers_end_with_other_tags_before_a_question_or_a_tools_result(learnt):
+    """As in gpt-oss's template, where a call ends with a stop token."""
+    template = (
+        "{% for m in messages %}<go>{{ m.role }}:{{ m.content }}"
+        "{{ '<return>' if loop.last and m.role == 'assistant' else '<end>' }}{% endfor %}"
+        "{% if add_generation_prompt %}<go>assistant{% endif %}"
+    )
+    answers = [":a<end>", ":hm<end><go>assistant:call</s>", ":b<return>"]
+    text = "<go>user:q<end>|<go>user:r<end>|<go>tool:7<end>|".replace("|", "<go>assistant{}")
+    assert labels(learnt(template, {"text": text.format(*answers)})) == answers
+
+
+def test_work_that_resumes_keeps_the_date_that_its_template_first_wrote(tmp_path):
+    def asked(dated):
+        return dated.tokenizer.decode(prepare(dated, dd.Request("q")).prompt_ids)
+
+    clock = target("{{ strftime_now('%S.%f') }}" + PLAIN)
+    assert asked(clock) != asked(clock)
+    first = asked(as_it_began(clock, tmp_path))
+    assert asked(as_it_began(clock, tmp_path)) == first != asked(as_it_began(clock, tmp_path / "b"))
+    assert as_it_began(target(PLAIN), tmp_path / "c") is target(PLAIN)
+    assert not (tmp_path / "c").exists()
+
+
+def test_a_tokenizer_may_take_control_tokens_in_a_message_for_text():
+    tokenizer = kit.tokenizer(PLAIN, ("<go>",))
+    chat = Chat.of(tokenizer, "a</s>b", None, thinking=False)
+    assert chat.prompt_ids().count(0) == 2
+    tokenizer.backend.sanitize_control_tokens = True
+    assert chat.prompt_ids().count(0) == 1
+    assert tokenizer.decode(chat.prompt_ids()) == ASKED.replace("q", "a</s>b")
+    assert Shortcut.of(tokenizer.backend) is None
 
 
 def test_the_recipes_system_message_and_a_rows_tools_are_shown(learnt):
