@@ -18,7 +18,17 @@ from ddtree_jax.cli import main
 from ddtree_jax.drafters.dflash.model import DFlash
 from ddtree_jax.engine.estimates import Costs
 from ddtree_jax.engine.shaping import fitted_of
-from ddtree_jax.evaluation import Experiment, Recording, Replay, benchmark, evaluate, read_trace
+from ddtree_jax.evaluation import (
+    Experiment,
+    Recording,
+    Replay,
+    benchmark,
+    evaluate,
+    provenance,
+    read_trace,
+    record,
+)
+from ddtree_jax.files.storage import read_manifest
 from ddtree_jax.layers.linear import join
 from ddtree_jax.training import new_drafter, read_recipe, recipe, run_folder, train
 from tests import cases, surface
@@ -73,7 +83,7 @@ def goes_on(name, **changes):
     assert len(run_folder.read_metrics(run)) == 3
     train(dataclasses.replace(read_recipe(run.with_suffix(".toml")), **changes), run)
     assert main(["export", str(run), "--step", "3", "--output", "exported"]) == 0
-    return [record["loss"] for record in run_folder.read_metrics(run)]
+    return [line["loss"] for line in run_folder.read_metrics(run)]
 
 
 def test_a_half_done_run_goes_on_with_the_same_losses(stored):
@@ -120,9 +130,45 @@ def test_a_half_done_experiment_goes_on(stored, monkeypatch):
     first = (folder / "answers/0-0-00000.json").read_bytes()
     with pytest.raises(dd.InputError, match="made with models"):
         evaluate(target, other, experiment, folder)
-    report = evaluate(target, dd.load_drafter("stored/run/drafter", target), experiment, folder)
+    experiment = dataclasses.replace(experiment, drafter="stored/run/drafter")
+    report = evaluate(target, dd.load_drafter(experiment.drafter, target), experiment, folder)
     assert [result.answers for result in report.results] == [2, 2]
     assert (folder / "answers/0-0-00000.json").read_bytes() == first
+
+
+def replace_the_bundled_drafter(monkeypatch, models, new):
+    monkeypatch.setattr(provenance, "_ONCE_BUNDLED", (models["drafter"],))
+    monkeypatch.setattr(provenance, "BUNDLED_DRAFTER", new.metadata.folder)
+
+
+def test_an_experiment_with_an_earlier_bundled_drafter_is_kept_beside_the_new_one(
+    stored, monkeypatch
+):
+    folder, (target, new) = stored / "half-done/results", cases.pair(CASE)
+    first = (folder / "answers/0-0-00000.json").read_bytes()
+    models = read_manifest(folder, "experiment", 2)[1]["models"]
+    replace_the_bundled_drafter(monkeypatch, models, new)
+    experiment = Experiment((f"{CASE}/prompts.jsonl",), ("chain",), count=1, max_new_tokens=2)
+    assert [result.answers for result in evaluate(target, new, experiment, folder).results] == [
+        1,
+        1,
+    ]
+    aside = folder.with_name("results-earlier-drafter")
+    assert (aside / "answers/0-0-00000.json").read_bytes() == first
+
+
+def test_a_recording_with_an_earlier_bundled_drafter_gets_the_new_ones_states(monkeypatch):
+    old, target = Recording.load(STORED / "answer.recording"), cases.pair(CASE)[0]
+    new = dd.load_drafter(STORED / "run/drafter", target)
+    with pytest.raises(dd.InputError, match="another drafter"):
+        Replay(target, new, old)
+    replace_the_bundled_drafter(monkeypatch, old.models, new)
+    [take] = Replay(target, new, old).recording.takes
+    [wanted] = record(target, new, [take.prompt_ids], max_new_tokens=10, batch_size=1).takes
+    assert take.token_ids == wanted.token_ids
+    np.testing.assert_allclose(take.hidden, wanted.hidden, atol=1e-4)
+    with pytest.raises(dd.InputError, match="another target"):
+        Replay(target, new, Recording(old.takes, {**old.models, "target": "0"}))
 
 
 @pytest.mark.parametrize("folder", HALF_DONE["digests"])

@@ -1,63 +1,72 @@
 """Short runs that each change one thing in the bundled drafter's recipe, and their table."""
 
-import json
+import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import tyro
 
+import ddtree_jax as dd
 from ddtree_jax.cli import console
-from ddtree_jax.files import write_atomically
+from ddtree_jax.engine.shaping import quickened
+from ddtree_jax.evaluation import Recording, Replay, fit
+from ddtree_jax.evaluation.recording import Take, answer, states_along
+from ddtree_jax.evaluation.replay import Outcome
+from ddtree_jax.files.prompts import read_prompts
+from ddtree_jax.targets.target import Target
 from ddtree_jax.training import read_recipe, train
-from ddtree_jax.training.run_folder import read_metrics
+from ddtree_jax.training.corpus import read_documents
+from ddtree_jax.tree import NGram, Shortlist
 
-PROMPTS = 8192
-# The recipe but for this is the row `dflash2`.
-BASE: dict[str, Any] = {"drafter.kind": "dflash"}
+RECIPE = Path(__file__).parent / "bundled.toml"
+BUDGET, ANSWER_LENGTH = 15, 128
+BASE: dict[str, Any] = {"steps": 100, "batch.accumulate": 6}
 CHANGES: dict[str, dict[str, Any]] = {
     "none": {},
-    "adamw": {"optimiser.name": "adamw", "optimiser.learning_rate": 2e-3},
-    "rate-6e-3": {"optimiser.learning_rate": 6e-3},
-    "token-labels": {"loss.labels": "tokens"},
-    "d-pace": {"loss.weights": "d-pace"},
-    "1-layer": {"drafter.layers": 1},
-    "3-layers": {"drafter.layers": 3, "drafter.mlp_size": 832},
-    "block-12": {"drafter.block_size": 12},
-    "late-features": {"drafter.feature_layers": (18, 23, 26, 28)},
-    "dflash2": {"drafter.kind": "dflash2"},
-    "eighth-of-the-data": {"prompt_count": PROMPTS // 8},
+    "dflash2": {"drafter.kind": "dflash2", "drafter.selector_rank": 16},
+    "short-block": {"batch.short_block": 4, "drafter.causal": True, "steps": 135},
 }
 
 
-def run_one(name: str, prompts: Path, output: Path, target: str | None) -> dict[str, Any]:
-    change, path = dict(CHANGES[name]), output / f"{name}.jsonl"
-    count, keys = change.pop("prompt_count", None), {"prompts": [str(path)], "target": target}
-    recipe = read_recipe(Path(__file__).parent / "bundled.toml", **keys | BASE | change)
-    rows = prompts.read_text().splitlines(keepends=True)[:PROMPTS]
-    # The run holds out evenly spaced documents; a smaller corpus keeps those, to be comparable.
-    held_out = recipe.corpus.held_out
-    if count:
-        spaced = {i * (len(rows) - 1) // (held_out - 1) for i in range(held_out)}
-        places = {i * (count - 1) // (held_out - 1) for i in range(held_out)}
-        held = iter(rows[i] for i in sorted(spaced))
-        others = iter(row for i, row in enumerate(rows) if i not in spaced)
-        rows = [next(held if i in places else others) for i in range(count)]
-    write_atomically(path, "".join(rows))
-    train(recipe, output / name, fit=False)
-    last = read_metrics(output / name)[-1]
-    return {"change": name, **{key: round(last[key], 3) for key in ("tau_chain", "tau_tree")}}
+def outcomes(target: Target, run: Path, corpus: Path, replies: Sequence[dd.Reply]) -> list[Outcome]:
+    """Of best-first and of the fitted shape on half of the answers. It is fitted on the others."""
+    drafter = dd.load_drafter(run, target)
+    quick, layers = quickened(target, drafter), drafter.config.feature_layers
+    takes = [
+        Take(r.prompt_ids, r.token_ids, states_along(target, quick, r, layers)) for r in replies
+    ]
+    one, other = (Recording(tuple(takes[first::2])) for first in (0, 1))
+    fitted = fit(target, drafter, [one], read_documents(corpus, target), shortlist=True)
+    shapes = [Shortlist(), NGram(fitted=fitted)]
+    return Replay(target, drafter, other, quiet=True).sweep(shapes, [BUDGET])
 
 
 def main(
     prompts: Path,
+    tuning: Path,
     output: Path = Path("runs/compare"),
     changes: tuple[str, ...] = tuple(CHANGES),
-    target: str | None = None,
 ) -> None:
-    """Prints a line for each change, with tau on held-out prompts."""
+    """Prints each change's tau, and its ratio to the first one's with an interval.
+
+    Args:
+        prompts: To train on.
+        tuning: To measure on.
+    """
     console.start_jax()
+    recipe_with = functools.partial(read_recipe, RECIPE, prompts=[str(prompts)], **BASE)
+    usual = recipe_with()
+    target = dd.load_target(usual.target, weights=usual.corpus.weights)
+    requests = [dd.Request(x.prompt, max_new_tokens=ANSWER_LENGTH) for x in read_prompts(tuning)]
+    replies = list(answer(target, requests, usual.drafter.feature_layers, usual.corpus.batch_size))
+    first = None
     for name in changes:
-        console.write(json.dumps(run_one(name, prompts, output, target)) + "\n")
+        run = train(recipe_with(**CHANGES[name]), output / name, fit=False)
+        own = outcomes(target, run, Path(usual.corpus.folder), replies)
+        first = first or own
+        cells = [f"{x.tau:.2f} | {x.gain_over(y):.3f}" for x, y in zip(own, first, strict=True)]
+        console.write(f"| {name} | {' | '.join(cells)} |\n")
 
 
 if __name__ == "__main__":

@@ -1,89 +1,69 @@
-"""The last step for the bundled drafter: narrower MLPs, a shortlist, and softer scores."""
+"""The last step for bundled.toml: a shortlist, softer scores, and a byte for a weight."""
 
+import dataclasses
 from pathlib import Path
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import tyro
 
-import ddtree_jax as dd
 from ddtree_jax.cli import console
-from ddtree_jax.drafters import Drafter
-from ddtree_jax.drafters.kinds import config_json, declare, parse_config
-from ddtree_jax.layers.skeleton import Scope
-from ddtree_jax.targets.target import Target
-from ddtree_jax.training import Batch, Objective, pack_rows
-from ddtree_jax.training.batches import Vocabulary
-from ddtree_jax.training.corpus import Corpus
-from ddtree_jax.training.setup import with_shortlist
-from ddtree_jax.training.step import score_batch
-
-ROW_LENGTH, ANCHORS = 256, 48
+from ddtree_jax.drafters.compact import COMPACT_FILE, write_compact
+from ddtree_jax.drafters.config import OUR_KEY
+from ddtree_jax.files.storage import read_json, write_json
+from ddtree_jax.files.tensors import read_header
+from ddtree_jax.layers.checkpoint import WEIGHTS_FILE
+from ddtree_jax.layers.config import SLIDING
+from ddtree_jax.training.corpus import read_part
 
 
-def mlp_weight(layer: int, part: str) -> str:
-    return f"layers.{layer}.mlp.{part}_proj.weight"
+def answer_counts(corpus: Path, vocab_size: int) -> np.ndarray:
+    shards = corpus.glob("*.safetensors")
+    answers = (read_part(path, "tokens")[read_part(path, "is_answer")] for path in shards)
+    return sum(np.bincount(tokens, minlength=vocab_size) for tokens in answers)
 
 
-@jax.jit
-def sensitivity(target: Target, drafter: Drafter, batch: Batch) -> jax.Array:
-    """The square of the loss's slope in the scale of each column of each layer."""
+@dataclasses.dataclass(frozen=True)
+class Finish:
+    """For a DFlash2 drafter.
 
-    def loss(scales: jax.Array) -> jax.Array:
-        tensors = drafter.names.published(drafter)
-        for layer, scale in enumerate(scales):
-            tensors[mlp_weight(layer, "down")] *= scale
-        scaled, objective = drafter.names.assembled(drafter, tensors), Objective()
-        losses, weights = objective.loss(score_batch(target, scaled, batch, objective))
-        return (losses * weights).sum()
-
-    stack = drafter.config.stack
-    return jnp.square(jax.grad(loss)(jnp.ones((stack.depth, stack.mlp_size))))
-
-
-def main(
-    drafter: Path,
-    corpus: Path,
-    output: Path,
-    mlp_size: int = 1408,
-    candidates: int = 32,
-    temperature: float = 1.25,
-    documents: int = 24,
-) -> None:
-    """For a DFlash2 drafter of the default target.
-
-    Args:
+    Attributes:
         corpus: The folder of its corpus.
-        mlp_size: Keeps the columns that the loss depends on most.
+        shortlist: How many of the answers' most frequent tokens are listed.
         candidates: How many tokens of each slot the selector scores.
         temperature: Divides all scores. A softmax over only the candidates is too sure of them.
-        documents: How many of the corpus judge the columns.
+        window: Hides the context beyond this distance, which training has not seen.
     """
-    console.start_jax()
-    target = dd.load_target(dtype="float32")
-    wide = dd.load_drafter(drafter, target)
-    shards = [path.stem for path in sorted(corpus.glob("*.safetensors"))]
-    answers = Corpus.open(corpus, shards, target.config.vocab_size)
-    raw = config_json(wide) | {"intermediate_size": mlp_size}
-    raw["dflash_config"]["selector_top_k"] = candidates
-    narrow = with_shortlist(target, declare(*parse_config(raw), Scope(target.mesh)), answers.counts)
 
-    ids, random = np.array(narrow.metadata.shortlist, np.int32), np.random.default_rng(0)
-    frequent = Vocabulary(ids, np.zeros(len(ids), np.float32))
-    batches = (pack_rows([[answers[n]]], ROW_LENGTH, ANCHORS, random) for n in range(documents))
-    needed = sum(sensitivity(target, wide, b._replace(vocabulary=frequent)) for b in batches)
+    drafter: Path
+    corpus: Path
+    output: Path
+    shortlist: int = 12_288
+    candidates: int = 32
+    temperature: float = 1.0
+    window: int | None = 448
 
-    tensors = wide.tensors()
-    for layer, need in enumerate(needed):
-        kept = np.sort(np.argsort(-need)[:mlp_size])
-        for part, axis in (("gate", 0), ("up", 0), ("down", 1)):
-            tensors[mlp_weight(layer, part)] = tensors[mlp_weight(layer, part)].take(kept, axis)
-    # Both the logits and the selector's scores are linear in the final states.
-    tensors["norm.weight"] /= temperature
-    dd.save_drafter(narrow.names.assembled(narrow, tensors), output)
+    def run(self) -> None:
+        config = read_json(self.drafter / "config.json")
+        counts = answer_counts(self.corpus, config["vocab_size"])
+        frequent = np.argsort(-counts, kind="stable")[: self.shortlist]
+        config[OUR_KEY]["shortlist"] = sorted(frequent.tolist())
+        config["dflash_config"]["selector_top_k"] = self.candidates
+        if self.window:
+            layers = [SLIDING] * config["num_hidden_layers"]
+            config |= {
+                "layer_types": layers,
+                "use_sliding_window": True,
+                "sliding_window": self.window,
+            }
+        stored = read_header(self.drafter / WEIGHTS_FILE).on_disk()
+        tensors = {name: np.asarray(values) for name, values in stored.items()}
+        # Both the logits and the selector's scores are linear in the final states.
+        norm = tensors["norm.weight"]
+        tensors["norm.weight"] = (norm / self.temperature).astype(norm.dtype)
+        write_compact(self.output / COMPACT_FILE, tensors)
+        write_json(self.output / "config.json", config)
 
 
 if __name__ == "__main__":
     with console.report():
-        tyro.cli(main)
+        tyro.cli(Finish).run()

@@ -1,4 +1,4 @@
-"""What both writers of prompts start from: the public files, and the target's chat template."""
+"""What write_prompts.py starts from: the public files, and the target's chat template."""
 
 import ast
 import json
@@ -38,11 +38,11 @@ def stub(signature: str, description: str) -> str:
     return f"{signature}\n{textwrap.indent(QUOTES + description + chr(10) + QUOTES, '    ')}\n"
 
 
-def library_stubs(with_methods: bool) -> Iterator[str]:
+def library_stubs() -> Iterator[str]:
     """Of the documented functions in the modules at the top of Python's own library."""
     for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
         for outer in ast.parse(path.read_bytes()).body:
-            for node in outer.body if with_methods and isinstance(outer, ast.ClassDef) else [outer]:
+            for node in outer.body if isinstance(outer, ast.ClassDef) else [outer]:
                 if isinstance(node, ast.FunctionDef) and (text := ast.get_docstring(node)):
                     yield stub(f"def {node.name}({ast.unparse(node.args)}):", text)
 

@@ -22,12 +22,13 @@ from ddtree_jax.layers import packing
 from ddtree_jax.ops.mesh import replicate
 from ddtree_jax.targets.target import Target
 from ddtree_jax.tree import BestFirst, NGram, NoiseAware, Shape, Shortlist, as_shape
-from ddtree_jax.tree.evidence import FEATURES, SITUATIONS
+from ddtree_jax.tree.evidence import LINEAR_FEATURES, SITUATIONS
 from ddtree_jax.tree.fitted import MODELS, Fitted
 from ddtree_jax.tree.names import parse_shape
+from ddtree_jax.tree.network import Network
 from ddtree_jax.tree.ngrams import Counts
 
-_FITTED_VERSION = 1
+_FITTED_VERSION = 2
 _BY_TRAINING = "by_training"
 _quickened: dict[tuple[int, int, bool], Drafter] = {}
 
@@ -115,6 +116,8 @@ def write_fitted(path: Path, fitted: Fitted, by_training: bool = False) -> None:
         arrays[_BY_TRAINING] = True
     if fitted.counts:
         arrays |= {"table": fitted.counts.table, "total": fitted.counts.total}
+    for model, network in (fitted.networks or {}).items():
+        arrays |= {f"{model}.{part}": values for part, values in vars(network).items()}
     content = io.BytesIO()
     np.savez_compressed(content, allow_pickle=False, **jax.tree.map(np.asarray, arrays))
     write_atomically(path, content.getvalue())
@@ -138,15 +141,25 @@ def fitted_of(drafter: Drafter) -> Fitted:
             np.load(io.BytesIO(content), allow_pickle=False) as file,
         ):
             arrays = dict(file)
-        if (version := int(arrays["version"])) != _FITTED_VERSION:
-            raise ValueError(f"it has format {version}, and this release reads {_FITTED_VERSION}")
-        weights = {name: arrays[name].astype(np.float32) for name in MODELS}
-        size = (len(SITUATIONS), len(FEATURES))
-        if not all(x.shape == size and np.isfinite(x).all() for x in weights.values()):
-            raise ValueError(f"its weights are not {size[0]} by {size[1]} finite numbers")
+        if not 1 <= (version := int(arrays["version"])) <= _FITTED_VERSION:
+            raise ValueError(
+                f"it has format {version}, and this release reads up to {_FITTED_VERSION}"
+            )
+
+        def numbers(name: str, shape: tuple[int, ...]) -> Any:
+            if arrays[name].shape != shape or not np.isfinite(arrays[name]).all():
+                raise ValueError(f"its {name} is not {' by '.join(map(str, shape))} finite numbers")
+            return arrays[name].astype(np.float32)
+
+        def network(model: str) -> Network:
+            return Network(**{k: numbers(f"{model}.{k}", v) for k, v in Network.shapes().items()})
+
+        weights = {name: numbers(name, (len(SITUATIONS), len(LINEAR_FEATURES))) for name in MODELS}
+        has_networks = any("." in name for name in arrays)
+        networks = {model: network(model) for model in MODELS} if has_networks else None
         counts = Counts(arrays["table"], arrays["total"]) if "table" in arrays else None
         if counts and not counts.is_sound():
             raise ValueError("its counts are malformed")
-        return Fitted(weights, counts, bool(arrays["shortlist"]))
+        return Fitted(weights, counts, bool(arrays["shortlist"]), networks)
     except (EOFError, KeyError, OSError, TypeError, ValueError, zipfile.error, zlib.error) as error:
         raise InputError(f"{path} cannot be used ({error}); {cure}") from error

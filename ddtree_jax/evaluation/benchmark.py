@@ -27,6 +27,7 @@ from ddtree_jax.evaluation.parts import Parts
 from ddtree_jax.evaluation.provenance import (
     as_before,
     environment,
+    has_replaced,
     models_identity,
     shapes_identity,
     upgraded_identity,
@@ -43,6 +44,7 @@ from ddtree_jax.files.storage import (
 )
 from ddtree_jax.progress import log, progress
 from ddtree_jax.settings import defaults
+from ddtree_jax.targets.dated import as_it_began
 from ddtree_jax.targets.target import Target
 
 EXPERIMENT_VERSION = 2
@@ -79,6 +81,8 @@ def evaluate(
         raise InputError("there are no drafters to compare; give at least one")
     if (size := experiment.block_size) is not None:
         drafters = {name: each.with_block_size(size) for name, each in drafters.items()}
+    if "" in drafters:
+        _set_aside_if_outdated(folder, drafters[""])
     if (folder / "experiment.json").exists():
         version, stored = read_manifest(folder, "experiment", EXPERIMENT_VERSION)
         if "" in drafters:  # Drafters were once never rounded, and were then measured alone.
@@ -87,6 +91,7 @@ def evaluate(
             log.warning(
                 "%s has timings of an earlier release; for today's, use a new folder", folder
             )
+    target = as_it_began(target, folder)
     data = {s: read_data_set(s, experiment.count, experiment.field) for s in experiment.datasets}
     _check_prompts(target, experiment, data)
     runner = _Runner(target, drafters, experiment)
@@ -105,6 +110,19 @@ def evaluate(
         write_json(folder / "results.json", report.as_json())
         write_atomically(folder / "report.md", f"{report}\n")
     return report
+
+
+def _set_aside_if_outdated(folder: Path, drafter: Drafter) -> None:
+    """Two drafters' rounds must not be summed."""
+    if not (folder / "experiment.json").exists() or jax.process_index():
+        return
+    if has_replaced(
+        drafter, read_manifest(folder, "experiment", EXPERIMENT_VERSION)[1].get("models")
+    ):
+        aside = folder.resolve().with_name(f"{folder.resolve().name}-earlier-drafter")
+        with locked(folder):
+            folder.rename(aside)
+        log.warning("measuring again with the new bundled drafter; the old results: %s", aside)
 
 
 def _identity(target: Target, drafters: Mapping[str, Drafter]) -> dict[str, str]:
@@ -164,7 +182,8 @@ def _claim(folder: Path, experiment: Experiment, about: dict[str, Any], *models:
 
     def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
         identity = upgraded_identity(stored["models"], about["models"], *models)
-        return binding(stored) | {"models": identity}
+        # By its content, since the drafter that was bundled then is in a folder of its own now.
+        return binding(stored) | {"models": identity, "drafter": experiment.drafter}
 
     settings = binding(dataclasses.asdict(experiment) | about)
     claim_folder(folder, "experiment", EXPERIMENT_VERSION, settings, defaults(experiment), upgrade)

@@ -79,6 +79,9 @@ class Chunks(Sequence[Chunk]):
         future = self._tokens[take[:, None], index[:, None] + 1 + np.arange(self._slots + 1)]
         return Chunk(self._tokens[take], index, at + 1, states, future, noise)
 
+    def anchors_in(self, chunk: int) -> int:
+        return min(CHUNK, len(self._places) - chunk * CHUNK)
+
     def join(self, chunks: Sequence[Any]) -> Any:
         """From a result for each chunk to one with a row for each anchor, on the host."""
         return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(self._places)], *chunks)

@@ -13,6 +13,7 @@ import numpy as np
 
 from ddtree_jax.drafters import Drafter
 from ddtree_jax.drafters.dflash import format_1
+from ddtree_jax.drafters.loading import BUNDLED_DRAFTER
 from ddtree_jax.engine.shaping import is_rounded
 from ddtree_jax.files.code import source_digest
 from ddtree_jax.files.storage import digest
@@ -22,6 +23,11 @@ from ddtree_jax.tree import Shape
 DRAFTERS_WEIGHTS = "drafter's weights"
 
 _OWN = "exact"
+# Of the drafter that commit 49a5e7d bundled, with blocks of 2 to 8.
+_ONCE_BUNDLED = (
+    *("76aba5e22497392e", "bcc21ddff9081ad7", "cf98cbe919f2c68f", "a53ce0ab32319f35"),
+    *("849da6c785d51c08", "7af65f6a3782582a", "e2f9973f2cf66617"),
+)
 
 
 def models_identity(target: Target, drafter: Drafter) -> dict[str, str]:
@@ -29,6 +35,12 @@ def models_identity(target: Target, drafter: Drafter) -> dict[str, str]:
     arithmetic = {"weights": target.weights or _OWN, "dtype": target.dtype.name}
     arithmetic[DRAFTERS_WEIGHTS] = "int8" if is_rounded(target, drafter) else _OWN
     return arithmetic | {"target": target.identity(), "drafter": drafter.identity()}
+
+
+def has_replaced(drafter: Drafter, models: Mapping[str, str] | None) -> bool:
+    """Whether it is the bundled drafter, and something was stored with an earlier one."""
+    is_bundled = drafter.metadata.folder.resolve() == BUNDLED_DRAFTER.resolve()
+    return is_bundled and models is not None and models.get("drafter") in _ONCE_BUNDLED
 
 
 def as_before(drafter: Drafter, models: Mapping[str, str] | None) -> Drafter:

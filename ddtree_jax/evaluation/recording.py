@@ -26,12 +26,14 @@ from ddtree_jax.errors import InputError
 from ddtree_jax.evaluation.provenance import (
     DRAFTERS_WEIGHTS,
     as_before,
+    has_replaced,
     models_identity,
     upgraded_identity,
 )
 from ddtree_jax.files.tensors import DamagedError, Spool, read_header, write_tensors
 from ddtree_jax.ops.mesh import constrain
 from ddtree_jax.progress import log, progress
+from ddtree_jax.targets.dated import at_time, time_for
 from ddtree_jax.targets.target import Target
 from ddtree_jax.tree.noise import Noise
 
@@ -55,6 +57,7 @@ _HARMLESS = (
     "prompt_logprobs",
     "template_options",
 )
+_BEGAN = "the template's time"
 _BLOCKS = 32
 _SECONDS_BETWEEN_SAVES = 120.0
 
@@ -113,6 +116,26 @@ class Recording:
                     f"the recording was made with {other} {part} ({stored.get(part)}, not "
                     f"{digest}); load the models as they were, or make a new recording"
                 )
+
+    def for_models(self, target: Target, drafter: Drafter) -> "Recording":
+        """Itself, once it is checked; or its answers with a newly bundled drafter's states."""
+        if self.models is None or not has_replaced(drafter, self.models):
+            self.check_models(target, drafter)
+            return self
+        now = models_identity(target, drafter)
+        Recording((), {**self.models, "drafter": now["drafter"]}).check_models(target, drafter)
+        log.warning("drafting the recorded answers again, since the bundled drafter is a new one")
+        texts = [[*take.prompt_ids, *take.token_ids[:-1]] for take in self.takes]
+        layers, spool = drafter.config.feature_layers, Spool()
+        replies = answer(target, [Request(text, max_new_tokens=1) for text in texts], layers, 1)
+
+        def redrafted(take: Take, reply: Reply) -> Take:
+            ids = {"prompt_ids": list(take.prompt_ids), "token_ids": list(take.token_ids)}
+            whole = dataclasses.replace(reply, **ids)  # type: ignore[arg-type]
+            states = states_along(target, quickened(target, drafter), whole, layers)
+            return take._replace(hidden=jax.tree.map(spool, states))
+
+        return Recording(tuple(map(redrafted, self.takes, replies)), now)
 
     def save(self, path: str | Path, *, overwrite: bool = False) -> None:
         """Writes one safetensors file: a tensor for each answer, and the rest as JSON."""
@@ -206,13 +229,15 @@ def record(
         path: Keeps the recording in this file. Answers that it holds already are not made again.
     """
     drafter.config.check_target(target)
-    jobs = [_job(target, request) for request in requests_for(prompts, samples, **settings)]
+    kept = Recording.load(path) if path and Path(path).exists() else Recording(())
+    began = (kept.models or {}).get(_BEGAN) or time_for(target)
+    dated = at_time(target, began)
+    jobs = [_job(dated, request) for request in requests_for(prompts, samples, **settings)]
     if not jobs:
         raise InputError("there are no prompts to record; give at least one")
-    kept = Recording.load(path) if path and Path(path).exists() else Recording(())
-    kept.check_models(target, drafter)
+    kept = kept.for_models(target, drafter)
     drafter, takes = as_before(drafter, kept.models), _kept_takes(kept, path, jobs)
-    models = models_identity(target, drafter)
+    models = models_identity(target, drafter) | ({_BEGAN: began} if began else {})
     missing, due = jobs[len(takes) :], time.monotonic() + _SECONDS_BETWEEN_SAVES
     if not missing:
         return Recording(tuple(takes), models)
@@ -222,7 +247,7 @@ def record(
         log.info("The recording may take up to %.1f GB of temporary files", size)
     layers = drafter.config.feature_layers
     quick, spool = quickened(target, drafter), Spool()
-    replies = answer(target, [job.request for job in missing], layers, batch_size)
+    replies = answer(dated, [job.request for job in missing], layers, batch_size)
     with progress("Recording", len(jobs), len(takes)) as show:
         for job, reply in zip(missing, replies, strict=True):
             key, temperature = request_key(job), job.request.temperature

@@ -134,7 +134,7 @@ class Replay:
         self, target: Target, drafter: Drafter, recording: Recording, *, quiet: bool = False
     ) -> None:
         self._progress = _no_progress if quiet else progress
-        recording.check_models(target, drafter)
+        recording = recording.for_models(target, drafter)
         if not any(take.anchors for take in recording.takes):
             raise InputError("the recording has no rounds; record answers of more than one token")
         self.target, self.recording = target, recording

@@ -122,12 +122,13 @@ class Batches:
         batch = pack_rows([[self._corpus[d] for d in row] for row in rows], length, anchors, random)
         if self._cache is None:
             return batch
-        features = [
-            np.concatenate([self._cache.read(self._corpus, d) for d in row])[:length]
-            for row in rows
-        ]
-        padded = [np.pad(x, [(0, length - len(x)), (0, 0), (0, 0)]) for x in features]
-        return batch._replace(features=np.stack(padded))
+        read = [[self._cache.read(self._corpus, d) for d in row] for row in rows]
+        features = np.zeros((len(rows), length, *read[0][0].shape[1:]), read[0][0].dtype)
+        for row, documents in zip(features, read, strict=True):
+            for document in documents:
+                row[: len(document)] = document[: len(row)]
+                row = row[len(document) :]
+        return batch._replace(features=features)
 
     def _row(self, number: int) -> list[int]:
         while self._first_rows[-1] <= number:

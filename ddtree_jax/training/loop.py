@@ -15,10 +15,12 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from ddtree_jax.drafters import Drafter
 from ddtree_jax.errors import InputError
 from ddtree_jax.files.prompts import Row, stream_prompts
 from ddtree_jax.files.storage import ListDigest
 from ddtree_jax.progress import log, progress
+from ddtree_jax.targets.dated import as_it_began
 from ddtree_jax.targets.loading import load_target
 from ddtree_jax.targets.target import Target
 from ddtree_jax.training import best, format_1, run_folder, setup
@@ -81,7 +83,8 @@ def train(
     rows = map(noted, itertools.chain(*files))
     log.debug("Loading %s", recipe.target)
     target = load_target(recipe.target, mesh=mesh)
-    skeleton = setup.drafter_skeleton(target, recipe.drafter, recipe.corpus.thinking)
+    target = as_it_began(target, Path(recipe.corpus.folder or run))
+    skeleton = _skeleton(target, recipe, run)
     sources = read_sources(target, rows, recipe.corpus, recipe.batch.row_length)
     optimiser = setup.make_optimiser(recipe.optimiser, recipe.steps)
     objective = setup.make_objective(recipe, target)
@@ -93,7 +96,9 @@ def train(
         settings = run_folder.claim_run(
             run, recipe, target, (str(prompts), str(as_format_1)), type(skeleton), objective.loss
         )
-        data = prepare_data(target, skeleton.config, recipe, sources, run, deadline)
+        data = prepare_data(
+            _author(target, recipe), skeleton.config, recipe, sources, run, deadline
+        )
         counts = data.corpus.counts
         skeleton = setup.with_shortlist(target, skeleton, counts)
         run_folder.describe_run(run, settings, skeleton)
@@ -115,6 +120,21 @@ def train(
             kind = setup.own_kind(recipe.drafter)
             fit_shapes(target, run / "drafter", kind, data.corpus, data.held_out, recipe.corpus)
     return run / "drafter"
+
+
+def _skeleton(target: Target, recipe: Recipe, run: Path) -> Drafter:
+    """Once it has a checkpoint, a run goes on whatever became of the drafter it started from."""
+    if recipe.drafter.start_from is not None and any(run.glob("checkpoints/[0-9]*")):
+        with contextlib.suppress(InputError):
+            return run_folder.stored_skeleton(run, setup.own_kind(recipe.drafter), target.mesh)
+    return setup.drafter_skeleton(target, recipe.drafter, recipe.corpus.thinking)
+
+
+def _author(target: Target, recipe: Recipe) -> Target:
+    """The model that writes the corpus."""
+    if recipe.corpus.weights is None:
+        return target
+    return load_target(recipe.target, mesh=target.mesh.devices.shape, weights=recipe.corpus.weights)
 
 
 def _take_steps(

@@ -25,6 +25,8 @@ class CorpusRecipe:
         folder: Where the answers are kept, to share them between runs; in the run if None.
         greedy_share: Of the prompts, which are answered greedily whatever the temperature.
         attention: The implementation.
+        weights: With `int8`, a quantised copy of the target writes the answers and the cached
+            features, which on a CPU is about twice as fast.
         keep_answers: Learns from a conversation's own answers instead of the target's.
         cache_features: Stores the target's features, so that a step does not run the target.
         features_folder: Where they are stored; in the run if None.
@@ -41,6 +43,7 @@ class CorpusRecipe:
     raw: bool = False
     batch_size: int = within(32, 1, 4096)
     attention: str = "auto"
+    weights: Literal["int8"] | None = None
     keep_answers: bool = False
     cache_features: bool = True
     features_folder: str | None = None

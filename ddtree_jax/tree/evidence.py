@@ -1,26 +1,42 @@
-"""What is known about each possible child of a path, as the inputs of a log-linear model."""
+"""What is known about each possible child of a path, as the inputs of a small model."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from ddtree_jax.tree.copies import KINDS, LENGTHS, LONGEST, Matches
 from ddtree_jax.tree.draft import Candidates, Draft, Scoring, best_of
-from ddtree_jax.tree.ngrams import ORDER, Counts, match_lengths
+from ddtree_jax.tree.ngrams import ORDER, Counts
 
 CANDIDATES = 32
-SITUATIONS = ("first", "expected", "forked")
-FEATURES = (
+
+LINEAR_FEATURES = (
     *("log_prob", "prob", "noise", "rest", "rest_log_prob", "copied", "copied_noise"),
-    *(f"corpus_{n}" for n in range(1, ORDER + 1)),
-    *(f"seen_{n}" for n in range(ORDER + 1)),
-    *(f"share_{n}" for n in range(ORDER + 1)),
+    *(f"corpus_{n}" for n in range(1, 5)),
+    *(f"seen_{n}" for n in range(5)),
+    *(f"share_{n}" for n in range(5)),
+)
+FEATURES = (
+    *LINEAR_FEATURES,
+    *("slot_log_prob", "corpus_5", "corpus_6", "corpus_prob", "seen_8", "share_8", "recent"),
+    *("alike", "alike_share", "very_alike_share", "resumed"),
+)
+
+SITUATIONS = ("first", "expected", "forked")
+"""The path is only the root; the drafter expected it; or it did not, and its guess says less."""
+PATH_FEATURES = (
+    *SITUATIONS,
+    *("depth", "beyond", "log_expected", "last_step", "best_prob", "slot_best_prob", "slot_mass"),
+    *("longest", "matches_1", "matches_2", "matches_4", "corpus_rest_2", "corpus_rest"),
 )
 
 _FLOOR = -30.0
 _MOST_GUESSES = 256  # A selector that offers more is cut to `CANDIDATES` after each path.
 
-Features = dict[str, Float[Array, "paths options"]]
+Features = dict[str, Array]
+"""By their names. One that is missing is 0."""
 
 
 class Evidence(NamedTuple):
@@ -30,15 +46,13 @@ class Evidence(NamedTuple):
     rest of the vocabulary, whose token is -1.
 
     Attributes:
-        features: By their names in `FEATURES`. One that is missing is 0.
-        situation: How much each of `SITUATIONS` applies: the path is only the root; the drafter
-            expected it; or it did not, and then its guess for this slot says less.
+        of_options, of_path: In the order of `FEATURES` and `PATH_FEATURES`, as they are stored.
     """
 
     tokens: Int[Array, "paths options"]
     possible: Bool[Array, "paths options"]
-    features: Features
-    situation: Float[Array, "paths situations"]
+    of_options: Float[Array, "paths features options"]
+    of_path: Float[Array, "paths path_features"]
 
 
 class Witness:
@@ -48,8 +62,8 @@ class Witness:
         self._draft, self._scoring, self._counts = draft, scoring, counts
         self._context = draft.context if ngram else None
         self._top = draft.top(CANDIDATES, scoring)
+        self._top_probs = jnp.exp(self._top.log_probs)
         self._noisy = scoring.noisy and draft.noise is not None
-        self._top_noise = draft.noise_of(self._top.tokens)
 
     def _guesses(self, paths: Int[Array, "paths width"], slot: Int[Array, ""]) -> Candidates:
         if self._draft.selector is None:
@@ -61,12 +75,12 @@ class Witness:
             offered if offered.tokens.shape[-1] <= _MOST_GUESSES else best_of(offered, CANDIDATES)
         )
 
-    def _noise(self, tokens: Array, slot: Int[Array, ""]) -> Array:
-        return self._draft.noise_of(tokens.reshape(1, -1), slot).reshape(tokens.shape)
+    def __call__(self, paths: Int[Array, "paths width"], depth: Int[Array, ""]) -> Evidence:
+        """Each path ends with the root and `depth` more tokens; what precedes those is ignored.
 
-    def __call__(self, paths: Int[Array, "paths width"], slot: Int[Array, ""]) -> Evidence:
-        """Each path ends with the root and `slot` more tokens; what precedes those is ignored."""
-        context = self._context
+        Beyond the drafter's block, its last slot's guesses stand in.
+        """
+        context, slot = self._context, jnp.minimum(depth, self._draft.slots - 1)
         guesses, log_probs = self._guesses(paths, slot)
 
         def options(guessed: Array | float, copied: Array | float, rest: Array | float) -> Array:
@@ -74,41 +88,65 @@ class Witness:
 
         copied = jnp.full((len(paths), 1), -1)
         if context is not None:
-            back = jnp.arange(ORDER)[::-1]
+            back = jnp.arange(LONGEST)[::-1]
             drafted = paths[:, jnp.maximum(paths.shape[1] - 1 - back, 0)]
-            history = jnp.where(back <= slot, drafted, context[-1 - jnp.maximum(back - slot, 0)])
-            matched = match_lengths(context, history)
-            copied = _best_copy(context, matched, guesses)
+            earlier = context.at[len(context) - 1 - back + depth].get(
+                mode="fill", fill_value=-1, wrap_negative_indices=False
+            )
+            history = jnp.where(back <= depth, drafted, earlier)
+            matches: Matches = lax.optimization_barrier(Matches.of(context, history))
+            copied = matches.best_copy(context, guesses)
         tokens = options(guesses, copied, -1)
 
         probs, floored = jnp.exp(log_probs), jnp.maximum(log_probs, _FLOOR)
         rest = jnp.log(jnp.maximum(1 - probs.sum(-1, keepdims=True), 1e-3))
-        features = {
+        in_slot = jnp.where(tokens[..., None] == self._top.tokens[slot], self._top_probs[slot], 0)
+        features = self._about_the_path(paths, depth, slot) | {
             "log_prob": options(floored, floored.min(-1, keepdims=True), 0.0),
             "prob": options(probs, 0.0, 0.0),
             "rest": options(0.0, 0.0, 1.0),
             "rest_log_prob": options(0.0, 0.0, rest),
             "copied": options(0.0, 1.0, 0.0),
+            "slot_log_prob": jnp.log(in_slot.sum(-1) + 1e-3),
+            "best_prob": probs.max(-1),
         }
         if self._noisy:
-            is_top = self._draft.selector is None
-            noise = self._top_noise[slot] if is_top else self._noise(guesses, slot)
-            features["noise"] = options(noise, 0.0, 0.0)
+            noise = self._draft.noise_of(tokens.reshape(1, -1), depth).reshape(tokens.shape)
+            features["noise"] = options(noise[:, :-2], 0.0, 0.0)
         if self._noisy and context is not None:
-            features["copied_noise"] = options(0.0, self._noise(copied, slot), 0.0)
+            features["copied_noise"] = options(0.0, noise[:, -2:-1], 0.0)
         if context is not None:
-            features |= _from_context(context, matched, guesses, copied)
+            features |= _from_context(context, matches, depth, tokens)
         if context is not None and self._counts is not None:
             features |= _from_corpus(self._counts, history, tokens[:, :-1])
-        possible = options(log_probs > -jnp.inf, copied >= 0, True)
-        return Evidence(tokens, possible, features, self._situation(paths, slot))
 
-    def _situation(self, paths: Int[Array, "paths width"], depth: Int[Array, ""]) -> Array:
-        (tokens, log_probs), slots = self._top, jnp.arange(len(self._top.tokens))
+        def stacked(names: tuple[str, ...], shape: tuple[int, ...]) -> Array:
+            columns = [jnp.broadcast_to(features.get(name, 0.0), shape) for name in names]
+            return jnp.stack(columns, axis=1, dtype=jnp.float32)
+
+        possible = options(log_probs > -jnp.inf, copied >= 0, True)
+        of_path = stacked(PATH_FEATURES, (len(paths),))
+        return Evidence(tokens, possible, stacked(FEATURES, tokens.shape), of_path)
+
+    def _about_the_path(
+        self, paths: Int[Array, "paths width"], depth: Int[Array, ""], slot: Int[Array, ""]
+    ) -> Features:
+        slots, is_beyond = jnp.arange(len(self._top.tokens)), depth > slot
         taken = paths[:, jnp.minimum(slots - depth, -1)]
-        steps = jnp.where(taken[..., None] == tokens, jnp.exp(log_probs), 0).sum(-1)
-        expected = jnp.where(slots < depth, steps, 1).prod(-1)
-        return jnp.stack([expected * (depth == 0), expected * (depth > 0), 1 - expected], axis=1)
+        steps = jnp.where(taken[..., None] == self._top.tokens, self._top_probs, 0).sum(-1)
+        expected = jnp.where(slots < depth, steps, 1).prod(-1) * ~is_beyond
+        last_step = jnp.where(slots == depth - 1, steps, 0).sum(-1) + (depth == 0)
+        return {
+            "first": expected * (depth == 0),
+            "expected": expected * (depth > 0),
+            "forked": 1 - expected,
+            "depth": jnp.log1p(depth),
+            "beyond": is_beyond,
+            "log_expected": jnp.log(expected + 1e-4),
+            "last_step": jnp.log(last_step + 1e-3),
+            "slot_best_prob": self._top_probs[slot, 0],
+            "slot_mass": self._top_probs[slot].sum(),
+        }
 
 
 def _side_by_side(shape: tuple[int, ...], first: Array | float, *columns: Array | float) -> Array:
@@ -124,42 +162,43 @@ def _side_by_side(shape: tuple[int, ...], first: Array | float, *columns: Array 
     return joined
 
 
-def _best_copy(
-    context: Int[Array, " window"], matched: Int[Array, "paths window"], guesses: Array
-) -> Int[Array, "paths 1"]:
-    """What followed the longest and latest match, among the tokens that were not guessed."""
-    is_new = (context[:, None] != guesses[..., None, :]).all(-1)
-    rank = jnp.where(is_new & (matched > 0), matched * len(context) + jnp.arange(len(context)), -1)
-    best = rank.max(-1, keepdims=True)
-    return jnp.where(best >= 0, context[best % len(context)], -1)
-
-
 def _from_context(
     context: Int[Array, " window"],
-    matched: Int[Array, "paths window"],
-    guesses: Int[Array, "*paths candidates"],
-    copied: Int[Array, "paths 1"],
+    matches: Matches,
+    depth: Int[Array, ""],
+    tokens: Int[Array, "paths options"],
 ) -> Features:
-    """How often each option has followed the path's last 0, 1, 2 ... tokens in the context."""
-    places = (matched[:, None] >= jnp.arange(ORDER + 1)[:, None]).astype(jnp.float32)
-    # Sums of zeros and ones are exact, whatever the padding and the precision.
-    guessed = places @ (context[:, None] == guesses[..., None, :]).astype(jnp.float32)
-    as_copied = (places * (context == copied)[:, None]).sum(-1, keepdims=True)
-    total = places.sum(-1, keepdims=True)
-    others = total - guessed.sum(-1, keepdims=True) - as_copied
-    counts = _side_by_side(guessed.shape, guessed, as_copied, others)
-    seen, share = jnp.minimum(counts, 1), counts / (total + 0.5)
-    return {
-        f"{name}_{n}": values[:, n]
-        for name, values in (("seen", seen), ("share", share))
-        for n in range(ORDER + 1)
+    """The votes of the context's places. The rest gets those for no other option."""
+    votes = matches.votes(len(context) + depth - jnp.arange(len(context)))
+    is_its = context[:, None] == tokens[:, None, :-1]
+    is_its = _side_by_side(is_its.shape, is_its, ~is_its.any(-1, keepdims=True))
+    summed = jnp.matmul(votes, is_its.astype(jnp.float32), precision="highest")
+    own = dict(zip(KINDS, jnp.unstack(summed, axis=1), strict=True))
+    total = dict(zip(KINDS, jnp.unstack(summed.sum(-1, keepdims=True), axis=1), strict=True))
+    features = {
+        "recent": jnp.minimum(own["recent"], 1),
+        "alike": jnp.log(own["alike"] + 0.1),
+        "alike_share": own["alike"] / (total["alike"] + 0.5),
+        "very_alike_share": own["very_alike"] / (total["very_alike"] + 30),
+        "resumed": jnp.log1p(own["resumed"]),
+        "longest": jnp.log1p(matches.length.max(-1, initial=0)),
     }
+    for n in LENGTHS:
+        features[f"seen_{n}"] = jnp.minimum(own[f"match_{n}"], 1)
+        features[f"share_{n}"] = own[f"match_{n}"] / (total[f"match_{n}"] + 0.5)
+        features[f"matches_{n}"] = jnp.log1p(total[f"match_{n}"][:, 0])
+    return features
 
 
 def _from_corpus(counts: Counts, history: Array, tokens: Int[Array, "paths n"]) -> Features:
     """How much each further token of history changes an option's log-probability."""
     probs = counts.probabilities(history, tokens)
     rest = jnp.maximum(1 - probs.sum(-1, keepdims=True), 0.02)
-    logs = jnp.log(_side_by_side(probs.shape, probs, rest))
+    probs = _side_by_side(probs.shape, probs, rest)
+    logs = jnp.log(probs)
     gains = jnp.diff(logs, axis=1, prepend=0.0)
-    return {f"corpus_{n + 1}": gains[:, n] for n in range(ORDER)}
+    return {f"corpus_{n + 1}": gains[:, n] for n in range(ORDER)} | {
+        "corpus_prob": probs[:, -1],
+        "corpus_rest_2": logs[:, 1, -1],
+        "corpus_rest": logs[:, -1, -1],
+    }

@@ -1,12 +1,12 @@
 """Shapes that correct the drafter's guesses with what it could not know.
 
 A drafter guesses every slot at once. So it knows neither the tokens that a path has taken in the
-slots before, nor the noise that the target will sample with. A small log-linear model weighs both
-against its guesses. The n-gram correction follows DForkTree (arXiv 2611.12356), and the use of the
+slots before, nor the noise that the target will sample with. A small model weighs both against
+its guesses. The n-gram correction follows DForkTree (arXiv 2611.12356), and the use of the
 noise extends Daliri, Musco and Suresh (arXiv 2408.07978) from chains to trees.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -15,15 +15,18 @@ from flax import struct
 from jaxtyping import Array, Float
 
 from ddtree_jax.tree.draft import Draft, Scoring
-from ddtree_jax.tree.evidence import FEATURES, SITUATIONS, Evidence, Witness
+from ddtree_jax.tree.evidence import LINEAR_FEATURES, SITUATIONS, Evidence, Witness
 from ddtree_jax.tree.growth import Frontier, grow
+from ddtree_jax.tree.network import Network
 from ddtree_jax.tree.ngrams import Counts
 from ddtree_jax.tree.record import Tree
 from ddtree_jax.tree.shapes import Shape, option
 
-Weights = Float[Array, "situations features"]
+Weights = Float[Array, "situations linear_features"]
 
 MODELS = ("greedy", "greedy_ngram", "sampled_ngram", "noisy", "noisy_ngram")
+
+_DEEPEST_COPY = 15
 
 _UNFITTED = {"log_prob": 1.0, "rest_log_prob": 1.0, "share_1": 1.0, "share_2": 1.0, "share_3": 1.0}
 
@@ -32,39 +35,38 @@ class Fitted(struct.PyTreeNode):
     """What `ddtree fit` stores beside a drafter.
 
     Attributes:
-        weights: For each of `MODELS`.
+        weights: Of a log-linear model, for each of `MODELS`.
         counts: None if there was no corpus.
         shortlist: Whether the weights are for the drafter's shortlist.
+        networks: Add to those scores. Without them a path ends with the drafter's block.
     """
 
     weights: Mapping[str, Weights]
     counts: Counts | None = None
     shortlist: bool = struct.field(pytree_node=False, default=False)
+    networks: Mapping[str, Network] | None = None
 
     @classmethod
     def guess(cls) -> "Fitted":
         """Cautious weights for a drafter that has none."""
-        row = np.array([_UNFITTED.get(name, 0) for name in FEATURES], np.float32)
+        row = np.array([_UNFITTED.get(name, 0) for name in LINEAR_FEATURES], np.float32)
         return cls(dict.fromkeys(MODELS, jnp.tile(row, (len(SITUATIONS), 1))))
 
 
-def weigh(evidence: Evidence, weights: Weights) -> Float[Array, "paths options"]:
-    """The log-probability of each option."""
-    mixed = (evidence.situation[..., None] * weights).sum(-2)
-    scores = sum(
-        mixed[..., FEATURES.index(name), None] * values
-        for name, values in sorted(evidence.features.items())
-    )
-    # Apart from the softmax, a GPU makes all the features and their sum in one launch.
-    return jax.nn.log_softmax(
-        jax.lax.optimization_barrier(jnp.where(evidence.possible, scores, -jnp.inf))
-    )
+def weigh(
+    evidence: Evidence, weights: Weights, added: Array | float = 0.0
+) -> Float[Array, "paths options"]:
+    """The log-probability of each option, with a network's scores `added`."""
+    mixed = (evidence.of_path[..., : len(SITUATIONS), None] * weights).sum(-2)
+    scores = (mixed[..., None] * evidence.of_options[..., : len(LINEAR_FEATURES), :]).sum(-2)
+    return jax.nn.log_softmax(jnp.where(evidence.possible, scores + added, -jnp.inf))
 
 
 class NGram(Shape):
     """Best-first, with each child's score corrected by how well it follows its path.
 
-    The evidence is the request's own context, and the counts of a corpus if there are any.
+    The evidence is the request's own context, and the counts of a corpus if there are any. On their
+    word a path may go on beyond the drafter's block.
 
     Attributes:
         fitted: The drafter's own if None, or cautious weights if it has none.
@@ -84,22 +86,32 @@ class NGram(Shape):
         choice = "greedy" if not sampled else "noisy" if self.scoring.noisy else "sampled"
         return choice + "_ngram" * self.uses_ngrams
 
+    def deepest(self, slots: int) -> int:
+        return max(slots, _DEEPEST_COPY * self.uses_ngrams)
+
     def witness(self, draft: Draft) -> Witness:
         counts = self.fitted.counts if self.fitted else None
         return Witness(draft, self.scoring, self.uses_ngrams, counts)
 
     def __call__(self, draft: Draft) -> Tree:
-        witness, known = self.witness(draft), (self.fitted or Fitted.guess()).weights
-        weights = known[self.model(sampled=False)]
-        if draft.noise is not None:
+        witness, fitted = self.witness(draft), self.fitted or Fitted.guess()
+
+        def at_its_temperature(of_model: Callable[[str], Array]) -> Array:
+            greedy = of_model(self.model(sampled=False))
+            if draft.noise is None:
+                return greedy
             warmth = jnp.minimum(draft.noise.temperature, 1)
-            weights = weights + warmth * (known[self.model(sampled=True)] - weights)
+            return greedy + warmth * (of_model(self.model(sampled=True)) - greedy)
 
-        def children(slot: Array, frontier: Frontier) -> tuple[Array, Array]:
-            evidence = witness(frontier.tokens, slot)
-            return evidence.tokens[:, :-1], weigh(evidence, weights)[:, :-1]
+        weights, networks = at_its_temperature(fitted.weights.__getitem__), fitted.networks
 
-        return grow(draft.root, children, budget=self.size, depth=draft.slots, loop=True)
+        def children(depth: Array, frontier: Frontier) -> tuple[Array, Array]:
+            evidence = witness(frontier.tokens, depth)
+            added = at_its_temperature(lambda name: networks[name](evidence)) if networks else 0.0
+            return evidence.tokens[:, :-1], weigh(evidence, weights, added)[:, :-1]
+
+        depth = self.deepest(draft.slots) if networks else draft.slots
+        return grow(draft.root, children, budget=self.size, depth=depth, loop=True)
 
 
 class NoiseAware(NGram):

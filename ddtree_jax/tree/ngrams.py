@@ -1,4 +1,4 @@
-"""What tends to follow a few tokens: in a corpus, and in the request's own context."""
+"""What tends to follow a few tokens in a corpus."""
 
 import functools
 from collections.abc import Iterable
@@ -12,8 +12,8 @@ from jaxtyping import Array, Float, Int, UInt16
 
 from ddtree_jax.tree.device import by_device
 
-ORDER = 4
-"""The longest n-gram of the corpus, and the most tokens that are matched in the context."""
+ORDER = 6
+"""The longest n-gram that is counted."""
 
 _WAYS = 4
 _LEVEL_BITS, _PRINT_BITS = 5, 11
@@ -93,9 +93,9 @@ class Counts(struct.PyTreeNode):
         return jnp.where(level > 0, jnp.exp2((level - 1) / _LEVELS_PER_DOUBLING), 0)
 
     def probabilities(
-        self, history: Int[Array, "paths order"], tokens: Int[Array, "paths n"]
+        self, history: Int[Array, "paths width"], tokens: Int[Array, "paths n"]
     ) -> Float[Array, "paths order n"]:
-        """Of `tokens` after the last 0, 1, 2 and 3 tokens of `history`, smoothed."""
+        """Of `tokens` after the last 0, 1, 2 ... tokens of `history`, smoothed."""
         keys = jnp.zeros((len(history), 1), jnp.uint32)
         for column in range(1 - ORDER, 0):
             keys = jnp.pad(_extend(keys, history[:, column, None]), [(0, 0), (1, 0)])
@@ -106,19 +106,3 @@ class Counts(struct.PyTreeNode):
         for n in range(1, ORDER):
             orders.append((joint[:, n] + _SMOOTHING * orders[-1]) / (seen[:, n] + _SMOOTHING))
         return jnp.stack(orders, axis=1)
-
-
-def match_lengths(
-    context: Int[Array, " window"], history: Int[Array, "paths order"]
-) -> Int[Array, "paths window"]:
-    """For each token of the context, how many of those before it are the end of `history`.
-
-    Padding gets -1.
-    """
-    padded = jnp.pad(context, (ORDER, 0), constant_values=-1)
-    length, matching = jnp.where(context >= 0, 0, -1), context >= 0
-    for back in range(1, ORDER + 1):
-        earlier = padded[ORDER - back : -back]
-        matching = matching & (earlier == history[:, -back, None]) & (earlier >= 0)
-        length = length + matching
-    return length

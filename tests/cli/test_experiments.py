@@ -140,8 +140,10 @@ def test_fit_stores_weights_once(ddtree, tmp_path):
     command = ["fit", *PROMPTS, "--target", FOLDER / "target", "--drafter", folder]
     status, out, err = ddtree(*command, "--block-size", 3, "--batch-size", 1)
     assert (status, out, err.count("loss")) == (0, f"{folder / SHAPES_FILE}\n", 5)
-    weights = fitted_of(dd.load_drafter(folder, dd.load_target(FOLDER / "target"))).weights
-    assert all(np.abs(w - Fitted.guess().weights[k]).max() > 0.1 for k, w in weights.items())
+    fitted = fitted_of(dd.load_drafter(folder, dd.load_target(FOLDER / "target")))
+    for model, guess in Fitted.guess().weights.items():
+        assert np.abs(fitted.weights[model] - guess).max() > 0.01
+        assert np.abs(fitted.networks[model].output).max() > 0.01
     assert "--overwrite" in ddtree(*command)[2]
 
 

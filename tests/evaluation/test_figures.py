@@ -9,13 +9,13 @@ import pytest
 
 import ddtree_jax as dd
 from ddtree_jax import plots
-from ddtree_jax.evaluation import fitting
 from ddtree_jax.evaluation.data_sets import DATA_SETS, read_data_set
 from ddtree_jax.evaluation.experiment import read_experiment
+from ddtree_jax.evaluation.likelihood import Cases, fit_model
 from ddtree_jax.evaluation.published import published
 from ddtree_jax.evaluation.statistics import Rounds, first_difference, ratio, repeated_share
-from ddtree_jax.tree.evidence import FEATURES, Evidence
-from ddtree_jax.tree.fitted import weigh
+from ddtree_jax.tree.evidence import FEATURES, PATH_FEATURES, Evidence
+from ddtree_jax.tree.fitted import Fitted, weigh
 
 
 def test_the_two_taus_and_the_depths():
@@ -95,14 +95,18 @@ def test_a_bad_experiment_file(text, message, tmp_path):
         read_experiment(tmp_path / "e.toml")
 
 
-def test_fitting_finds_the_weights_that_drew_the_labels():
-    random, size = np.random.default_rng(0), (6000, 1, 5)
-    wanted = 0.5 * random.normal(size=(3, len(FEATURES))).astype("f")
-    features = random.normal(size=(*size, len(FEATURES))).astype("f")
-    situation = random.dirichlet([0.2] * 3, size[:2]).astype("f")
-    possible = random.random(size) < [1, 1, 1, 0.5, 1]
-    named = dict(zip(FEATURES, np.moveaxis(features, -1, 0), strict=True))
-    log_probs = weigh(Evidence(None, possible, named, situation), wanted)
-    labels = (log_probs + random.gumbel(size=size)).argmax(-1)
-    cases = fitting._Cases(features, possible, situation, np.array(labels), np.ones(size[:2], bool))
-    np.testing.assert_allclose(fitting._fit_model("", cases, 0 * wanted), wanted, atol=0.2)
+def test_fitting_finds_a_rule_that_no_log_linear_model_holds():
+    random, cases, options = np.random.default_rng(0), 16_000, 5
+    features = np.zeros((cases, len(FEATURES), options), "f")
+    features[:, [0, -1]] = random.normal(size=(cases, 2, options))
+    of_path = np.zeros((cases, len(PATH_FEATURES)), "f")
+    of_path[:, 0], of_path[:, -1] = 1, random.choice([3, 7], cases)
+    possible = random.random((cases, options)) < [1, 1, 1, 0.5, 1]
+    scores = np.where(possible, 2 * features[:, 0] + (of_path[:, -1:] - 5) * features[:, -1], -99)
+    labels = (scores + random.gumbel(size=scores.shape)).argmax(-1)
+    evidence = Evidence(np.zeros(possible.shape, int), possible, features, of_path)
+    guess = Fitted.guess().weights["greedy"]
+    (weights, network), _ = fit_model(Cases(evidence, labels, 0 * labels), guess)
+    found = np.exp(weigh(evidence, weights, network(evidence)))
+    wanted = np.exp(scores) / np.exp(scores).sum(-1, keepdims=True)
+    assert np.abs(found - wanted).sum(-1).mean() < 0.1

@@ -12,12 +12,15 @@ import ddtree_jax as dd
 from ddtree_jax.drafters.config import Metadata
 from ddtree_jax.engine.shaping import prepare_shape
 from ddtree_jax.evaluation import Recording, Replay, record
+from ddtree_jax.evaluation.likelihood import silent_network
 from ddtree_jax.evaluation.recording import Take
 from ddtree_jax.tree import NGram, NoiseAware, Oracle, as_shape, grow
 from ddtree_jax.tree.fitted import Fitted
 from ddtree_jax.tree.names import SHAPES, parse_shape
+from ddtree_jax.tree.network import WIDTH
 from ddtree_jax.tree.ngrams import Counts
 from tests import cases
+from tests.grammar import kit
 
 CASE, BUDGET = "qwen2-sliding-target", 5
 NAMES = ("best-first:depth=2,width=2,temperature=0.5", "shortlist", "chain", "widths:2x1", "beam:2")
@@ -57,7 +60,8 @@ def fitted():
     random, guess = np.random.default_rng(0), Fitted.guess().weights
     weights = {k: w + 0.3 * random.normal(size=w.shape).astype("f") for k, w in guess.items()}
     answers = [np.array(row["token_ids"]) for row in cases.expected(CASE)["rows"]]
-    return Fitted(weights, Counts.of([(ids, ids >= 0) for ids in answers], 4096))
+    networks = {k: silent_network().replace(output=0.1 * random.normal(size=WIDTH)) for k in guess}
+    return Fitted(weights, Counts.of([(ids, ids >= 0) for ids in answers], 4096), False, networks)
 
 
 @as_shape
@@ -145,6 +149,15 @@ def test_a_recording_is_kept_extended_and_never_replaced(tmp_path):
         record(*pair(CASE), [dataclasses.replace(requests(CASE)[0], seed=1)], **options)
     with pytest.raises(dd.InputError, match="exists already"):
         whole.save(path)
+
+
+def test_a_recording_is_extended_although_its_template_writes_the_time(tmp_path):
+    target, drafter = pair(CASE)
+    target = target.replace(tokenizer=kit.tokenizer("{{ strftime_now('%f') }}"))
+    options = {"path": tmp_path / "r", "max_new_tokens": 2, "batch_size": 1}
+    [first] = record(target, drafter, ["a"], **options).takes
+    takes = record(target, drafter, ["a", "b"], **options).takes
+    assert [take.prompt_ids for take in takes] == [first.prompt_ids] * 2
 
 
 def test_a_recording_keeps_bfloat16(tmp_path):

@@ -22,6 +22,7 @@ import safetensors.numpy
 import ddtree_jax as dd
 from ddtree_jax.cli import main
 from ddtree_jax.engine.shaping import fitted_of
+from ddtree_jax.files.storage import read_manifest
 from ddtree_jax.training import TrainState, deadline, loop, read_recipe, run_folder, train
 from ddtree_jax.training.checkpoints import Checkpoints
 from ddtree_jax.training.data import prepare_data
@@ -197,6 +198,22 @@ def test_a_changed_recipe_and_a_second_writer_are_refused(recipe_file, unbroken)
         train(read_recipe(recipe_file, seed=1), unbroken)
     with run_folder.locked(unbroken), pytest.raises(dd.InputError, match="another run"):
         train(read_recipe(recipe_file), unbroken)
+
+
+def test_a_run_on_int8_answers_goes_on_without_the_drafter_that_it_started_from(
+    recipe_file, unbroken, tmp_path
+):
+    start = shutil.copytree(unbroken / "drafter", tmp_path / "start")
+    folders = {f"corpus.{key}": str(tmp_path / key) for key in ("folder", "features_folder")}
+    keys = folders | {"corpus.weights": "int8", "drafter.start_from": str(start)}
+    recipe = read_recipe(recipe_file, steps=2, **keys)
+    weights = train(recipe, tmp_path / "run", fit=False) / "model.safetensors"
+    author = read_manifest(tmp_path / "folder", "corpus", 2)[1]["target"]
+    assert author == dd.load_target(recipe.target, weights="int8").identity()
+    before = weights.read_bytes()
+    shutil.rmtree(start), weights.unlink()
+    train(recipe, tmp_path / "run", fit=False)
+    assert weights.read_bytes() == before
 
 
 def test_steps_that_are_not_finite_are_reported_and_then_stop_the_run(

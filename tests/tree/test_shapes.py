@@ -6,10 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from ddtree_jax.tree import Beam, BestFirst, Draft, NGram, Tree, Widths, sglang
-from ddtree_jax.tree.fitted import Fitted
+from ddtree_jax.tree import Beam, BestFirst, Tree, Widths, sglang
 from ddtree_jax.tree.names import parse_shape
-from ddtree_jax.tree.ngrams import ORDER, Counts, match_lengths
+from ddtree_jax.tree.ngrams import ORDER, Counts
 from tests.tree.test_growth import build, by_heap, log_softmax, paths
 
 LOGITS = 2 * np.random.default_rng(0).normal(size=(10, 3, 9))
@@ -84,10 +83,10 @@ def test_counts_give_the_smoothed_probabilities_of_a_counter():
     is_answer, seen = np.arange(3000) >= 100, collections.Counter()
     for end in np.flatnonzero(is_answer) + 1:
         seen.update(tuple(tokens[end - n : end]) for n in range(ORDER + 1))
-    histories = np.array([[3, 0, 0, 0], [0, 1, 0, 1], [9, 9, 9, 2]])
+    histories = np.array([[0, 0, 0, 0, 0], [0, 1, 0, 0, 1], [9, 9, 9, 9, 2]])
     options = np.tile([0, 1, 2, 7], (3, 1))
     found = jax.jit(Counts.probabilities)(
-        Counts.of([(tokens, is_answer)], 4096), histories, options
+        Counts.of([(tokens, is_answer)], 2**14), histories, options
     )
     for history, row in zip(histories.tolist(), found, strict=True):
         wanted = np.array([(seen[(token,)] + 0.5) / 2901 for token in options[0]])
@@ -96,22 +95,6 @@ def test_counts_give_the_smoothed_probabilities_of_a_counter():
             joint = np.array([seen[(*history[-n:], token)] for token in options[0]])
             wanted = (joint + 4 * wanted) / (seen[tuple(history[-n:])] + 4)
         np.testing.assert_allclose(row[-1], wanted, rtol=0.6)
-
-
-def test_match_lengths():
-    context = jnp.array([-1, -1, 5, 6, 7, 5, 6, 8, 6, 9])
-    found = jax.jit(match_lengths)(context, jnp.array([[-1, -1, 5, 6], [6, 7, 5, 6]]))
-    assert found.tolist() == [[-1, -1, 0, 0, 2, 0, 0, 2, 0, 1], [-1, -1, 0, 0, 2, 0, 0, 4, 0, 1]]
-
-
-def test_ngram_copies_a_phrase_that_the_drafter_did_not_guess():
-    context = jnp.array([-1] * 4 + [*range(50, 57), 1, 50, 51, 52, 53])
-    draft = Draft(
-        context[-1], jnp.array(1), -jnp.tile(jnp.arange(64.0) / 50, (2, 1)), context=context
-    )
-    tree = jax.device_get(jax.jit(NGram.__call__)(NGram(40, fitted=Fitted.guess()), draft))
-    assert paths(tree)[0] == (54,)
-    assert next(path for path in paths(tree) if len(path) == 2) == (54, 55)
 
 
 def test_sglangs_chain_rule():

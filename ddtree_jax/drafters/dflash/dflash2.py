@@ -77,17 +77,17 @@ class Convolution(struct.PyTreeNode):
     def __call__(self, x: Hidden) -> tuple[Hidden, Callable[[Hidden], Hidden]]:
         """The sublayer's input, and what to apply to its output."""
         _, taps, hidden = self.base.shape
-        deltas = self.deltas(x).reshape(*x.shape[:-1], 2, taps, -1)
+        # In float32, since a CPU sums the gradients of 16-bit broadcasts one number at a time.
+        base = self.base.astype(jnp.float32)
+        deltas = self.deltas(x).astype(jnp.float32).reshape(*x.shape[:-1], 2, taps, -1)
         group_size = hidden // deltas.shape[-1]
 
         def convolve(x: Hidden, side: int) -> Hidden:
             def term(tap: int) -> Hidden:
-                kernel = self.base[side, tap] + jnp.repeat(
-                    deltas[..., side, tap, :], group_size, -1
-                )
+                kernel = base[side, tap] + jnp.repeat(deltas[..., side, tap, :], group_size, -1)
                 return kernel * jnp.pad(x, [(0, 0), (0, 0), (tap, 0), (0, 0)])[:, :, : x.shape[2]]
 
-            return sum(map(term, range(1, taps)), term(0))
+            return sum(map(term, range(1, taps)), term(0)).astype(x.dtype)
 
         return convolve(x, 0), lambda output: convolve(output, 1)
 

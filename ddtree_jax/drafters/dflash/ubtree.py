@@ -24,7 +24,7 @@ from ddtree_jax.ops.norm import Norm, normalise_in_xla
 from ddtree_jax.targets.target import Target
 from ddtree_jax.tree.draft import Draft
 
-_WIDTH = 1024
+_WIDTH_OVER_RANK = 4
 
 
 class Codebook(struct.PyTreeNode):
@@ -36,9 +36,10 @@ class Codebook(struct.PyTreeNode):
 
     @classmethod
     def declare(cls, scope: Scope, hidden: int, rank: int, fill: float | None) -> Self:
-        down = Linear.declare(scope / "down_proj", rank, _WIDTH)
+        width = _WIDTH_OVER_RANK * rank
+        down = Linear.declare(scope / "down_proj", rank, width)
         filled = jax.tree.map(lambda tensor: dataclasses.replace(tensor, fill=fill), down)
-        return cls(Linear.declare(scope / "up_proj", _WIDTH, hidden), filled)
+        return cls(Linear.declare(scope / "up_proj", width, hidden), filled)
 
     def __getitem__(self, tokens: Int[Array, " *tokens"]) -> Float[Array, "*tokens rank"]:
         assert self.embedding is not None

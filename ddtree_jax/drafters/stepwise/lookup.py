@@ -18,11 +18,9 @@ from ddtree_jax.drafters.stepwise.untrained import Untrained, config_for
 from ddtree_jax.layers.cache import ByPosition
 from ddtree_jax.layers.names import Names
 from ddtree_jax.targets.target import Target
+from ddtree_jax.tree.copies import LONGEST, Matches
 from ddtree_jax.tree.draft import Candidates
 from ddtree_jax.tree.ranking import top_k
-
-LONGEST = 16
-"""A longer match counts as one of this length."""
 
 _BLOCK_SIZE = 32
 _SEARCH = Search(width=4, nodes=64, candidates=24, worth=0.05)
@@ -64,12 +62,9 @@ def suffix_matches(
     text: Int[Array, " places"], first: Int[Array, ""], last: Int[Array, ""]
 ) -> Int[Array, " places"]:
     """How many tokens up to each place are those up to `last`, within the text from `first`."""
-    places, still = jnp.arange(len(text)), jnp.ones(len(text), bool)
-    matched = jnp.zeros(len(text), jnp.int8)
-    for back in range(LONGEST):
-        still &= (jnp.roll(text, back) == text[last - back]) & (places - back >= first)
-        matched += still
-    return matched
+    text = jnp.append(jnp.where(jnp.arange(len(text)) >= first, text, -1), 0)
+    history = jnp.pad(text, (LONGEST, 0), constant_values=-1)[last + 1 + jnp.arange(LONGEST)]
+    return Matches.of(text, history).length[1:].clip(0).astype(jnp.int8)
 
 
 class Lookup(Untrained, Stepwise):

@@ -1,0 +1,61 @@
+"""Where the request's own text has had a path's last tokens before, and what followed them."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+LONGEST = 16
+"""A longer match counts as one of this length."""
+
+LENGTHS = (0, 1, 2, 3, 4, 8)
+KINDS = (*(f"match_{n}" for n in LENGTHS), "alike", "very_alike", "resumed", "recent")
+"""The ways in which `Matches.votes` weighs a place."""
+
+# The likeness that a token adds falls by the second for each token further back.
+_NEAREST_LIKENESS, _LIKENESS_DECAY = 1.3, 0.87
+_FADING = 0.25  # the power of a place's distance that divides its vote
+_RECENT = 24
+
+
+class Matches(NamedTuple):
+    """For each token of a text, how those before it compare with the end of a history.
+
+    Attributes:
+        length: How many are the same, up to the first that differs. Padding gets -1.
+        likeness: Counts all that are the same, so that a copy survives a changed number or name.
+    """
+
+    length: Int[Array, "*paths window"]
+    likeness: Float[Array, "*paths window"]
+
+    @classmethod
+    def of(cls, text: Int[Array, " window"], history: Int[Array, "*paths n"]) -> "Matches":
+        """Both are padded with -1."""
+        size = history.shape[-1]
+        padded, unbroken = jnp.pad(text, (size, 0), constant_values=-1), text >= 0
+        length, likeness = jnp.where(unbroken, 0, -1), jnp.zeros(len(text))
+        for back in range(1, size + 1):
+            earlier = padded[size - back : -back]
+            same = (earlier == history[..., -back, None]) & (earlier >= 0)
+            unbroken = unbroken & same
+            length = length + unbroken
+            likeness = likeness + same * (_NEAREST_LIKENESS * _LIKENESS_DECAY ** (back - 1))
+        return cls(length, likeness)
+
+    def best_copy(
+        self, text: Int[Array, " window"], guesses: Int[Array, "*paths candidates"]
+    ) -> Int[Array, "paths 1"]:
+        """What followed the longest and latest match, among the tokens that were not guessed."""
+        is_new = (text[:, None] != guesses[..., None, :]).all(-1)
+        rank = self.length * len(text) + jnp.arange(len(text))
+        best = jnp.where(is_new & (self.length > 0), rank, -1).max(-1, keepdims=True)
+        return jnp.where(best >= 0, text[best % len(text)], -1)
+
+    def votes(self, distance: Int[Array, " window"]) -> Float[Array, "paths kinds window"]:
+        """Each place's weight for the token that it holds, in each of `KINDS`."""
+        is_text = self.length >= 0
+        alike = jnp.where(is_text, jnp.exp(self.likeness - _FADING * jnp.log(distance)), 0)
+        rows = [self.length >= n for n in LENGTHS]
+        rows += [alike, alike**2, alike**2 * (self.length == 0), is_text & (distance <= _RECENT)]
+        return jnp.stack(rows, axis=1, dtype=jnp.float32)
