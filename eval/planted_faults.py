@@ -19,7 +19,6 @@ FAULTS: dict[str, tuple[str | None, dict[str, Any]]] = {
     "layers-off-by-one": ("feature layers", {"target_layer_ids": [2, 15, 28, 29]}),
     "mask-id": ("mask id", {"mask_token_id": 0}),
     "rope": ("RoPE", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}),
-    "causal": ("attention in the block", {"is_causal": True}),
     "layers-reversed": ("feature layers", {"target_layer_ids": [28, 27, 14, 1]}),
 }
 

@@ -17,7 +17,7 @@ import ddtree_jax as dd
 from ddtree_jax.cli import main
 from ddtree_jax.drafters.dflash.model import DFlash
 from ddtree_jax.engine.estimates import Costs
-from ddtree_jax.engine.shaping import fitted_of
+from ddtree_jax.engine.fitted_file import fitted_of
 from ddtree_jax.evaluation import (
     Experiment,
     Recording,

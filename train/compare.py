@@ -1,5 +1,6 @@
 """Short runs that each change one thing in the bundled drafter's recipe, and their table."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,11 +22,15 @@ from ddtree_jax.tree import NGram, Shortlist
 
 RECIPE = Path(__file__).parent / "bundled.toml"
 BUDGET, ANSWER_LENGTH = 15, 128
-BASE: dict[str, Any] = {"steps": 100, "batch.accumulate": 6}
+SHORT = "batch.short_block"  # An override cannot unset it.
+BASE: dict[str, Any] = {
+    **{"steps": 100, "batch.accumulate": 6, "batch.anchors": 96, "optimiser.warmup": 0.04},
+    "drafter.causal": False,
+}
 CHANGES: dict[str, dict[str, Any]] = {
     "none": {},
     "dflash2": {"drafter.kind": "dflash2", "drafter.selector_rank": 16},
-    "short-block": {"batch.short_block": 4, "drafter.causal": True, "steps": 135},
+    "short-block": {SHORT: 4, "drafter.causal": True, "steps": 135},
 }
 
 
@@ -62,7 +67,9 @@ def main(
     replies = list(answer(target, requests, usual.drafter.feature_layers, usual.corpus.batch_size))
     first = None
     for name in changes:
-        run = train(recipe_with(**CHANGES[name]), output / name, fit=False)
+        recipe = recipe_with(**CHANGES[name])
+        batch = dataclasses.replace(recipe.batch, short_block=CHANGES[name].get(SHORT))
+        run = train(dataclasses.replace(recipe, batch=batch), output / name, fit=False)
         own = outcomes(target, run, Path(usual.corpus.folder), replies)
         first = first or own
         cells = [f"{x.tau:.2f} | {x.gain_over(y):.3f}" for x, y in zip(own, first, strict=True)]

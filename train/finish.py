@@ -12,7 +12,6 @@ from ddtree_jax.drafters.config import OUR_KEY
 from ddtree_jax.files.storage import read_json, write_json
 from ddtree_jax.files.tensors import read_header
 from ddtree_jax.layers.checkpoint import WEIGHTS_FILE
-from ddtree_jax.layers.config import SLIDING
 from ddtree_jax.training.corpus import read_part
 
 
@@ -29,32 +28,20 @@ class Finish:
     Attributes:
         corpus: The folder of its corpus.
         shortlist: How many of the answers' most frequent tokens are listed.
-        candidates: How many tokens of each slot the selector scores.
         temperature: Divides all scores. A softmax over only the candidates is too sure of them.
-        window: Hides the context beyond this distance, which training has not seen.
     """
 
     drafter: Path
     corpus: Path
     output: Path
-    shortlist: int = 12_288
-    candidates: int = 32
-    temperature: float = 1.0
-    window: int | None = 448
+    shortlist: int = 8192
+    temperature: float = 1.15
 
     def run(self) -> None:
         config = read_json(self.drafter / "config.json")
         counts = answer_counts(self.corpus, config["vocab_size"])
         frequent = np.argsort(-counts, kind="stable")[: self.shortlist]
         config[OUR_KEY]["shortlist"] = sorted(frequent.tolist())
-        config["dflash_config"]["selector_top_k"] = self.candidates
-        if self.window:
-            layers = [SLIDING] * config["num_hidden_layers"]
-            config |= {
-                "layer_types": layers,
-                "use_sliding_window": True,
-                "sliding_window": self.window,
-            }
         stored = read_header(self.drafter / WEIGHTS_FILE).on_disk()
         tensors = {name: np.asarray(values) for name, values in stored.items()}
         # Both the logits and the selector's scores are linear in the final states.

@@ -51,7 +51,7 @@ class Fit:
             raise InputError(f"--megabytes cannot be {self.megabytes}; use above 0 and up to 16")
         start_jax()
         from ddtree_jax.drafters.loading import SHAPES_FILE
-        from ddtree_jax.engine.shaping import is_by_training, write_fitted
+        from ddtree_jax.engine.fitted_file import is_by_training, write_fitted
         from ddtree_jax.evaluation import fit, record
         from ddtree_jax.evaluation.data_sets import read_data_set
         from ddtree_jax.training.corpus import read_documents

@@ -128,9 +128,11 @@ class Metadata:
         shortlist: The tokens that were most frequent in its training, if they were few.
         shapes: The content of its shapes.npz, which is parsed only if a shape needs it.
         folder: Where it was loaded from, for messages.
+        window: How far back it reads: beyond the lengths that it learnt, more would mislead it.
     """
 
     thinking: bool = False
     shortlist: tuple[int, ...] = dataclasses.field(default=(), repr=False)
     shapes: bytes | None = dataclasses.field(default=None, repr=False)
     folder: Path = dataclasses.field(default=Path(), compare=False)
+    window: int | None = None

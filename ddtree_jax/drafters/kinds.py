@@ -15,7 +15,7 @@ from ddtree_jax.files.code import load_named
 from ddtree_jax.layers.config import reading
 from ddtree_jax.layers.names import Names
 from ddtree_jax.layers.skeleton import Scope, Tensor
-from ddtree_jax.settings import from_table
+from ddtree_jax.settings import from_table, is_integer
 
 Kind = str | type
 """A built-in kind's name, `FILE.py:NAME`, or a subclass of `Drafter`."""
@@ -82,7 +82,9 @@ def parse_config(
         shortlist = tuple(map(int, ours.get("shortlist", ())))
         if not all(0 <= token < config.vocab_size for token in shortlist):
             raise ValueError("the shortlist has a token outside the vocabulary")
-        return kind, config, Metadata(bool(ours.get("thinking")), shortlist)
+        if (window := ours.get("window")) is not None and not (is_integer(window) and window > 0):
+            raise ValueError(f"a window cannot be {window!r}")
+        return kind, config, Metadata(bool(ours.get("thinking")), shortlist, window=window)
 
 
 def _refusal(raw: Mapping[str, Any], name: str | None, given: str | None) -> str:
@@ -102,5 +104,5 @@ def _refusal(raw: Mapping[str, Any], name: str | None, given: str | None) -> str
 def config_json(drafter: Drafter) -> dict[str, Any]:
     metadata = drafter.metadata
     ours = {"version": FORMAT_VERSION, "kind": drafter.kind, "thinking": metadata.thinking}
-    shortlist = {"shortlist": list(metadata.shortlist)} if metadata.shortlist else {}
-    return {**drafter.config.as_json(), OUR_KEY: ours | shortlist}
+    learnt = {"window": metadata.window, "shortlist": list(metadata.shortlist)}
+    return {**drafter.config.as_json(), OUR_KEY: ours | {k: v for k, v in learnt.items() if v}}

@@ -219,6 +219,9 @@ class Drafter(struct.PyTreeNode, repr=False):
                 )
             return x[:, :, : anchors.slots]
 
+        if window := self.metadata.window:
+            start = jnp.maximum(anchors.text_start, anchors.position - window)
+            anchors = anchors.replace(text_start=start)
         return jax.tree.map(wanted, self(target, cache, anchors))
 
     def propose(self, target: Target, cache: Any, anchors: Anchors, blank: Draft) -> Draft:
@@ -267,7 +270,8 @@ class Drafter(struct.PyTreeNode, repr=False):
         """A digest of its kind, its settings and every weight, and of a user's own code."""
         weights = self.names.checksums(self.replace(draft_head=None))
         settings = (self.kind, self.depth, self.config.identity())
-        return digest([settings, source_digest(type(self)), weights])
+        window = [self.metadata.window] if self.metadata.window else []
+        return digest([settings, source_digest(type(self)), weights, *window])
 
 
 def _methods() -> list[str]:

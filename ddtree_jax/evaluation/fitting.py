@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from ddtree_jax.drafters import Drafter
+from ddtree_jax.engine.fitted_file import bundled_fitted
 from ddtree_jax.engine.shaping import prepare_shape
 from ddtree_jax.errors import InputError
 from ddtree_jax.evaluation.chunks import Chunk, Chunks
@@ -99,8 +100,11 @@ def fit(
     drafter, _ = prepare_shape(target, drafter, NGram(fitted=fitted))
     ngram, noise_alone = NGram(fitted=fitted), NoiseAware(fitted=fitted, ngram=False)
     groups = {False: [ngram, noise_alone], True: [ngram, noise_alone, NoiseAware(fitted=fitted)]}
-    weights = {name: np.asarray(guess) for name, guess in fitted.weights.items()}
+    weights = dict(fitted.weights)
     networks = dict.fromkeys(weights, silent_network())
+    # The evidence means the same for any drafter, so a few answers need only adjust these.
+    bundled = bundled_fitted()
+    known = bundled.networks if fitted.counts and bundled.networks else {}
     for sampled, shapes in groups.items():
         if not (own := [take for take in takes if (take.temperature > 0) == sampled]):
             continue
@@ -112,6 +116,7 @@ def fit(
                 show(len(gathered), "chunks")
         for shape, parts in zip(shapes, zip(*gathered, strict=True), strict=True):
             name, cases = shape.model(sampled), jax.tree.map(lambda *x: np.concatenate(x), *parts)
-            (weights[name], networks[name]), summary = fit_model(cases, weights[name])
+            start = bundled.weights[name] if known else weights[name]
+            (weights[name], networks[name]), summary = fit_model(cases, start, known.get(name))
             log.info("%s: %s", name, summary)
     return fitted.replace(weights=weights, networks=networks)

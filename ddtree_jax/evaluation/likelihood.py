@@ -60,6 +60,15 @@ class _Spread(NamedTuple):
         bias = network.bias - self.option_mean @ of_option - self.path_mean @ of_path
         return weights, Network(of_option, of_path, bias, network.output)
 
+    def unfolded(self, model: Model) -> Model:
+        weights, (of_option, of_path, bias, output) = model[0], vars(model[1]).values()
+        return weights, Network(
+            of_option * self.option_deviation[:, None],
+            of_path * self.path_deviation[:, None],
+            bias + self.option_mean @ of_option + self.path_mean @ of_path,
+            output,
+        )
+
 
 def silent_network() -> Network:
     """Random, but it adds nothing yet."""
@@ -104,11 +113,11 @@ def _relevant(cases: Cases, log_likelihoods: np.ndarray) -> np.ndarray:
     return np.flatnonzero(reach > np.log(_LEAST_PATH_PROBABILITY))
 
 
-def fit_model(cases: Cases, guess: Weights) -> tuple[Model, str]:
-    """Also returns a line about how well it fits."""
+def fit_model(cases: Cases, weights: Weights, network: Network | None) -> tuple[Model, str]:
+    """Starts from these, or from a new network. Also returns a line about how well it fits."""
     random = np.random.default_rng(0)
     spread = _Spread.of(cases.take(random.choice(len(cases.label), 32 * _BATCH)).evidence)
-    model = start = (guess, silent_network())
+    model = start = spread.unfolded((weights, network)) if network else (weights, silent_network())
     moments, at_first = _ADAM.init(model), _of_all(model, spread, cases)
     latest, batches = at_first, -(-len(cases.label) * _EPOCHS_IN_A_ROUND // _BATCH)
     for rates in np.linspace(_RATE, 0, _ROUNDS * batches).reshape(_ROUNDS, -1):

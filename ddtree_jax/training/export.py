@@ -41,6 +41,8 @@ Its block has {block} slots. `ddtree train` trained it for {step} steps.
 {commands}
 ```
 
+Only ddtree-jax reads `shapes.npz`, and the shortlist and window under `ddtree` in `config.json`.
+
 ## Recipe
 
 ```toml

@@ -101,6 +101,7 @@ def train(
         )
         counts = data.corpus.counts
         skeleton = setup.with_shortlist(target, skeleton, counts)
+        skeleton = setup.with_window(skeleton, recipe, data.corpus.length)
         run_folder.describe_run(run, settings, skeleton)
         abstract = setup.abstract_state(skeleton, optimiser, target.mesh)
         with contextlib.closing(Checkpoints(run, settings)) as checkpoints:

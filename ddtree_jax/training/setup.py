@@ -36,6 +36,8 @@ from ddtree_jax.training.step import Objective, TrainState, train_step, with_fea
 
 # A shortlist is a sixth of the vocabulary, and must cover this much of the corpus.
 _SHORTLIST_SHARE, _SHORTLIST_COVERAGE = 6, 0.95
+# Of the documents' lengths. The longest few teach too little about their distances.
+_WINDOW_QUANTILE = 0.99
 
 
 def check_rows(recipe: Recipe, mesh: tuple[int, int]) -> None:
@@ -51,14 +53,15 @@ def own_kind(settings: Settings) -> Kind | None:
 
 
 def drafter_skeleton(target: Target, settings: Settings, thinking: bool = False) -> Drafter:
+    window = None
     if settings.start_from is None:
         kind = kind_named(settings.kind)
         config = kind.Config.for_target(target, settings)
     else:
-        kind, config, _ = read_config(settings.start_from, own_kind(settings))
-        config = config.completed(target)
+        kind, config, metadata = read_config(settings.start_from, own_kind(settings))
+        config, window = config.completed(target), metadata.window
     config.check_target(target)
-    skeleton = declare(kind, config, Metadata(thinking), Scope(target.mesh))
+    skeleton = declare(kind, config, Metadata(thinking, window=window), Scope(target.mesh))
     with reading(f"the config of {kind.kind}, as its config.json would hold it,"):
         parse_config(json.loads(json.dumps(config_json(skeleton))), kind)
     if any(isinstance(tensor, Selection) for tensor in skeleton.names.declared):
@@ -88,6 +91,16 @@ def with_shortlist(target: Target, skeleton: Drafter, counts: np.ndarray) -> Dra
         return skeleton
     shortlist = tuple(sorted(frequent[counts[frequent] > 0].tolist()))
     return skeleton.replace(metadata=dataclasses.replace(skeleton.metadata, shortlist=shortlist))
+
+
+def with_window(skeleton: Drafter, recipe: Recipe, lengths: np.ndarray) -> Drafter:
+    """A drafter to start from that has none may have learnt from texts of any length."""
+    before = skeleton.metadata.window
+    if recipe.drafter.start_from is not None and before is None:
+        return skeleton
+    usual = int(np.quantile(lengths, _WINDOW_QUANTILE, method="higher"))
+    window = max(before or 0, min(usual, recipe.batch.row_length))
+    return skeleton.replace(metadata=dataclasses.replace(skeleton.metadata, window=window))
 
 
 def make_optimiser(recipe: OptimiserRecipe, steps: int) -> optax.GradientTransformation:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ddtree_jax.drafters.kinds import Kind
 from ddtree_jax.drafters.loading import SHAPES_FILE, load_drafter
-from ddtree_jax.engine.shaping import write_fitted
+from ddtree_jax.engine.fitted_file import write_fitted
 from ddtree_jax.errors import InputError
 from ddtree_jax.evaluation.fitting import fit
 from ddtree_jax.evaluation.recording import record

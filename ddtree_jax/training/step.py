@@ -220,6 +220,7 @@ def _predict(
 ) -> tuple[Prediction, Callable[[Prediction], Scores]]:
     """Also returns what scores a prediction against this batch."""
     drafter = drafter.astype(objective.dtype).replace(rematerialise=objective.rematerialise)
+    drafter = drafter.replace(metadata=dataclasses.replace(drafter.metadata, window=None))
     drafter = drafter.with_block_size(objective.block_size) if objective.block_size else drafter
     if jnp.dtype(objective.dtype).itemsize == 2:
         drafter = narrowed(drafter)

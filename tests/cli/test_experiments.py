@@ -10,7 +10,7 @@ import pytest
 import ddtree_jax as dd
 from ddtree_jax.cli import main
 from ddtree_jax.drafters.loading import SHAPES_FILE
-from ddtree_jax.engine.shaping import fitted_of, write_fitted
+from ddtree_jax.engine.fitted_file import fitted_of, write_fitted
 from ddtree_jax.evaluation import diagnosis
 from ddtree_jax.evaluation.parts import Parts
 from ddtree_jax.evaluation.recording import answer

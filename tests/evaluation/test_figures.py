@@ -106,7 +106,10 @@ def test_fitting_finds_a_rule_that_no_log_linear_model_holds():
     labels = (scores + random.gumbel(size=scores.shape)).argmax(-1)
     evidence = Evidence(np.zeros(possible.shape, int), possible, features, of_path)
     guess = Fitted.guess().weights["greedy"]
-    (weights, network), _ = fit_model(Cases(evidence, labels, 0 * labels), guess)
+    (weights, network), _ = fit_model(Cases(evidence, labels, 0 * labels), guess, None)
     found = np.exp(weigh(evidence, weights, network(evidence)))
     wanted = np.exp(scores) / np.exp(scores).sum(-1, keepdims=True)
     assert np.abs(found - wanted).sum(-1).mean() < 0.1
+    few = Cases(evidence, labels, 0 * labels).take(np.arange(64))
+    (weights, network), _ = fit_model(few, weights, network)
+    assert np.abs(np.exp(weigh(evidence, weights, network(evidence))) - wanted).sum(-1).mean() < 0.3

@@ -21,10 +21,12 @@ import safetensors.numpy
 
 import ddtree_jax as dd
 from ddtree_jax.cli import main
-from ddtree_jax.engine.shaping import fitted_of
+from ddtree_jax.drafters import Anchors
+from ddtree_jax.engine.fitted_file import fitted_of
 from ddtree_jax.files.storage import read_manifest
 from ddtree_jax.training import TrainState, deadline, loop, read_recipe, run_folder, train
 from ddtree_jax.training.checkpoints import Checkpoints
+from ddtree_jax.training.corpus import read_documents
 from ddtree_jax.training.data import prepare_data
 from ddtree_jax.training.sizing import step_memory
 from ddtree_jax.training.trackers import tracking
@@ -198,6 +200,23 @@ def test_a_changed_recipe_and_a_second_writer_are_refused(recipe_file, unbroken)
         train(read_recipe(recipe_file, seed=1), unbroken)
     with run_folder.locked(unbroken), pytest.raises(dd.InputError, match="another run"):
         train(read_recipe(recipe_file), unbroken)
+
+
+def test_a_drafter_reads_no_further_back_than_its_documents_were_long(recipe_file, unbroken):
+    target = dd.load_target(CASE / "target")
+    drafter = dd.load_drafter(unbroken / "drafter", target)
+    lengths = [len(d.tokens) for d in read_documents(recipe_file.parent / "corpus", target)]
+    window = min(max(lengths), 80)
+    assert drafter.metadata.window == window
+
+    @jax.jit
+    def states(features):
+        cache = drafter.cache_of(target, jnp.ones((1, 101), int), features)
+        return drafter.states(target, cache, Anchors(*jnp.array([[[1]], [[100]], [[0]]]), 3))
+
+    features = jax.random.normal(jax.random.key(0), (1, 101, 2, target.config.hidden_size))
+    np.testing.assert_array_equal(states(features.at[0, : 100 - window].mul(-1)), states(features))
+    assert (states(features.at[0, 100 - window].mul(-1)) != states(features)).any()
 
 
 def test_a_run_on_int8_answers_goes_on_without_the_drafter_that_it_started_from(
