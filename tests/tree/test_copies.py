@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 
 from ddtree_jax.evaluation.likelihood import silent_network
-from ddtree_jax.tree import Draft, NGram, NoiseAware
+from ddtree_jax.tree import Draft, NGram, NoiseAware, growth
 from ddtree_jax.tree.copies import LONGEST, Matches
 from ddtree_jax.tree.evidence import FEATURES, LINEAR_FEATURES, PATH_FEATURES
 from ddtree_jax.tree.fitted import MODELS, Fitted
+from ddtree_jax.tree.network import WIDTH
+from ddtree_jax.tree.ngrams import Counts
+from ddtree_jax.tree.noise import Noise
 from tests.tree.test_growth import paths
 
 
@@ -74,3 +77,19 @@ def test_a_copy_goes_beyond_the_block_only_with_the_networks_that_were_fitted_fo
     fitted = fitted.replace(networks=dict.fromkeys(MODELS, silent_network()))
     assert paths_of(NGram(12, fitted=fitted), draft)[-1] == tuple(range(45, 57))
     assert max(map(len, paths_of(NoiseAware(12, fitted=fitted, ngram=False), draft))) <= 2
+
+
+def test_the_tree_is_the_same_a_depth_at_a_time_as_on_a_gpu(monkeypatch):
+    random = np.random.default_rng(0)
+    text = np.resize(random.choice([1, 2, 3, 40, 41], 13), 50)
+    text[[5, 20, 25]] = 4, 5, 6  # so that the copies branch
+    noise = Noise(jnp.array([1, 2], jnp.uint32), jnp.float32(0.5))
+    draft = draft_after(text).replace(noise=noise)
+    networks = {m: silent_network().replace(output=0.1 * random.normal(size=WIDTH)) for m in MODELS}
+    counts = Counts.of([(text, text > 0)], 1024)
+    weights = Fitted.guess().weights["greedy"].at[:, LINEAR_FEATURES.index("seen_4")].set(2)
+    shape = NoiseAware(12, fitted=Fitted(dict.fromkeys(MODELS, weights), counts, False, networks))
+    node_by_node = paths_of(shape, draft)
+    monkeypatch.setattr(growth, "by_device", lambda x, cpu, other: other(x))
+    assert paths(jax.device_get(jax.jit(shape.__call__)(draft))) == node_by_node
+    assert 2 < max(map(len, node_by_node)) < 12
