@@ -26,7 +26,7 @@ class CorpusRecipe:
         greedy_share: Of the prompts, which are answered greedily whatever the temperature.
         attention: The implementation.
         weights: With `int8`, a quantised copy of the target writes the answers and the cached
-            features, which on a CPU is about twice as fast.
+            features.
         keep_answers: Learns from a conversation's own answers instead of the target's.
         cache_features: Stores the target's features, so that a step does not run the target.
         features_folder: Where they are stored; in the run if None.

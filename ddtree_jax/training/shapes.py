@@ -19,7 +19,7 @@ from ddtree_jax.training.recipe import CorpusRecipe
 
 _FEWEST_PROMPTS, _MOST_PROMPTS = 4, 64
 _LONGEST_ANSWER = 128
-_MOST_COUNTED = 30_000_000  # tokens, which take about 3 GB to count
+_MOST_COUNTED = 30_000_000  # tokens, since counting holds them all in memory
 
 
 def fit_shapes(
