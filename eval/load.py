@@ -34,6 +34,7 @@ Part = Literal["policies", "llama", "direct", "reuse"]
 Entrants = Mapping[str, Callable[[], Server | Direct]]
 
 _WARM_UP_TOKENS = 12
+_WARM_UPS = 16  # They fill the prefix cache, whose first use of memory is slow.
 _FIRST_TURN_TOKENS = 1000
 _PREFIX_BYTES = 2**28  # Seven servers share the memory.
 _ATTEMPTS = 10
@@ -188,7 +189,7 @@ class Load:
                 entrant = entrants[name]()
                 if name not in warm:
                     warm.add(name)
-                    entrant(self._short_prompts(size), _WARM_UP_TOKENS, users)
+                    entrant(self._short_prompts(max(size, _WARM_UPS)), _WARM_UP_TOKENS, users)
 
                 def one_pass(mark: str, run: Any = entrant, asked: Any = asked) -> list[Timing]:
                     return run(asked(mark), self.max_new_tokens, users)

@@ -62,3 +62,17 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(ddtree_rank, rank::Rank,
                                   .Ret<ffi::Buffer<ffi::F32>>()    // best
                                   .Ret<ffi::Buffer<ffi::S32>>()    // ids
                                   .Ret<ffi::Buffer<ffi::F32>>());  // totals
+
+static std::atomic<int> pending_interrupts{0};
+
+extern "C" void ddtree_add_interrupts(int count) { pending_interrupts += count; }
+
+static ffi::Error Interrupted(ffi::AnyBuffer, ffi::ResultBuffer<ffi::PRED> answer) {
+  *answer->typed_data() = pending_interrupts > 0;
+  return ffi::Error::Success();
+}
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(ddtree_interrupted, Interrupted,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::AnyBuffer>()  // turn
+                                  .Ret<ffi::Buffer<ffi::PRED>>());

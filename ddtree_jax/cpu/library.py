@@ -23,7 +23,7 @@ _FOLDER = Path(__file__).parent
 # Left to itself, GCC fuses a multiplication with its sum in some tiles and not in others.
 _ALWAYS_FUSE = ("-ffp-contract=fast", "--param=avoid-fma-max-bits=0")
 _FLAGS = ("-std=c++17", "-O3", "-fPIC", "-pthread", "-w", "-Wno-psabi", *_ALWAYS_FUSE)
-_KERNELS = ("attention", "heads", "norm", "packed", "rank")
+_KERNELS = ("attention", "heads", "interrupted", "norm", "packed", "rank")
 
 FLOATS = (jnp.dtype(jnp.float32), jnp.dtype(jnp.bfloat16))
 """The types of activations that the kernels take."""
@@ -55,12 +55,16 @@ def call_for_several(
     return list(run(*operands, **attributes))
 
 
-@functools.cache
 def is_ready() -> bool:
+    return loaded() is not None
+
+
+@functools.cache
+def loaded() -> ctypes.CDLL | None:
     """Builds the kernels if need be. `$CXX` is the compiler; empty, it turns them off."""
     compiler, *flags = shlex.split(os.environ.get("CXX", "c++")) or [""]
     if not compiler:
-        return False
+        return None
     try:
         kernels = ctypes.CDLL(os.fspath(_built([compiler, "-march=native", *_FLAGS, *flags])))
     except (OSError, subprocess.CalledProcessError) as error:
@@ -71,10 +75,10 @@ def is_ready() -> bool:
             "a C++ compiler, or set CXX to an empty string to do without",
             reason,
         )
-        return False
+        return None
     for name in (f"ddtree_{kernel}" for kernel in _KERNELS):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(kernels[name]), platform="cpu")
-    return True
+    return kernels
 
 
 def _built(command: list[str]) -> Path:

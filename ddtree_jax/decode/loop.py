@@ -4,9 +4,11 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from ddtree_jax.cpu import interrupts
 from ddtree_jax.decode.logprobs import Scored, score
 from ddtree_jax.decode.round import (
     Allowed,
@@ -39,12 +41,39 @@ def run(
 
     Both may be traced. Under `jit`, donate `state`, so that the caches are updated in place.
     """
+    return _rounds(target, drafter, state, shape, lambda turn: turn < max_rounds, min_running)
+
+
+def interruptible_run(
+    target: Target,
+    drafter: Drafter | None,
+    state: State,
+    shape: Shape | None,
+    max_rounds: int | Array,
+    min_running: int | Array,
+) -> State:
+    """As `run`. On the CPU kernels, it ends after any round at which an interrupt is pending."""
+
+    def has_time(turn: Array) -> Array:
+        is_wanted = (turn > 0) & interrupts.are_pending(turn) if target.on_kernels else np.False_
+        return (turn < max_rounds) & ~is_wanted
+
+    return _rounds(target, drafter, state, shape, has_time, min_running)
+
+
+def _rounds(
+    target: Target,
+    drafter: Drafter | None,
+    state: State,
+    shape: Shape | None,
+    has_time: Callable[[Array], Array],
+    min_running: int | Array,
+) -> State:
     return _repeat(
         target,
         lambda state: decode_round(target, drafter, state, shape)[0],
-        lambda state: state.sequences.running.sum() >= min_running,
+        lambda turn, state: has_time(turn) & (state.sequences.running.sum() >= min_running),
         state,
-        max_rounds,
     )
 
 
@@ -76,21 +105,21 @@ def prefill(
     return _repeat(
         target,
         lambda state: _prefill_chunk(target, drafter, state, size, allowed),
-        lambda state: (state.sequences.status == Status.PREFILLING).any(),
+        lambda turn, state: (
+            (turn < max_chunks) & (state.sequences.status == Status.PREFILLING).any()
+        ),
         state,
-        max_chunks,
     )
 
 
 def _repeat(
     target: Target,
     step: Callable[[State], State],
-    go_on: Callable[[State], Array],
+    go_on: Callable[[Array, State], Array],
     state: State,
-    most: int | Array,
 ) -> State:
     _, state = lax.while_loop(
-        lambda carry: (carry[0] < most) & go_on(carry[1]),
+        lambda carry: go_on(*carry),
         lambda carry: (carry[0] + 1, place(target, step(carry[1]))),
         (0, state),
     )

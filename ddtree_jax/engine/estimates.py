@@ -11,10 +11,11 @@ from ddtree_jax.errors import InputError
 from ddtree_jax.files.storage import read_json, write_json
 
 _COSTS_VERSION = 1
-_KEPT_TIMINGS = 15
+_KEPT_TIMINGS = 9
 
-# A round's share of the evidence halves in this many rounds, plain ones included.
-_HALF_LIFE = 128
+# Evidence of n rounds halves in this many rounds over n, plain ones included. So a lone row's
+# last 128 count, and a useless drafter gets one round in a hundred.
+_MEMORY = 128**2
 # The first guess, as if seen: at a budget of 3, four rounds that accepted four drafts.
 _HOPE = (3, (4.0, 4.0))
 # How many rounds at one budget it takes to outweigh the common curve.
@@ -29,10 +30,15 @@ class Costs:
         free_tokens: About how many tokens a pass takes before arithmetic, not memory, bounds it.
             It shapes the guess at what has not been timed.
         timings: The latest few.
+        usual: For each number of rows, the budget that is in use. A machine's speed drifts, and
+            only that budget's timings tell of it, so the others' are kept in proportion to them.
+        streak: The rows and budget of the last step, and how many steps in a row have had them.
     """
 
     free_tokens: float
     timings: Mapping[tuple[int, int], tuple[float, ...]] = dataclasses.field(default_factory=dict)
+    usual: Mapping[int, int] = dataclasses.field(default_factory=dict, compare=False)
+    streak: tuple[int, int, int] = dataclasses.field(default=(0, 0, 0), compare=False)
 
     def seconds(self, rows: int, budget: int) -> float:
         """The median of the timings, or a guess scaled to the most similar round that has some."""
@@ -55,8 +61,17 @@ class Costs:
         return one_pass(rows * (budget + 1)) + (0.15 * one_pass(rows * 8) if budget else 0)
 
     def after(self, rows: int, budget: int, seconds: float) -> "Costs":
-        latest = (*self.timings.get((rows, budget), ()), seconds)[-_KEPT_TIMINGS:]
-        return Costs(self.free_tokens, {**self.timings, (rows, budget): latest})
+        earlier = self.timings.get((rows, budget), ())
+        latest, timings = (*earlier, seconds)[-_KEPT_TIMINGS:], dict(self.timings)
+        if earlier and self.usual.get(rows, budget) == budget:
+            drift = statistics.median_low(latest) / statistics.median_low(earlier)
+            timings |= {k: tuple(drift * x for x in timings[k]) for k in timings if k[0] == rows}
+        steps = 1 + self.streak[2] * (self.streak[:2] == (rows, budget))
+        # Another takes over once its median is of fresh timings, and so has corrected its share.
+        takes_over = rows not in self.usual or steps > len(latest) // 2 + 1
+        usual = {**self.usual, rows: budget} if takes_over else self.usual
+        timings[rows, budget] = latest
+        return Costs(self.free_tokens, timings, usual, (rows, budget, steps))
 
     def save(self, path: Path) -> None:
         timings = [
@@ -117,7 +132,7 @@ class Acceptance:
 
     def after(self, budget: int, lengths: Sequence[int], rounds: int) -> "Acceptance":
         """Adds the `lengths` that all rows committed in `rounds` rounds of the batch."""
-        fade = 0.5 ** (rounds / _HALF_LIFE)
+        fade = 1 / (1 + rounds * sum(n for n, _ in self.seen.values()) / _MEMORY)
         seen = {size: (n * fade, drafts * fade) for size, (n, drafts) in self.seen.items()}
         if budget:
             n, drafts = seen.get(budget, (0.0, 0.0))

@@ -1,6 +1,7 @@
 """Asks a policy for each step's budget, and keeps the estimates that it decides by."""
 
 import contextlib
+import math
 import os
 import platform
 import time
@@ -24,6 +25,7 @@ from ddtree_jax.tree import Shape
 MAX_BUDGET = 1024
 _ROWS_THAT_TELL_AT_ONCE = 4
 _ROUNDS_OF_A_CHOICE = 8
+_SECONDS_OF_A_TRIAL = 0.04  # In less, the step's own cost would count against its budget.
 _SECONDS_BETWEEN_SAVES = 10.0
 
 Load = Literal["free", "blind", "aware"]
@@ -69,25 +71,38 @@ class Planner:
             self.costs = Costs.load(self._path)
 
     def plan(self, live_rows: int, rows: int, max_rounds: int) -> tuple[int, int]:
-        """The next step's budget and its most rounds.
+        """The next step's budget and its most rounds."""
+        budget, rounds = self._own_plan(live_rows, rows, max_rounds)
+        if jax.process_count() > 1:
+            from jax.experimental.multihost_utils import broadcast_one_to_all
 
-        A change of budget may be a probe or a mistake, so its first step is brief. A program's
-        very first round is several times slower than the rest: it is a step of its own and is not
-        timed, so the next step keeps its budget unless the cost is known already. A choice that
-        was made twice stands for some rounds, so that short steps bring no more probes.
+            # Each process has its own timings, and all must run the same rounds.
+            budget, rounds = broadcast_one_to_all(np.array([budget, rounds], np.int32)).tolist()
+        return budget, rounds
+
+    def _own_plan(self, live_rows: int, rows: int, max_rounds: int) -> tuple[int, int]:
+        """A change of budget may be a probe or a mistake, so its first step is brief.
+
+        A program's very first round is several times slower than the rest: it is a step of its own
+        and is not timed, so the next step keeps its budget unless the cost is known already. A
+        choice that was made twice stands for some rounds, so that short steps bring no more probes.
         """
         warming, self._warming = self._warming, None
-        brief = min(max_rounds, 1 if live_rows >= _ROWS_THAT_TELL_AT_ONCE else 2)
+
+        def brief(budget: int) -> int:
+            timed = math.ceil(_SECONDS_OF_A_TRIAL / self.costs.seconds(rows, budget))
+            return min(max_rounds, max(timed, 1 if live_rows >= _ROWS_THAT_TELL_AT_ONCE else 2))
+
         if warming and warming[:2] == (live_rows, rows) and warming[1:] not in self.costs.timings:
-            return warming[2], brief
-        if self._rounds_left > 0 and self._chosen_for == (live_rows, rows):
+            return warming[2], brief(warming[2])
+        if self._rounds_left >= max_rounds and self._chosen_for == (live_rows, rows):
             return self._budget, max_rounds
         last, self._budget = self._budget, self._choose(live_rows, rows)
         self._chosen_for = (live_rows, rows)
         is_settled = self._budget == last and (rows, last) in self._warm
         self._rounds_left = _ROUNDS_OF_A_CHOICE * is_settled
         if (rows, self._budget) in self._warm:
-            return self._budget, max_rounds if self._budget == last else brief
+            return self._budget, max_rounds if self._budget == last else brief(self._budget)
         self._warm.add((rows, self._budget))
         self._warming = (live_rows, rows, self._budget)
         return self._budget, 1
@@ -95,13 +110,7 @@ class Planner:
     def _choose(self, live_rows: int, rows: int) -> int:
         situation = Situation(live_rows, rows, self._steps, self.costs, self.acceptance)
         self._steps += 1
-        budget = check_budget(self._policy(situation))
-        if jax.process_count() > 1:
-            from jax.experimental.multihost_utils import broadcast_one_to_all
-
-            # Each process has its own timings, and all must run the same program.
-            budget = int(broadcast_one_to_all(np.int32(budget)))
-        return budget
+        return check_budget(self._policy(situation))
 
     def observe(
         self, rows: int, budget: int, lengths: Sequence[int], rounds: int, seconds: float

@@ -29,7 +29,7 @@ from ddtree_jax.targets.room import device_bytes, host_bytes
 from ddtree_jax.targets.target import Target
 from ddtree_jax.tree import Shape, Tree
 
-_run = jax.jit(loop.run, donate_argnames="state")
+_run = jax.jit(loop.interruptible_run, donate_argnames="state")
 _traced_round = jax.jit(loop.traced_round, donate_argnames="state")
 _put_rows = jax.jit(state.put_rows, donate_argnames="state")
 _release = jax.jit(state.release, donate_argnames="state")

@@ -100,7 +100,7 @@ class Engine:
         limit = self._runner.room // _PREFIXES_SHARE if prefix_cache_bytes is None else limit
         self._reader = Reader(self._runner, target.platform, self._staging, batch_size, limit)
         self._capacities: collections.Counter[int] = collections.Counter()  # of those waiting
-        self._decode_seconds = 0.0
+        self._decode_seconds = self._round_seconds = 0.0
         self._waiting: collections.OrderedDict[int, InFlight] = collections.OrderedDict()
         self._rows: list[InFlight | None] = []
         self._updates: list[Update] = []
@@ -121,6 +121,11 @@ class Engine:
     def decode_seconds(self) -> float:
         """The time that it has spent in rounds: no prefill, and no compilation."""
         return self._decode_seconds
+
+    @property
+    def round_seconds(self) -> float:
+        """The time of one round in the last step that had any; 0 before that."""
+        return self._round_seconds
 
     def submit(self, request: Request | Prompt | Job) -> int:
         """Queues a request, and returns its ticket. A bad one fails alone, in the next step."""
@@ -159,7 +164,7 @@ class Engine:
             self._report(answer)
 
     def step(self, max_rounds: int = 8) -> list[Update]:
-        """Fills the free rows, then decodes for `max_rounds`, or until a row can be refilled."""
+        """Fills the free rows, then decodes for `max_rounds`, or until an answer ends."""
         was_idle = not self._live()
         is_filling = self._admit()
         # First tokens go out before any round is compiled or run.
@@ -266,14 +271,14 @@ class Engine:
         started = self._runner.now()
         # Where an idle row is free, a large batch goes on until a group of prompts has rows.
         tolerated = len(live) // 16 * self._target.platform.pays_for_launches
-        sequences = self._run(budget, max_rounds, len(live) - tolerated if self._waiting else 1)
+        sequences = self._run(budget, max_rounds, len(live) - tolerated)
         seconds = self._runner.now() - started
+        new = [sequences.rounds[row, n : sequences.round_count[row]] for row, n in earlier.items()]
+        rounds = max(map(len, new))
         self._decode_seconds += seconds
+        self._round_seconds = seconds / max(rounds, 1)
         if planner:
-            new = [
-                sequences.rounds[row, n : sequences.round_count[row]] for row, n in earlier.items()
-            ]
-            planner.observe(rows, budget, np.concatenate(new).tolist(), max(map(len, new)), seconds)
+            planner.observe(rows, budget, np.concatenate(new).tolist(), rounds, seconds)
         for row, answer in live:
             self._report(answer, row)
             if answer.finish_reason:

@@ -42,7 +42,7 @@ class Service:
         self._vocabulary = vocabulary_of(target.tokenizer, target.config.vocab_size)
         self._metrics = Metrics(settings.served_model_name)
         room = settings.batch_size + settings.max_queue
-        self._worker = Worker(engine, new_engine, room, self._metrics)
+        self._worker = Worker(engine, new_engine, room, self._metrics, target.on_kernels)
         # Templates, tokens and grammars take time, for which no answer in flight should wait.
         self._preparing = ThreadPoolExecutor(1, "prepare")
         self._created = int(time.time())

@@ -2,18 +2,17 @@
 
 import asyncio
 import dataclasses
-import queue
 import threading
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Literal
 
-from ddtree_jax.engine.generation import STREAMING_ROUNDS
 from ddtree_jax.engine.reply import Update
 from ddtree_jax.engine.request import Job
 from ddtree_jax.engine.scheduler import Engine
 from ddtree_jax.progress import log
 from ddtree_jax.serve.errors import ApiError, refusal
+from ddtree_jax.serve.inbox import Inbox
 from ddtree_jax.serve.metrics import Clock, Metrics
 
 News = tuple[int, Update | None]
@@ -36,16 +35,21 @@ class Worker:
         engine: Whoever made it may warm it up before `start`.
         new_engine: Makes its successor, if a step raises.
         room: The most answers that may be unfinished.
+        interrupts: Whether the engine's steps can be interrupted.
     """
 
     def __init__(
-        self, engine: Engine, new_engine: Callable[[], Engine], room: int, metrics: Metrics
+        self,
+        engine: Engine,
+        new_engine: Callable[[], Engine],
+        room: int,
+        metrics: Metrics,
+        interrupts: bool,
     ) -> None:
         self._engine: Engine | None = engine
         self._new_engine, self._room, self._metrics = new_engine, room, metrics
         self._unfinished = 0
-        self._inbox: queue.SimpleQueue[tuple[Literal["submit", "cancel"], Order] | None]
-        self._inbox = queue.SimpleQueue()
+        self._inbox = Inbox[tuple[Literal["submit", "cancel"], Order] | None](interrupts)
         self._owners: dict[int, tuple[Order, int]] = {}  # by ticket
         self._thread = threading.Thread(target=self._work, name="engine", daemon=True)
         metrics.compiling.set_function(lambda: getattr(self._engine, "compile_seconds", 0.0))
@@ -120,7 +124,7 @@ class Worker:
     def _step(self) -> None:
         assert self._engine
         try:
-            updates = self._engine.step(STREAMING_ROUNDS)
+            updates = self._engine.step(self._inbox.rounds(self._engine.round_seconds))
         except Exception:
             self._give_up()
             return

@@ -25,7 +25,7 @@ on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags ar
 )
 def test_without_a_compiler_the_kernels_are_off(compiler, warns, monkeypatch, caplog):
     monkeypatch.setenv("CXX", compiler)
-    assert not library.is_ready.__wrapped__()
+    assert library.loaded.__wrapped__() is None
     assert ("no-such" in caplog.text) == warns
 
 

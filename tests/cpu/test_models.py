@@ -14,6 +14,7 @@ from ddtree_jax.cpu import library
 from ddtree_jax.evaluation import Replay, record
 from ddtree_jax.layers.skeleton import Scope, initialise
 from ddtree_jax.ops.mesh import make_mesh
+from ddtree_jax.serve.inbox import Inbox
 from ddtree_jax.targets.families import declare_target
 from ddtree_jax.training import new_drafter
 from tests import cases, toys
@@ -155,3 +156,16 @@ def test_what_int8_made_is_not_taken_for_the_exact_models(tmp_path, capsys):
 def test_other_weights_are_refused(folder, weights, message):
     with pytest.raises(dd.InputError, match=message):
         dd.load_target(cases.FIXTURES / folder, weights=weights)
+
+
+def test_a_pending_interrupt_ends_a_step_after_one_round(tmp_path):
+    target = dd.load_target(write_target(tmp_path, DENSE))
+    engine, inbox = dd.Engine(target), Inbox(is_heard=True)
+    engine.submit(dd.Request(PROMPTS[1], max_new_tokens=30))
+    counts = [len(engine.step()[0].token_ids) for _ in range(2)]
+    inbox.put("cancel")
+    counts.append(len(engine.step()[0].token_ids))
+    inbox.get()
+    counts.append(len(engine.step()[0].token_ids))
+    assert counts == [1, 8, 1, 8]
+    assert [inbox.rounds(seconds) for seconds in (0, 0.001, 0.02, 3)] == [2, 8, 5, 1]

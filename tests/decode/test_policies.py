@@ -23,14 +23,15 @@ def gpu(rows, budget):
     return 0.01 * (max(1, 0.6 + rows * (budget + 1) / 250) + 0.15 * (budget > 0))
 
 
-def simulate(cost, lengths_at, rows, steps=600, rounds=8):
+def simulate(cost, lengths_at, rows, steps=600, rounds=8, slowness=lambda _: 1):
     """The budgets chosen and the tokens per second, from a cold start and with noisy timings."""
     random, policy, chosen, tokens, seconds = np.random.default_rng(0), dd.Adaptive(), [], 0, 0
     costs, acceptance = Costs(6 if cost is cpu else 200), Acceptance(15)
     for step in range(steps):
         budget = policy(Situation(rows, rows, step, costs, acceptance))
         lengths = 1 + random.poisson(lengths_at(step)[budget] - 1, rows * rounds)
-        costs = costs.after(rows, budget, cost(rows, budget) * random.lognormal(0, 0.1))
+        timed = cost(rows, budget) * slowness(step) * random.lognormal(0, 0.1)
+        costs = costs.after(rows, budget, timed)
         acceptance = acceptance.after(budget, lengths.tolist(), rounds)
         chosen.append(budget)
         tokens, seconds = tokens + lengths.sum(), seconds + rounds * cost(rows, budget)
@@ -45,9 +46,33 @@ def test_the_adaptive_policy_nears_the_best_fixed_budget(cost, lengths, rows):
     assert simulate(cost, lambda _: lengths, rows)[1] > 0.95 * best
 
 
+@pytest.mark.parametrize("spells", [(2, 1), (1, 2), (2, 1, 1.5, 1, 2, 1)])
+@pytest.mark.parametrize("lengths", [GOOD, STRONG], ids=["good", "strong"])
+def test_a_drift_in_the_machines_speed_does_not_mislead_it(lengths, spells):
+    def slowness(step):
+        return spells[min(step // 50, len(spells) - 1)]
+
+    best = max(lengths[budget] / cpu(1, budget) for budget in BUDGETS)
+    assert simulate(cpu, lambda _: lengths, 1, slowness=slowness)[1] > 0.95 * best
+
+
+def test_a_table_from_a_slower_day_keeps_its_proportions():
+    costs = Costs(6, {(1, 3): (0.4,) * 9, (1, 7): (0.5,) * 9, (2, 3): (0.6,)})
+    for _ in range(9):
+        costs = costs.after(1, 3, 0.2)
+    assert [costs.seconds(*key) for key in costs.timings] == pytest.approx([0.2, 0.25, 0.6])
+
+
+def test_a_budget_that_was_misjudged_gets_its_own_cost_and_changes_no_other():
+    costs = Costs(6, {(1, 3): (0.4,) * 9, (1, 7): (0.3,) * 9}).after(1, 3, 0.4)
+    for _ in range(20):
+        costs = costs.after(1, 7, 0.5)
+    assert (costs.seconds(1, 3), costs.seconds(1, 7)) == (0.4, 0.5)
+
+
 def test_speculation_comes_back_when_the_drafter_does():
     chosen, _ = simulate(cpu, lambda step: USELESS if step < 300 else GOOD, rows=1)
-    assert np.mean(np.array(chosen[:300]) > 0) < 0.15
+    assert np.mean(np.array(chosen[:300]) > 0) < 0.06
     assert np.mean(np.array(chosen[400:]) > 0) > 0.9
 
 
