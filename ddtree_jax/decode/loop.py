@@ -121,7 +121,7 @@ def _repeat(
     _, state = lax.while_loop(
         lambda carry: go_on(*carry),
         lambda carry: (carry[0] + 1, place(target, step(carry[1]))),
-        (0, state),
+        (jnp.int32(0), state),
     )
     return place(target, state)
 

@@ -10,8 +10,9 @@ from ddtree_jax.decode.state import Sequences, State, Status
 from ddtree_jax.engine.admission import chunk_for, read_together
 from ddtree_jax.engine.in_flight import InFlight
 from ddtree_jax.engine.prefixes import LEAST_PREFIX, Match, Prefixes, shared_length
-from ddtree_jax.engine.rows import Staging, stages_of
+from ddtree_jax.engine.rows import stages_of
 from ddtree_jax.engine.runner import Runner
+from ddtree_jax.engine.staging import Staging
 from ddtree_jax.ops.platform import Platform
 
 _ENDED_WELL = (Status.PREFILLING, Status.RUNNING, Status.STOP, Status.LENGTH)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ddtree_jax.decode.sampling import MOST_CANDIDATES, Sampling, Stages, candidates_for
+from ddtree_jax.decode.sampling import Sampling, Stages, candidates_for
 from ddtree_jax.decode.state import State, allocate, capacity_for
 from ddtree_jax.drafters import Drafter
 from ddtree_jax.engine.request import MAX_BIASES, MAX_STOP_IDS, Job, Prompt, Request, prepare
@@ -19,7 +19,6 @@ _FLOATS = (
     *("temperature", "top_p", "repetition_penalty", "frequency_penalty", "presence_penalty"),
     *("accept_threshold_single", "accept_threshold_acc", "min_p"),
 )
-_EXACT_STAGES = 8
 
 _allocate = jax.jit(allocate, static_argnames="kept_layers")
 
@@ -97,32 +96,6 @@ def stages_of(requests: Iterable[Request]) -> Stages:
         prompt_logprobs=any(r.prompt_logprobs is not None for r in every),
         candidates=candidates_for(max(r.top_k, 0) for r in sampled if r.top_k > 0 or r.top_p < 1),
     )
-
-
-class Staging:
-    """Bounds the programs that requests can make an engine compile.
-
-    The first few mixes of settings get just the stages that they need. Any later one gets one of
-    a few sets that do more, and give the same tokens.
-    """
-
-    def __init__(self) -> None:
-        self._exact = {Stages(), Stages(noise=True)}
-
-    def __call__(self, needed: Stages) -> Stages:
-        if needed in self._exact or len(self._exact) < _EXACT_STAGES:
-            self._exact.add(needed)
-            return needed
-        filters = needed.top_k or needed.top_p
-        return needed._replace(
-            top_k=filters,
-            top_p=filters,
-            candidates=needed.candidates and MOST_CANDIDATES,
-            min_p=needed.noise,
-            penalties=True,
-            biases=True,
-            logprobs=True,
-        )
 
 
 def request_key(job: Job) -> np.ndarray:

@@ -258,6 +258,7 @@ class Runner:
             if key[0]:
                 log.debug("Compiling %s", key[0])
             self._compiled[key] = programs.compiled(program, arguments, like)
+            mappings.return_scratch()
             self.compile_seconds += time.perf_counter() - started
         return self._compiled[key](*arguments)
 

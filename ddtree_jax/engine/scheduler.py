@@ -17,9 +17,10 @@ from ddtree_jax.engine.policies import Policy
 from ddtree_jax.engine.reader import Read, Reader
 from ddtree_jax.engine.reply import Update
 from ddtree_jax.engine.request import Job, Prompt, Request, prepare
-from ddtree_jax.engine.rows import Staging, stages_of
+from ddtree_jax.engine.rows import stages_of
 from ddtree_jax.engine.runner import Runner
 from ddtree_jax.engine.shaping import TreeChoice, name_in_use, prepare_shape
+from ddtree_jax.engine.staging import Staging
 from ddtree_jax.errors import InputError
 from ddtree_jax.layers.attention import attention_heads
 from ddtree_jax.ops.attention.entry import resolve_implementation

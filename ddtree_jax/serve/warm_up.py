@@ -22,9 +22,10 @@ def warm_up(
     context = target.config.context_length
     limits = sorted({min(limit, context) for limit in (_SHORT_ANSWER, default_max_tokens)})
     raw = not (target.tokenizer and target.tokenizer.frame)
-    kinds, numbers = list(itertools.product(limits, (0.0, 1.0))), itertools.count(2)
+    # Noise that went and came back would be kept on.
+    kinds, numbers = list(itertools.product((0.0, 1.0), limits)), itertools.count(2)
     with progress("Warming up", len(kinds)) as show:
-        for done, (limit, temperature) in enumerate(kinds, 1):
+        for done, (temperature, limit) in enumerate(kinds, 1):
             requests = (
                 Request(
                     text, max_new_tokens=limit, temperature=temperature, raw=raw, ignore_eos=True

@@ -7,7 +7,8 @@ import pytest
 from scipy.special import log_softmax, softmax
 
 import ddtree_jax as dd
-from ddtree_jax.engine import rows
+from ddtree_jax.decode.sampling import Stages
+from ddtree_jax.engine import rows, staging
 from ddtree_jax.engine.request import prepare
 from ddtree_jax.grammar import Choice
 from ddtree_jax.tree.noise import gumbel
@@ -121,7 +122,7 @@ def test_a_stop_string_waits_for_min_tokens(least, text):
 
 
 def test_requests_cannot_ask_for_programs_without_bound(monkeypatch):
-    staging, random = rows.Staging(), np.random.default_rng(0)
+    stage, random = staging.Staging(), np.random.default_rng(0)
     choices = {"temperature": (0, 1), "top_k": (0, 5, 50, 99), "top_p": (1, 0.5), "min_p": (0, 0.1)}
     choices |= {"presence_penalty": (0, 1), "min_tokens": (0, 1), "logprobs": (None, 1)}
     requests = [
@@ -129,7 +130,16 @@ def test_requests_cannot_ask_for_programs_without_bound(monkeypatch):
         for _ in range(500)
     ]
     needed = {rows.stages_of([request]) for request in requests}
-    assert len(needed) > 100 > 12 >= len(set(map(staging, needed)))
+    assert len(needed) > 100 > 12 >= len(set(map(stage, needed)))
+
+
+def test_mixed_traffic_settles_on_one_set_of_stages_and_pure_traffic_on_its_own():
+    stage, greedy = staging.Staging(), Stages()
+    filtered, penalised = Stages(True, top_k=True, candidates=32), Stages(penalties=True)
+    assert [stage(each) for each in (filtered, penalised, greedy)] == [filtered, penalised, greedy]
+    mixed = [stage(each) for each in (filtered, penalised, greedy) * 5]
+    assert set(mixed[1:]) == {filtered._replace(penalties=True)}
+    assert [stage(greedy) for _ in range(300)][-1] == greedy
 
 
 @pytest.mark.exhaustive
@@ -141,7 +151,7 @@ def test_stages_that_do_more_give_the_same_tokens(monkeypatch, top_k):
         return [reply.token_ids for reply in replies]
 
     exact = tokens()
-    monkeypatch.setattr(rows, "_EXACT_STAGES", 0)
+    monkeypatch.setattr(staging, "_EXACT_STAGES", 0)
     assert tokens() == exact
 
 

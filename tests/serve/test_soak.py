@@ -11,7 +11,8 @@ import ddtree_jax as dd
 from ddtree_jax.grammar import Regex
 from tests.serve import kit
 
-REQUESTS, WARM_UP, USERS = 2000, 1000, 6
+# Users and requests. The warm-up has thin stretches, so that every size of batch is compiled.
+WARM_UP, SOAK = [(6, 400), (1, 150), (2, 150), (6, 300)], [(6, 500)] * 4
 BAD = [{"top_p": 7}, {"prompt": [1] * 5000}, {"structured_outputs": {"regex": "("}}, {"x": 1}]
 
 
@@ -53,18 +54,19 @@ def ask(server, number):
 @pytest.mark.exhaustive
 def test_the_memory_stays_level_and_no_good_answer_is_lost(tmp_path):
     flags = ("--budget", kit.BUDGET, "--batch-size", 4, "--prefix-cache-bytes", 2**22)
-    numbers, texts, megabytes = range(WARM_UP + REQUESTS), [], []
+    texts, megabytes = [], []
     with kit.command(tmp_path, *flags, "--warm-up", "none") as (server, _, log):
-        for start in numbers[::500]:
-            with ThreadPoolExecutor(USERS) as pool:
-                texts += pool.map(functools.partial(ask, server), numbers[start : start + 500])
+        for users, count in WARM_UP + SOAK:
+            with ThreadPoolExecutor(users) as pool:
+                numbers = range(len(texts), len(texts) + count)
+                texts += pool.map(functools.partial(ask, server), numbers)
             kit.until(lambda: server.unfinished() == 0)
             megabytes.append(server.figure("process_resident_memory_bytes") / 1e6)
             print(len(texts), megabytes[-1], server.figure("ddtree:compile_seconds"))
         assert server.figure("vllm:request_success_total", "abort") > 0
     assert "Traceback" not in log.read_text()
-    kept = {number: good(number) for number in numbers if number % 10}
+    kept = {number: good(number) for number in range(len(texts)) if number % 10}
     requests = [dd.Request(x[0], raw=not x[1], **x[-1]) for x in kept.values()]
     wanted = dd.generate(dd.load_target(tmp_path / "target"), None, requests)
     assert [texts[number] for number in kept] == [reply.text for reply in wanted]
-    assert max(megabytes) < 1.05 * megabytes[WARM_UP // 500 - 1]
+    assert max(megabytes[len(WARM_UP) :]) < 1.05 * megabytes[len(WARM_UP) - 1]
