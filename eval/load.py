@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 import signal
 import sys
 import tempfile
@@ -53,7 +54,8 @@ class Load:
         parts: Plain decoding and each policy; int8 against llama-server in Q8_0; HTTP against a
             bare engine; and a second turn's first token, with and without reuse.
         concurrency: The numbers of users.
-        passes: With up to two users. More users get fewer, down to a third of this.
+        passes: With up to two users. More users get fewer, down to a third of this. The wide
+            gaps of `llama` and `reuse` get a third as many.
         budgets: Of the fixed trees. The threshold rule uses the first.
         threshold: The most users for whom that rule speculates.
         max_new_tokens: The length of every answer.
@@ -65,7 +67,7 @@ class Load:
     generator_python: Path = Path(sys.executable)
     parts: tuple[Part, ...] = ("policies", "llama", "direct", "reuse")
     concurrency: tuple[int, ...] = (1, 2, 4, 8, 16, 32)
-    passes: int = 12
+    passes: int = 30
     budgets: tuple[int, ...] = (3, 7)
     threshold: int = 4
     max_new_tokens: int = 64
@@ -132,7 +134,7 @@ class Load:
 
         command = [llama_build.program("llama-server"), "--threads", machine.CORES, "--offline"]
         command += ["--model", llama_models.gguf_file(self.target, "Q8_0", self.converter_python)]
-        command += ["--samplers", "top_k", "--top-k", 1, "--log-disable"]
+        command += ["--samplers", "top_k", "--top-k", 1, "--log-disable", "--cache-ram", 0]
         ours = self._ours("--weights", "int8")
         for users in sorted(self.concurrency):
             slots = ["--parallel", users, "--ctx-size", users * (448 + self.max_new_tokens)]
@@ -160,7 +162,8 @@ class Load:
             ledger.REUSE: self._ours(),
             ledger.NO_REUSE: self._ours("--prefix-cache-bytes", 0),
         }
-        for number, (name, start) in itertools.product(range(self.passes), servers.items()):
+        passes = range(math.ceil(self.passes / 3))
+        for number, (name, start) in itertools.product(passes, servers.items()):
             if len(self._ledger.passes("reuse", 1, name)) <= number:
                 console.say(f"reuse, pass {number + 1}: {name}")
                 turn = functools.partial(self._second_turn, start(), number)
@@ -176,13 +179,16 @@ class Load:
         again = {"role": "user", "content": "Check that answer, and say what is wrong with it."}
         return server([[*first, answer, again]], 2, 1)
 
+    def _passes(self, users: int) -> int:
+        return math.ceil(self.passes * min(1, max(1 / 3, (2 / users) ** 0.5)))
+
     def _race(self, part: Part, users: int, entrants: Entrants) -> None:
-        passes = max(1, self.passes // 3, min(self.passes, round(self.passes * (2 / users) ** 0.5)))
         size, warm = max(2, users), set()
-        for number in range(passes):
+        # Each number of users has its own stretch of the file.
+        first = sum(self._passes(n) * max(2, n) for n in self.concurrency if n < users)
+        for number in range(math.ceil(self._passes(users) / (3 if part == "llama" else 1))):
             names = list(entrants) if number == 0 else self._hopeful(part, users, list(entrants))
-            # Each number of users has its own stretch of the file.
-            asked = functools.partial(self._asked, 2 * self.passes * users + number * size, size)
+            asked = functools.partial(self._asked, first + number * size, size)
             for name in names[:: -1 if number % 2 else 1]:
                 if len(self._ledger.passes(part, users, name)) > number:
                     continue
