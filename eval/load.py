@@ -22,7 +22,7 @@ from serving import ledger
 from serving.entrants import MODEL, Conversation, Direct, Generator, Server, Timing
 
 import ddtree_jax as dd
-from ddtree_jax.cli import console
+from ddtree_jax.cli import console, heap
 from ddtree_jax.drafters.kinds import declare
 from ddtree_jax.errors import InputError
 from ddtree_jax.evaluation.provenance import environment
@@ -32,7 +32,7 @@ from ddtree_jax.layers.skeleton import Scope, initialise
 from ddtree_jax.targets.loading import DEFAULT_TARGET
 
 Part = Literal["policies", "llama", "direct", "reuse"]
-Entrants = Mapping[str, Callable[[], Server | Direct]]
+Entrants = Mapping[str, Callable[[], Any]]  # a Server or a Direct
 
 _WARM_UP_TOKENS = 12
 _WARM_UPS = 16  # They fill the prefix cache, whose first use of memory is slow.
@@ -77,6 +77,7 @@ class Load:
 
     def run(self) -> None:
         console.alone = True
+        heap.keep_freed_memory()  # as the server does
         console.start_jax()
         self._target = dd.load_target(self.target)
         self._questions = [row.prompt for row in read_prompts(self.prompts)]
@@ -188,6 +189,8 @@ class Load:
         first = sum(self._passes(n) * max(2, n) for n in self.concurrency if n < users)
         for number in range(math.ceil(self._passes(users) / (3 if part == "llama" else 1))):
             names = list(entrants) if number == 0 else self._hopeful(part, users, list(entrants))
+            for name in warm - set(names):
+                entrants[name]().stop()  # The others need its memory.
             asked = functools.partial(self._asked, first + number * size, size)
             for name in names[:: -1 if number % 2 else 1]:
                 if len(self._ledger.passes(part, users, name)) > number:

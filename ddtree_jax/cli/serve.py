@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from tyro.conf import OmitArgPrefixes, arg
 
-from ddtree_jax.cli import console
+from ddtree_jax.cli import console, heap
 from ddtree_jax.cli.console import Count, Text, say, start_jax
 from ddtree_jax.cli.pair import Pair
 from ddtree_jax.cli.speculation import Speculation
@@ -73,6 +73,8 @@ class Serve:
 
         may_be_public = key is not None or self.allow_no_key
         with listening.bind(self.host, self.port, may_be_public) as listener:
+            if console.alone:
+                heap.keep_freed_memory()
             start_jax()
             from ddtree_jax.serve.app import create_app
 

@@ -12,14 +12,15 @@ from ddtree_jax.files.storage import read_json, write_json
 
 _COSTS_VERSION = 1
 _KEPT_TIMINGS = 9
+_SURPRISE = 0.8  # of the time that was expected. Noise only ever slows a round.
 
 # Evidence of n rounds halves in this many rounds over n, plain ones included. So a lone row's
-# last 128 count, and a useless drafter gets one round in a hundred.
-_MEMORY = 128**2
+# last 180 count, and a useless drafter gets one round in a hundred.
+_MEMORY = 180**2
 # The first guess, as if seen: at a budget of 3, four rounds that accepted four drafts.
 _HOPE = (3, (4.0, 4.0))
 # How many rounds at one budget it takes to outweigh the common curve.
-_CURVE_WEIGHT = 128.0
+_CURVE_WEIGHT = 32.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,12 +34,14 @@ class Costs:
         usual: For each number of rows, the budget that is in use. A machine's speed drifts, and
             only that budget's timings tell of it, so the others' are kept in proportion to them.
         streak: The rows and budget of the last step, and how many steps in a row have had them.
+        doubted: Those that lost their place, perhaps to a faster spell, and await a trial.
     """
 
     free_tokens: float
     timings: Mapping[tuple[int, int], tuple[float, ...]] = dataclasses.field(default_factory=dict)
     usual: Mapping[int, int] = dataclasses.field(default_factory=dict, compare=False)
     streak: tuple[int, int, int] = dataclasses.field(default=(0, 0, 0), compare=False)
+    doubted: frozenset[tuple[int, int]] = dataclasses.field(default=frozenset(), compare=False)
 
     def seconds(self, rows: int, budget: int) -> float:
         """The median of the timings, or a guess scaled to the most similar round that has some."""
@@ -54,6 +57,10 @@ class Costs:
         scale = self._guess(rows, budget) / self._guess(*nearest)
         return statistics.median_low(self.timings[nearest]) * scale
 
+    def wants_trial(self, rows: int, budget: int) -> bool:
+        """Whether a timing that it has of such a round may well be wrong."""
+        return (rows, budget) in self.doubted or len(self.timings.get((rows, budget), ())) == 1
+
     def _guess(self, rows: int, budget: int) -> float:
         def one_pass(tokens: int) -> float:
             return math.hypot(1, tokens / self.free_tokens)
@@ -61,17 +68,20 @@ class Costs:
         return one_pass(rows * (budget + 1)) + (0.15 * one_pass(rows * 8) if budget else 0)
 
     def after(self, rows: int, budget: int, seconds: float) -> "Costs":
-        earlier = self.timings.get((rows, budget), ())
-        latest, timings = (*earlier, seconds)[-_KEPT_TIMINGS:], dict(self.timings)
-        if earlier and self.usual.get(rows, budget) == budget:
+        key, usual = (rows, budget), self.usual.get(rows, budget)
+        earlier, timings = self.timings.get(key, ()), dict(self.timings)
+        if budget != usual and seconds < _SURPRISE * self.seconds(*key):
+            earlier = ()  # Trials are rare, and a median would need several to believe this.
+        timings[key] = latest = (*earlier, seconds)[-_KEPT_TIMINGS:]
+        if earlier and budget == usual:
             drift = statistics.median_low(latest) / statistics.median_low(earlier)
-            timings |= {k: tuple(drift * x for x in timings[k]) for k in timings if k[0] == rows}
-        steps = 1 + self.streak[2] * (self.streak[:2] == (rows, budget))
-        # Another takes over once its median is of fresh timings, and so has corrected its share.
-        takes_over = rows not in self.usual or steps > len(latest) // 2 + 1
-        usual = {**self.usual, rows: budget} if takes_over else self.usual
-        timings[rows, budget] = latest
-        return Costs(self.free_tokens, timings, usual, (rows, budget, steps))
+            others = (other for other in timings if other[0] == rows and other != key)
+            timings |= {other: tuple(drift * x for x in timings[other]) for other in others}
+        steps, doubted = 1 + self.streak[2] * (self.streak[:2] == key), self.doubted - {key}
+        # Another takes over once its median is of fresh timings.
+        if budget != usual and steps > _KEPT_TIMINGS // 2:
+            usual, doubted = budget, doubted | {(rows, usual)}
+        return Costs(self.free_tokens, timings, {**self.usual, rows: usual}, (*key, steps), doubted)
 
     def save(self, path: Path) -> None:
         timings = [

@@ -67,6 +67,7 @@ class Adaptive:
         # Estimates can be far off, so probes 1, 2, 4, 8 and so on take a rival however poor.
         floor = (1 - self.probe_margin) * situation.speed(best) if probes & (probes - 1) else 0
         rivals = [budget for budget in others[:2] if situation.speed(budget) > floor]
+        rivals = [b for b in others if situation.costs.wants_trial(situation.rows, b)] or rivals
         return rivals[-1 if probes % 3 == 0 else 0] if rivals and phase == 0 else best
 
 

@@ -108,6 +108,9 @@ class Server:
     ) -> list[Timing]:
         return self._generator(self._address, conversations, users, limit)
 
+    def stop(self) -> None:
+        self._process.running.kill()
+
     def answer(self, conversation: Conversation, limit: int) -> dict[str, str]:
         """Not timed."""
         asked = {"messages": conversation, "max_tokens": limit, "temperature": 0}

@@ -70,6 +70,11 @@ def test_a_budget_that_was_misjudged_gets_its_own_cost_and_changes_no_other():
     assert (costs.seconds(1, 3), costs.seconds(1, 7)) == (0.4, 0.5)
 
 
+def test_one_good_trial_corrects_a_rival_that_was_thought_slow():
+    costs = Costs(6, {(1, 3): (0.4,) * 9, (1, 7): (0.9,) * 9}).after(1, 3, 0.4)
+    assert costs.after(1, 7, 0.5).seconds(1, 7) == 0.5
+
+
 def test_speculation_comes_back_when_the_drafter_does():
     chosen, _ = simulate(cpu, lambda step: USELESS if step < 300 else GOOD, rows=1)
     assert np.mean(np.array(chosen[:300]) > 0) < 0.06

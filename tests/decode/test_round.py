@@ -1,3 +1,4 @@
+import functools
 import re
 
 import jax
@@ -114,10 +115,14 @@ def test_a_round_in_bfloat16_makes_no_wide_copy_of_a_weight():
 
 
 @pytest.mark.parametrize("rows", [1, 3])
-def test_a_round_copies_no_cache_and_no_weight(rows):
+@pytest.mark.parametrize("loop", [dd.run, dd.prefill])
+def test_a_loop_copies_no_cache_and_no_weight(loop, rows):
     models = cases.pair("qwen3")
     state = dd.new_state(*models, [dd.Request([1], max_new_tokens=2000)] * rows)
-    compiled = jax.jit(dd.run, donate_argnums=2).lower(*models, state, dd.BestFirst(3)).compile()
+    program = functools.partial(
+        loop, **{"shape": dd.BestFirst(3)} if loop is dd.run else {"chunk_size": 4}
+    )
+    compiled = jax.jit(program, donate_argnums=2).lower(*models, state).compile()
     memory, one_buffer = compiled.memory_analysis(), state.cache[0].keys.nbytes
     assert memory.temp_size_in_bytes < one_buffer / 2
     assert memory.alias_size_in_bytes > 8 * one_buffer
