@@ -40,7 +40,7 @@ _FIRST_TURN_TOKENS = 1000
 _PREFIX_BYTES = 2**28  # Seven servers share the memory.
 _ATTEMPTS = 10
 _COMPILING_TOLERATED = 0.01  # of a pass's time
-_HOPELESS = 0.7  # of the best speed in the first pass
+_HOPELESS, _FIRST_PASSES = 0.75, 3  # a share of the best speed, over so many
 
 
 @dataclasses.dataclass
@@ -188,7 +188,9 @@ class Load:
         # Each number of users has its own stretch of the file.
         first = sum(self._passes(n) * max(2, n) for n in self.concurrency if n < users)
         for number in range(math.ceil(self._passes(users) / (3 if part == "llama" else 1))):
-            names = list(entrants) if number == 0 else self._hopeful(part, users, list(entrants))
+            names = list(entrants)
+            if number >= _FIRST_PASSES:
+                names = self._hopeful(part, users, names)
             for name in warm - set(names):
                 entrants[name]().stop()  # The others need its memory.
             asked = functools.partial(self._asked, first + number * size, size)
@@ -209,7 +211,9 @@ class Load:
 
     def _hopeful(self, part: Part, users: int, names: Sequence[str]) -> list[str]:
         """A fixed setting that is far behind cannot be the best, so it needs no more passes."""
-        speeds = {name: self._ledger.speed(part, users, name, 1).value for name in names}
+        speeds = {
+            name: self._ledger.speed(part, users, name, _FIRST_PASSES).value for name in names
+        }
         floor, optional = _HOPELESS * max(speeds.values()), ("chain", "tree", "threshold")
         return [name for name in names if speeds[name] > floor or not name.startswith(optional)]
 
