@@ -22,8 +22,9 @@ from serving import ledger
 from serving.entrants import MODEL, Conversation, Direct, Generator, Server, Timing
 
 import ddtree_jax as dd
-from ddtree_jax.cli import console, heap
+from ddtree_jax.cli import console
 from ddtree_jax.drafters.kinds import declare
+from ddtree_jax.engine import heap
 from ddtree_jax.errors import InputError
 from ddtree_jax.evaluation.provenance import environment
 from ddtree_jax.files.prompts import read_prompts

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from tyro.conf import OmitArgPrefixes, arg
 
-from ddtree_jax.cli import console, heap
+from ddtree_jax.cli import console
 from ddtree_jax.cli.console import Count, Text, say, start_jax
 from ddtree_jax.cli.pair import Pair
 from ddtree_jax.cli.speculation import Speculation
+from ddtree_jax.engine import heap
 from ddtree_jax.errors import InputError
 from ddtree_jax.serve.settings import Settings
 

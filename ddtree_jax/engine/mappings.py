@@ -5,7 +5,6 @@ model takes about 500 on a CPU, and the usual limit is 65,530.
 """
 
 import contextlib
-import ctypes
 import gc
 from collections.abc import Callable
 from pathlib import Path
@@ -25,12 +24,6 @@ def make_room(forget: Callable[[], None]) -> None:
             jax.clear_caches()
             gc.collect()
             _kept = _count()
-
-
-def return_scratch() -> None:
-    """The compiler's threads free more than a program keeps, and glibc would hold on to it."""
-    with contextlib.suppress(AttributeError):  # Other C libraries have no such call.
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _count() -> int:

@@ -16,7 +16,7 @@ from ddtree_jax.decode.round import Allowed
 from ddtree_jax.decode.sampling import Stages
 from ddtree_jax.decode.state import Sequences, State, capacity_for
 from ddtree_jax.drafters import Drafter
-from ddtree_jax.engine import mappings, programs
+from ddtree_jax.engine import heap, mappings, programs
 from ddtree_jax.engine.admission import Size
 from ddtree_jax.engine.guided import Steering, first_masks, guided_round
 from ddtree_jax.engine.prefixes import Match, Prefix
@@ -258,7 +258,7 @@ class Runner:
             if key[0]:
                 log.debug("Compiling %s", key[0])
             self._compiled[key] = programs.compiled(program, arguments, like)
-            mappings.return_scratch()
+            heap.return_scratch()
             self.compile_seconds += time.perf_counter() - started
         return self._compiled[key](*arguments)
 
