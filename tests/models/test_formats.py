@@ -86,6 +86,8 @@ def integers(layout="pack-quantized", **changes):
         (integers(actorder="group"), "reordered INT4"),
         (integers(num_bits=8), "pack-quantized INT8"),
         (integers("marlin-24"), "marlin-24 INT4"),
+        (integers() | {"moe_sparsity_config": {"method": "prune"}}, "pruned experts"),
+        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "fp4 experts"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "FP8 e5m2"),
         ({"quant_method": "fp8", "weight_block_size": [128, 0]}, "a block cannot be"),
     ],

@@ -67,6 +67,8 @@ def test_the_same_weights_in_the_layout_of_modelopt(name, scheme, tmp_path):
             renamed = "weight_scale_2" if "weight_global" in key else "input_scale"
             key, values = f"{key.rpartition('.')[0]}.{renamed}", np.array(1 / values)
         tensors[key.replace("weight_packed", "weight")] = values
+    for part in "kv":  # of a cache that is quantised around its mean
+        tensors[f"model.layers.0.self_attn.{part}_proj.{part}_bias"] = np.ones(1, np.float32)
     folder = cases.edited(f"references/{name}", tmp_path / "model", remove=["quantization_config"])
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")
     with pytest.raises(dd.InputError, match=r"config\.json"):
@@ -74,6 +76,14 @@ def test_the_same_weights_in_the_layout_of_modelopt(name, scheme, tmp_path):
     config = {"quantization": {"quant_algo": scheme, "exclude_modules": ["lm_head"]}}
     (folder / "hf_quant_config.json").write_text(json.dumps(config))
     check(name, folder)
+
+
+def test_a_block_may_be_given_as_text(tmp_path):
+    folder = cases.edited("references/fp8-block", tmp_path / "model")
+    config = (folder / "config.json").read_text()
+    assert "[16, 32]" in config
+    (folder / "config.json").write_text(config.replace("[16, 32]", '"16x32"'))
+    check("fp8-block", folder)
 
 
 def test_a_reduced_drafter_of_a_quantised_head_can_be_saved(tmp_path):

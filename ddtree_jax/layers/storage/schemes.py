@@ -19,7 +19,7 @@ from ddtree_jax.layers.storage.weight import Weight
 
 UNUSED_TENSORS = (
     *(".input_scale", ".input_global_scale", ".activation_scale"),
-    *(".q_scale", ".k_scale", ".v_scale", ".kv_scale"),
+    *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", "k_proj.k_bias", "v_proj.v_bias"),
     ".weight_shape",  # which the config gives too
 )
 
@@ -84,6 +84,8 @@ def formats_of(config: Mapping[str, Any]) -> Scheme:
 def _fp8(config: Mapping[str, Any]) -> Scheme:
     if (code := config.get("fmt") or "e4m3") != "e4m3":
         raise _unsupported(f"FP8 {code}")
+    if (experts := config.get("expert_dtype") or "fp8") != "fp8":
+        raise _unsupported(f"FP8 with {experts} experts")
     block = _block(config.get("weight_block_size"))
     kept = config.get("modules_to_not_convert") or config.get("ignored_layers") or ["lm_head"]
     outline = functools.partial(fp8.Fp8.outline, block=block)
@@ -113,6 +115,8 @@ def _modelopt(config: Mapping[str, Any]) -> Scheme:
 def _compressed_tensors(config: Mapping[str, Any]) -> Scheme:
     if config.get("transform_config"):
         raise _unsupported("compressed-tensors with transforms")
+    if config.get("moe_sparsity_config"):
+        raise _unsupported("compressed-tensors with pruned experts")
     if (sparsity := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         raise _unsupported(sparsity)
     block, expected = None, []
@@ -153,6 +157,8 @@ def _outline(weights: Mapping[str, Any], layout: str | None) -> Declare:
 def _block(sides: Any) -> tuple[int, int] | None:
     if not sides:
         return None
+    if isinstance(sides, str):  # compressed-tensors also takes "128x128"
+        sides = [int(side) for side in sides.split("x")]
     if len(sides) != 2 or not all(type(side) is int and side > 0 for side in sides):
         raise ValueError(f"a block cannot be {sides}")
     return sides[0], sides[1]
