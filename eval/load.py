@@ -115,10 +115,16 @@ class Load:
             # The default shape's n-grams would make up for the random weights.
             ledger.UNTRAINED: ("--drafter", self._untrained(), "--shape", "best-first"),
         }
+        behind: list[str] = []
         for users in sorted(self.concurrency):
-            # New servers, since seven that keep every size's programs need over 24 GB.
-            with contextlib.ExitStack() as self._stack:
-                self._race("policies", users, {name: self._ours(*x) for name, x in flags.items()})
+            # Seven servers need over 24 GB for 32 users. So each race has new ones, and those
+            # that fewer users left far behind have their first passes apart.
+            for names, passes in ((behind, _FIRST_PASSES), (list(flags), None)):
+                with contextlib.ExitStack() as self._stack:
+                    entrants = {name: self._ours(*flags[name]) for name in names}
+                    self._race("policies", users, entrants, passes)
+            hopeful = self._hopeful("policies", users, list(flags))
+            behind = [name for name in flags if name not in hopeful]
 
     def _untrained(self) -> str:
         target, trained = self._target, dd.load_drafter(self.drafter, self._target)
@@ -184,11 +190,11 @@ class Load:
     def _passes(self, users: int) -> int:
         return math.ceil(self.passes * min(1, max(1 / 3, (2 / users) ** 0.5)))
 
-    def _race(self, part: Part, users: int, entrants: Entrants) -> None:
+    def _race(self, part: Part, users: int, entrants: Entrants, most: int | None = None) -> None:
         size, warm = max(2, users), set()
         # Each number of users has its own stretch of the file.
         first = sum(self._passes(n) * max(2, n) for n in self.concurrency if n < users)
-        for number in range(math.ceil(self._passes(users) / (3 if part == "llama" else 1))):
+        for number in range(math.ceil(self._passes(users) / (3 if part == "llama" else 1)))[:most]:
             names = list(entrants)
             if number >= _FIRST_PASSES:
                 names = self._hopeful(part, users, names)

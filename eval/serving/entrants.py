@@ -106,7 +106,13 @@ class Server:
     def __call__(
         self, conversations: Sequence[Conversation], limit: int, users: int
     ) -> list[Timing]:
-        return self._generator(self._address, conversations, users, limit)
+        try:
+            return self._generator(self._address, conversations, users, limit)
+        finally:
+            if (code := self._process.running.poll()) is not None:
+                raise self._process.failure(
+                    f"ended with {code}; if memory ran out, the same command goes on"
+                )
 
     def stop(self) -> None:
         self._process.running.kill()
