@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from ddtree_jax.ops.rank import rank
 from ddtree_jax.tree import Tree
 from ddtree_jax.tree.noise import Noise, gumbel, uniform
-from ddtree_jax.tree.ranking import first_best, top_k
+from ddtree_jax.tree.ranking import first_best, greatest, top_k
 
 Logits = Float[Array, "nodes vocab"]
 
@@ -158,7 +158,7 @@ def _filtered(
         best, _ = best_few(logits, min(stages.candidates, logits.shape[-1]))
         scaled = _scaled(logits, best[:, :1], sampling.temperature)
         return jnp.where(logits < _cut_off(logits, best, sampling), -jnp.inf, scaled)
-    scaled = _scaled(logits, logits.max(-1, keepdims=True), sampling.temperature)
+    scaled = _scaled(logits, greatest(logits)[:, None], sampling.temperature)
     if stages.top_k:
         kept = _best_until(scaled, jnp.ones_like(scaled), sampling.top_k)
         scaled = jnp.where(kept | (sampling.top_k == 0), scaled, -jnp.inf)

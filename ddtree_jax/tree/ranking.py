@@ -36,12 +36,21 @@ def rank(logits: Float[Array, "*batch vocab"], kept: int) -> tuple[Array, Array,
     return best[..., :kept], index[..., :kept], log_total
 
 
+def greatest(scores: Float[Array, "*batch n"]) -> Float[Array, " *batch"]:
+    """`max`, which is NaN if any score is. On a CPU, jax 0.10's own passes over a NaN."""
+    return by_device(
+        scores,
+        cpu=lambda x: jnp.where(jnp.isnan(x).any(-1), jnp.nan, x.max(-1)),
+        other=lambda x: x.max(-1),
+    )
+
+
 def first_best(scores: Float[Array, "*batch n"]) -> tuple[Array, Int[Array, " *batch"]]:
     """`max` and `argmax`."""
 
     def in_two_passes(scores: Array) -> tuple[Array, Array]:
         """Plain reductions, which a CPU does several times faster. Floats hold every id exactly."""
-        ids, best = jnp.arange(scores.shape[-1], dtype=jnp.float32), scores.max(-1)
+        ids, best = jnp.arange(scores.shape[-1], dtype=jnp.float32), greatest(scores)
         return best, jnp.where(scores == best[..., None], ids, ids[-1]).min(-1).astype(jnp.int32)
 
     return by_device(scores, cpu=in_two_passes, other=in_one_pass)
