@@ -142,6 +142,8 @@ def main(
             settings |= {"reasoning_end": "</think>", "max_reasoning_tokens": reasoning}
         rows = read_prompts(suite if Path(suite).is_file() else SCHEMAS / f"{suite}.jsonl")
         requests = [dd.Request(row.prompt, constraint=row.constraint, **settings) for row in rows]
+        # A program's first round is slow, and `default` shares those of plain decoding.
+        race([Contestant.of(dd.Engine(*pair, batch_size=size, tree=None), requests)])
         engines = {n: dd.Engine(*pair, batch_size=size, **each) for n, each in methods.items()}
         results[title] = measure(engines, requests, clock)
         write_atomically(output, json.dumps(results, indent=1) + "\n")
