@@ -7,7 +7,7 @@ PYTEST := $(DEV)/python -m pytest -n 2 --dist loadfile
 # `make gpu-check` installs nothing: it takes the project's environment if there is one.
 GPU_PYTHON ?= $(firstword $(wildcard .venv/bin/python) python3)
 
-.PHONY: demo test test-slow test-exhaustive test-oldest-jax test-wheel lint gpu-check
+.PHONY: demo test test-slow test-exhaustive test-oldest-jax test-wheel test-floors lint gpu-check
 
 demo: .venv/installed
 	.venv/bin/python eval/demo.py
@@ -31,6 +31,11 @@ test-oldest-jax: .venv-dev/installed .venv-dev/oldest
 test-wheel:
 	.ci/check-wheel $(PYTHON)
 
+# Every dependency at the oldest version that pyproject.toml allows, on the oldest Python.
+test-floors: .venv-floors/installed
+	PIP_CONSTRAINT=$(CURDIR)/.venv-floors/floors.txt .ci/check-wheel python3.11
+	.venv-floors/bin/python -m pytest -n 2 --dist loadfile -m '$(TESTS)'
+
 lint: .venv-dev/installed
 	$(DEV)/ruff check .
 	$(DEV)/ruff format --check .
@@ -42,6 +47,12 @@ gpu-check:
 
 .venv/installed: PACKAGES = --constraint constraints.txt --editable .
 .venv-dev/installed: PACKAGES = --constraint constraints.txt --editable '.[dev,kernels]'
+.venv-floors/installed: PACKAGES = --constraint .venv-floors/floors.txt --editable '.[dev,wandb]'
+.venv-floors/installed: .venv-floors/floors.txt
+
+.venv-floors/floors.txt: pyproject.toml
+	python3.11 -m venv $(@D)
+	grep -oE '[a-z0-9-]+>=[0-9.]+' $< | sed 's/>=/==/' >$@
 
 # These go in front of the environment's own.
 .venv-dev/oldest: Makefile | .venv-dev/installed

@@ -7,12 +7,16 @@ from pathlib import Path
 
 import pytest
 
+from tests.pallas.conditions import HAS_KERNELS
+
 ROOT = Path(__file__).parents[1]
 SCRIPTS = sorted(path for folder in ("eval", "train") for path in (ROOT / folder).rglob("*.py"))
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: str(path.relative_to(ROOT)))
 def test_what_a_script_imports_from_the_package_exists(script):
+    if script.parent.name == "gpu" and not HAS_KERNELS:
+        pytest.skip("the kernels need jax 0.11.2")
     missing = []
     for node in ast.walk(ast.parse(script.read_text())):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("ddtree_jax"):

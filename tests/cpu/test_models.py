@@ -109,6 +109,8 @@ def test_int8_is_small_and_close_to_the_logits_of_transformers(case, mesh):
 )
 @pytest.mark.parametrize("config", [DENSE, pytest.param(EXPERTS, marks=pytest.mark.slow)])
 def test_a_token_has_the_same_bits_in_a_batch_of_trees_as_alone(config, options, tmp_path):
+    if "dtype" in options and jax.__version_info__ < (0, 11):
+        pytest.skip("this jax keeps the bits only when it optimises, which the tests turn off")
     target = dd.load_target(write_target(tmp_path, config | {"num_hidden_layers": 2}), **options)
     drafter = new_drafter(target, layers=1, block_size=4, mask_token_id=0)
 

@@ -27,7 +27,7 @@ class Size(enum.Enum):
 
 
 def model(**fields):
-    return pydantic.create_model("_".join(fields), **fields)
+    return pydantic.create_model("_".join(fields), **{k: (v, ...) for k, v in fields.items()})
 
 
 def tagged(name, *branches):

@@ -171,6 +171,8 @@ def test_a_tokenizer_may_take_control_tokens_in_a_message_for_text():
     tokenizer = kit.tokenizer(PLAIN, ("<go>",))
     chat = Chat.of(tokenizer, "a</s>b", None, thinking=False)
     assert chat.prompt_ids().count(0) == 2
+    if not hasattr(tokenizer.backend, "sanitize_control_tokens"):
+        pytest.skip("in this transformers, a tokenizer has no such default")
     tokenizer.backend.sanitize_control_tokens = True
     assert chat.prompt_ids().count(0) == 1
     assert tokenizer.decode(chat.prompt_ids()) == ASKED.replace("q", "a</s>b")
