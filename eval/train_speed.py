@@ -67,7 +67,10 @@ def main(
         state = TrainState.create(
             setup.new_drafter(target, vocabulary=vocabulary, **sizes), optimiser
         )
-        config = json.dumps(speculators.from_z_lab(whole, vocabulary, target.name))
+        drafts = bundled.block_size - 1
+        config = json.dumps(
+            speculators.from_z_lab(whole, "dflash", drafts, vocabulary, target.name)
+        )
         seconds: dict[str, list[float]] = {"ours": [], "sdpa": [], "eager": []}
         for _ in range(WARM_UP_STEPS + steps):
             started = time.perf_counter()
