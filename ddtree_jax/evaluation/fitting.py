@@ -118,5 +118,5 @@ def fit(
             name, cases = shape.model(sampled), jax.tree.map(lambda *x: np.concatenate(x), *parts)
             start = bundled.weights[name] if known else weights[name]
             (weights[name], networks[name]), summary = fit_model(cases, start, known.get(name))
-            log.info("%s: %s", name, summary)
+            log.info("Fitted the scorer %s: %s", name, summary)
     return fitted.replace(weights=weights, networks=networks)

@@ -36,9 +36,8 @@ def fit_shapes(
     documents = (corpus[number] for number in held_out[:_MOST_PROMPTS])
     prompts = [d.tokens[: d.is_answer.argmax()].tolist() for d in documents if not d.is_answer[0]]
     if len(prompts) < _FEWEST_PROMPTS or jax.process_count() > 1:
-        why = (
-            "on several hosts" if jax.process_count() > 1 else f"on {len(prompts)} held-out prompts"
-        )
+        few = f"with fewer than {_FEWEST_PROMPTS} held-out prompts"
+        why = "on several hosts" if jax.process_count() > 1 else few
         log.info("Shapes are not fitted %s; `ddtree fit` gives the drafter better trees", why)
         return
     drafter, limit = (
