@@ -30,13 +30,16 @@ def _each(names: Iterable[Any]) -> list[Any]:
 def bars(heights: Sequence[Bar], label: str) -> Any:
     """A colour for each method, a hatching for each run, and a line at 1 for plain decoding."""
     titles, groups, methods, runs = (_each(bar[n] for bar in heights) for n in range(4))
-    slots = sorted({(methods.index(bar.method), runs.index(bar.run)) for bar in heights})
-    inches = min(max(4, len(groups) * max(1, 0.2 * (len(slots) + 1))), 14)
+    kinds = sorted({(b.panel, methods.index(b.method), runs.index(b.run)) for b in heights})
+    slots = {title: [kind[1:] for kind in kinds if kind[0] == title] for title in titles}
+    most = max(map(len, slots.values()))
+    inches = min(max(4, len(groups) * max(1, 0.2 * (most + 1))), 14)
     figure, grid = panels(len(titles), 1, inches, shared=True)
-    width = 0.85 / len(slots)
+    width = 0.85 / most
     for bar in heights:
         method, run = slot = methods.index(bar.method), runs.index(bar.run)
-        place = groups.index(bar.group) + width * (slots.index(slot) - (len(slots) - 1) / 2)
+        own = slots[bar.panel]
+        place = groups.index(bar.group) + width * (own.index(slot) - (len(own) - 1) / 2)
         look = {"color": series(method)["color"], "hatch": _HATCHES[run % len(_HATCHES)]}
         axes, errors = grid[titles.index(bar.panel), 0], whiskers([bar.height])
         axes.bar(place, bar.height[0], width, yerr=errors, edgecolor="white", ecolor="#333", **look)

@@ -10,6 +10,7 @@ import pytest
 from ddtree_jax.cli import main
 from ddtree_jax.figures.pictures import pictures
 from ddtree_jax.figures.runs import read_run
+from ddtree_jax.plots.comparisons import Bar, bars
 
 RESULTS = Path(__file__).parents[1] / "fixtures/stored/figures"
 ODD = r"_a$x^$ & 5% |\input{x}<b>"
@@ -78,6 +79,13 @@ def test_the_plots_hold_the_stored_figures_and_their_intervals():
     waits, speeds = axes.lines[0].get_data()
     assert list(waits) == [1e3 * row["seconds_per_token"]["value"] for row in own]
     assert list(speeds) == [row["tokens_per_second"]["value"] for row in own]
+
+
+def test_a_panel_leaves_no_gap_for_a_method_that_only_another_has():
+    names = [("greedy", "chain"), ("greedy", "ngram"), ("hot", "chain"), ("hot", "noise-aware")]
+    figure = bars([Bar(panel, "set", method, "", (2, 1, 3)) for panel, method in names], "tau")
+    for left, right in (axes.patches for axes in figure.axes):
+        assert [left.get_x() + left.get_width(), right.get_x()] == pytest.approx([0, 0])
 
 
 def test_a_load_test_that_was_stored_as_a_list(tmp_path):
