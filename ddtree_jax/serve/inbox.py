@@ -1,6 +1,7 @@
 """Messages for the engine's thread, and how long a step may keep them waiting."""
 
 import queue
+import time
 from typing import Generic, TypeVar
 
 from ddtree_jax.cpu import interrupts
@@ -10,6 +11,7 @@ Message = TypeVar("Message")
 
 _SECONDS_BETWEEN_UPDATES = 0.1
 _MOST_ROUNDS = 8
+_LULL_SECONDS, _MOST_LULLS = 0.003, 8
 
 
 class Inbox(Generic[Message]):
@@ -29,6 +31,14 @@ class Inbox(Generic[Message]):
         if self._is_heard:
             interrupts.add(-1)
         return message
+
+    def await_lull(self) -> None:
+        """Lets the rest of a burst arrive, so that its first prompt is not read in a pass alone."""
+        for _ in range(_MOST_LULLS):
+            waiting = self._messages.qsize()
+            time.sleep(_LULL_SECONDS)
+            if self._messages.qsize() == waiting:
+                return
 
     def empty(self) -> bool:
         return self._messages.empty()

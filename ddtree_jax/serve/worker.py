@@ -100,6 +100,8 @@ class Worker:
                     case None:
                         return
                     case ("submit", order):
+                        if not self._owners:
+                            self._inbox.await_lull()
                         self._submit(order)
                     case ("cancel", order):
                         self._cancel(order)
