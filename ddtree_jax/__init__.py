@@ -1,7 +1,7 @@
 """Speculative decoding with DFlash drafters and DDTree draft trees.
 
-The names in `__all__`, here and in `tree`, `drafters`, `layers`, `grammar`, `evaluation`, `plots`,
-`pallas` and `training`, are the public interface.
+The names in `__all__`, here and in `tree`, `drafters`, `targets`, `layers`, `grammar`,
+`evaluation`, `plots`, `pallas` and `training`, are the public interface.
 """
 
 from typing import TYPE_CHECKING, Any

@@ -15,6 +15,7 @@ PACKAGES = (
     "",
     ".tree",
     ".drafters",
+    ".targets",
     ".layers",
     ".grammar",
     ".evaluation",

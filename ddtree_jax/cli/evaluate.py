@@ -35,6 +35,7 @@ class Evaluate:
             out, the bundled drafter for the default target, and lookup for any other.
         drafters: Several drafters to compare, instead of --drafter; bundled names the default
             target's drafter.
+        target_kind: The function that declares a target whose family is not built in.
         drafter_kind: The class of a custom drafter.
         block_size: Tokens in the drafter's block, counting the root. If left out, the drafter's
             own.
@@ -67,6 +68,7 @@ class Evaluate:
     target: Model = None
     drafter: Model = None
     drafters: Names = None
+    target_kind: Code = None
     drafter_kind: Code = None
     block_size: Count = None
     max_new_tokens: Count = None

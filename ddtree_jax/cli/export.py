@@ -18,12 +18,14 @@ class Export:
             weights, to convert it to the format that other programs read.
         output: A new folder for the drafter.
         step: The step of the checkpoint. If left out, the latest.
+        target_kind: The function that declares a target whose family is not built in.
         drafter_kind: The class of a custom drafter.
     """
 
     folder: Positional[Annotated[Path, arg(metavar="RUN")]]
     output: Annotated[Path, arg(metavar="FOLDER")]
     step: Count = None
+    target_kind: Code = None
     drafter_kind: Code = None
 
     def run(self) -> int:
@@ -36,7 +38,9 @@ class Export:
             if is_compact(self.folder) and self.step is None:
                 export_compact(self.folder, self.output)
             else:
-                step = export(self.folder, self.output, self.step, self.drafter_kind)
+                step = export(
+                    self.folder, self.output, self.step, self.drafter_kind, self.target_kind
+                )
                 say(f"Exported step {step}")
         write(f"{self.output}\n")
         return 0

@@ -43,6 +43,7 @@ class Generate:
         target: The model whose output you want. If left out, SmolLM2-135M-Instruct.
         drafter: A drafter trained for the target, a small language model, lookup or mtp. If left
             out, the bundled drafter for the default target, and lookup for any other.
+        target_kind: The function that declares a target whose family is not built in.
         drafter_kind: The class of a custom drafter.
         system: A system message.
         thinking: Turn on the chat template's thinking mode.
@@ -109,6 +110,7 @@ class Generate:
     field: Annotated[str | None, arg(metavar="NAME")] = None
     target: Model = None
     drafter: Model = None
+    target_kind: Code = None
     drafter_kind: Code = None
     system: Text = None
     thinking: bool = False

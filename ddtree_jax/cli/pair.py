@@ -20,6 +20,7 @@ class Pair:
 
     Attributes:
         target: The model whose output you want. If left out, SmolLM2-135M-Instruct.
+        target_kind: The function that declares a target whose family is not built in.
         drafter: A drafter trained for the target, a small language model, lookup or mtp. If left
             out, the bundled drafter for the default target, and lookup for any other.
         drafter_kind: The class of a custom drafter.
@@ -32,6 +33,7 @@ class Pair:
     """
 
     target: Model = None
+    target_kind: Code = None
     drafter: Model = None
     drafter_kind: Code = None
     block_size: Count = None
@@ -52,7 +54,11 @@ class Pair:
         name = self.target or loading.DEFAULT_TARGET
         log.debug("Loading %s", name)
         return loading.load_target(
-            name, dtype=self.dtype, mesh=parse_mesh(self.mesh), weights=self.weights
+            name,
+            dtype=self.dtype,
+            mesh=parse_mesh(self.mesh),
+            weights=self.weights,
+            kind=self.target_kind,
         )
 
     def load(self) -> tuple["Target", "Drafter"]:

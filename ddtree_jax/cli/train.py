@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from tyro.conf import UseAppendAction, arg
 
-from ddtree_jax.cli.console import Count, Model, parse_mesh, say, start_jax, write
+from ddtree_jax.cli.console import Code, Count, Model, parse_mesh, say, start_jax, write
 from ddtree_jax.errors import InputError
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ class Train:
         output: The run's folder. Running the same command again resumes from its last checkpoint.
         recipe: A TOML file of settings, which the other flags override.
         target: The model to draft for. If left out, SmolLM2-135M-Instruct.
+        target_kind: The function that declares a target whose family is not built in.
         prompts: Files of prompts or conversations, or hub:NAME[:CONFIG][@SPLIT].
         field: The key or column of those files that holds the prompt.
         steps: The number of optimiser steps.
@@ -40,6 +41,7 @@ class Train:
     output: Annotated[Path | None, arg(metavar="FOLDER")] = None
     recipe: Annotated[Path | None, arg(metavar="FILE")] = None
     target: Model = None
+    target_kind: Code = None
     prompts: Annotated[tuple[str, ...], arg(metavar="FILE ...")] = ()
     field: Annotated[str | None, arg(metavar="NAME")] = None
     steps: Count = None
@@ -70,7 +72,8 @@ class Train:
         return 0
 
     def _overrides(self) -> dict[str, Any]:
-        flags = {name: getattr(self, name) for name in ("target", "field", "steps", "seed")}
+        names = ("target", "target_kind", "field", "steps", "seed")
+        flags = {name: getattr(self, name) for name in names}
         overrides = flags | {"prompts": self.prompts or None}
         for setting in itertools.chain(*self.set):
             key, equals, text = (part.strip() for part in setting.partition("="))

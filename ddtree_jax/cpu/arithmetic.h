@@ -36,6 +36,14 @@ struct Float32 {
   static Floats Finish(Floats sum, const Group&) { return sum; }
 };
 
+struct Float32Weights : Float32 {
+  static constexpr int kSteps = kGroup;
+
+  static Floats Add(Floats sum, Words weights, const Group& x, int step) {
+    return sum + (Floats)weights * x.inputs[step];
+  }
+};
+
 #if defined(__AVX512BF16__)
 struct Bfloat16 {
   static constexpr int kSteps = kGroup / 2;

@@ -13,12 +13,16 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(ddtree_packed, packed::Multiply,
                                   .Arg<ffi::AnyBuffer>()  // x
                                   .Arg<ffi::AnyBuffer>()  // weight
                                   .Arg<ffi::AnyBuffer>()  // scales
+                                  .Arg<ffi::AnyBuffer>()  // group_scales
                                   .Arg<ffi::AnyBuffer>()  // norm_weight
                                   .Arg<ffi::AnyBuffer>()  // residual
+                                  .Arg<ffi::AnyBuffer>()  // chosen
                                   .Arg<ffi::AnyBuffer>()  // live
                                   .Attr<float>("epsilon")
                                   .Attr<float>("offset")
                                   .Attr<bool>("gated")
+                                  .Attr<int32_t>("coding")
+                                  .Attr<int32_t>("group_size")
                                   .Ret<ffi::AnyBuffer>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(ddtree_norm, norm::Normalise,

@@ -12,6 +12,8 @@ constexpr int64_t kStepBytes = 4 * kPanel;
 struct Reading {
   const char *weight, *ahead;
   int64_t half_bytes, groups, pace;
+  Numbers scales;  // for codes: kPanel of them for each `group_size` inputs
+  int64_t half_scales, group_size;
 };
 
 inline void Prefetch(const char* ahead, int64_t half_bytes) {

@@ -82,12 +82,18 @@ class Attention(Mixer):
         config: StackConfig,
         layer: int,
         *,
-        head_norms: bool,
-        input_bias: bool,
-        output_bias: bool,
+        head_norms: bool = False,
+        input_bias: bool = False,
+        output_bias: bool = False,
         gated: bool = False,
         norm_offset: float = 0.0,
     ) -> Self:
+        """Declares the attention of one of a stack's layers, under Llama's names.
+
+        Args:
+            head_norms: Whether each head's queries and keys have a norm, of `norm_offset`.
+            gated: Whether the query projection also gives a gate for each head's output.
+        """
         hidden, size = config.hidden_size, config.head_size
         channels = repeated_heads(scope.mesh, config.kv_heads, size)
 
@@ -222,6 +228,17 @@ class Attention(Mixer):
         if gate is not None:
             attended *= jax.nn.sigmoid(gate)
         return self.output(attended.reshape(*x.shape[:-1], -1), residual=residual), own
+
+
+def llama_layer(
+    scope: Scope, stack: StackConfig, index: int, bias: bool = False, mlp_bias: bool = False
+) -> Layer:
+    """Declares a Llama layer. `bias` is that of the attention's projections."""
+    attention = Attention.declare(
+        scope / "self_attn", stack, index, input_bias=bias, output_bias=bias
+    )
+    mlp = Mlp.declare(scope / "mlp", stack.hidden_size, stack.mlp_size, mlp_bias)
+    return Layer.declare(scope, stack, attention, mlp)
 
 
 def qwen3_layer(scope: Scope, stack: StackConfig, index: int, bias: bool) -> Layer:

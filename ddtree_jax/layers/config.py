@@ -134,18 +134,21 @@ version_of = functools.cache(importlib.metadata.version)
 
 def with_defaults(
     raw: Mapping[str, Any],
-    model_type: str,
+    model_type: str | None = None,
     *,
     neutral: Mapping[str, tuple[Any, ...]] | None = None,
     understood: Collection[str] = (),
 ) -> Any:
     """The attributes of transformers' config, which knows a family's defaults and old spellings.
 
+    A key that is known to change the arithmetic is refused, unless it is `understood`.
+
     Args:
+        model_type: The type whose defaults apply; the config's own if None.
         neutral: Further keys that are refused, unless they have one of these values.
         understood: Keys that the family obeys, or knows to change nothing.
     """
-    refused = _NEUTRAL | dict(neutral or {})
+    model_type, refused = model_type or raw["model_type"], _NEUTRAL | dict(neutral or {})
     for key, harmless in refused.items():
         if key not in understood and raw.get(key) is not None and raw[key] not in harmless:
             raise InputError(
@@ -177,7 +180,17 @@ def require_set(config: Any, *keys: str) -> None:
         raise ValueError(f"{null[0]} is null")
 
 
-def parse_stack(config: Any, layer_types: list[str], partial_rope: bool = False) -> StackConfig:
+def parse_stack(
+    config: Any, layer_types: list[str] | None = None, partial_rope: bool = False
+) -> StackConfig:
+    """The sizes in a config that `with_defaults` has read.
+
+    Args:
+        layer_types: If None, the config's own, or else full attention in every layer.
+        partial_rope: Whether the family allows RoPE on only a part of each head.
+    """
+    every_layer = [FULL] * config.num_hidden_layers
+    layer_types = layer_types or getattr(config, "layer_types", None) or every_layer
     head_size = (
         getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     )

@@ -12,6 +12,7 @@ from ddtree_jax.layers.checkpoint import Checkpoint
 from ddtree_jax.layers.norm import RmsNorm
 from ddtree_jax.layers.skeleton import Model, each_part
 from ddtree_jax.layers.weights.packed import Packed
+from ddtree_jax.layers.weights.panels import in_panels
 from ddtree_jax.layers.weights.weight import Dense, Weight
 from ddtree_jax.ops.backend import Backend
 
@@ -29,26 +30,25 @@ def convert(
     backend: Backend,
     to_int8: bool,
 ) -> Model:
-    """Converts a skeleton's dense weights to int8, or to the C++ kernel's bfloat16 layout.
+    """Converts a skeleton's dense weights to int8, and all weights to the C++ kernel's layout.
 
     It works on the skeleton, so that no more than one weight is ever held in both forms. Without
-    `to_int8`, a weight is converted only if that loses nothing: the arithmetic or the stored weight
-    must be bfloat16. With no checkpoint, the stored weights are assumed to be.
+    `to_int8`, nothing is lost: a weight becomes bfloat16 only if the arithmetic or the stored
+    weight is that. With no checkpoint, the stored weights are assumed to be.
     """
 
-    def packed(dense: Dense) -> Weight:
-        if to_int8 and not dense.never_quantised:
-            return Packed.declare(dense, jnp.int8, backend)
-        tensor: Any = dense.values
+    def converted(weight: Weight) -> Weight:
+        if not isinstance(weight, Dense):
+            return in_panels(weight) if backend.packs_weights else weight
+        if to_int8 and not weight.never_quantised:
+            return Packed.declare(weight, jnp.int8, backend)
+        if not backend.packs_weights:
+            return weight
+        tensor: Any = weight.values
         is_bfloat16 = checkpoint is None or all(map(checkpoint.is_bfloat16, tensor.stored_names))
-        is_exact = dtype == jnp.bfloat16 or is_bfloat16
-        return (
-            Packed.declare(dense, jnp.bfloat16, backend)
-            if backend.packs_weights and is_exact
-            else dense
-        )
+        return Packed.declare(weight, jnp.bfloat16 if is_bfloat16 else dtype, backend)
 
-    return _with_operations_of(backend, each_part(skeleton, Dense, packed))
+    return _with_operations_of(backend, each_part(skeleton, Weight, converted))
 
 
 def quantise_loaded(model: Model, backend: Backend) -> Model:

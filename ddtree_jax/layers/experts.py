@@ -18,6 +18,7 @@ from ddtree_jax.layers.norm import RmsNorm
 from ddtree_jax.layers.padding import SkipsPadding, skipping_padding
 from ddtree_jax.layers.routing import Router
 from ddtree_jax.layers.skeleton import Scope, each_part, select, stack, static
+from ddtree_jax.layers.weights.packed import Packed
 from ddtree_jax.layers.weights.weight import Chosen, Dense, Weight
 from ddtree_jax.ops.backend import backend_for
 from ddtree_jax.ops.flat import Flat
@@ -53,7 +54,8 @@ class Experts(struct.PyTreeNode, SkipsPadding):
         return cls(router, experts, shared, scope.mesh)
 
     def for_tokens(self, flat: Flat) -> "Experts":
-        return self.replace(shared=skipping_padding(self.shared, flat), is_live=flat.is_live)
+        router, shared = skipping_padding((self.router, self.shared), flat)
+        return self.replace(router=router, shared=shared, is_live=flat.is_live)
 
     def __call__(
         self, x: Hidden, norm: RmsNorm | None = None, residual: Hidden | None = None
@@ -72,8 +74,9 @@ class Experts(struct.PyTreeNode, SkipsPadding):
         weights, chosen = self.router(by)
         if self.is_live is not None:
             chosen = jnp.where(self.is_live.reshape(*chosen.shape[:2], 1), chosen, -1)
-        outputs = self._through_experts(tokens, chosen)
-        return sum_in_pairs(outputs * weights[..., None], -2).reshape(x.shape).astype(x.dtype)
+        outputs = self._through_experts(tokens, chosen) * weights[..., None]
+        mixed = sum_in_pairs(jnp.where(chosen[..., None] < 0, 0, outputs), -2)
+        return mixed.reshape(x.shape).astype(x.dtype)
 
     def _through_experts(
         self, x: Float[Array, "groups tokens hidden"], chosen: Int[Array, "groups tokens chosen"]
@@ -81,10 +84,14 @@ class Experts(struct.PyTreeNode, SkipsPadding):
         count, pairs = self.router.scorer.outputs, chosen[0].size
         backend = backend_for(self.mesh)
         linears = (*self.experts.gate_and_up.parts, self.experts.down)
+        if all(
+            isinstance(each.weight, Packed) and each.weight.stored.in_panels for each in linears
+        ):
+            return _run_in_cpu_kernel(self.experts, chosen, x)
         in_xla = each_part(self.experts, Weight, lambda weight: weight.replace(kernel=None))
         if all(linear.weight.kernel_serves(x.dtype) for linear in linears):
             size = kernel_tile(pairs, count)
-            compute = functools.partial(_run_in_kernel, self.experts)
+            compute = functools.partial(_run_in_gpu_kernel, self.experts)
         elif 3 * pairs > count and x.shape[1] <= backend.tokens_for_every_expert:
             # Most experts are needed, and gathering one would move its weights three times. So
             # every expert runs on every token.
@@ -154,7 +161,17 @@ def dispatch(
     return jnp.where(numbers < count, numbers, -1), inputs, place.reshape(chosen.shape)
 
 
-def _run_in_kernel(experts: Mlp, numbers: Int[Array, "groups tiles"], inputs: Array) -> Array:
+def _run_in_cpu_kernel(experts: Mlp, chosen: Int[Array, "*tokens chosen"], x: Array) -> Array:
+    """Runs the C++ kernel, which sorts the pairs by expert and reads the weights in place."""
+
+    def of_pairs(stacked: Linear) -> Linear:
+        bias = None if stacked.bias is None else stacked.bias[chosen]
+        return Linear(stacked.weight.replace(chosen=chosen), bias)
+
+    return each_part(experts, Linear, of_pairs)(x[..., None, :])
+
+
+def _run_in_gpu_kernel(experts: Mlp, numbers: Int[Array, "groups tiles"], inputs: Array) -> Array:
     """Runs each tile through its expert with the GPU kernel, which reads the weights in place."""
 
     def chosen(stacked: Linear) -> Linear:
@@ -192,17 +209,27 @@ def _run_used_tiles(experts: Mlp, numbers: Int[Array, "groups tiles"], inputs: A
     return outputs
 
 
-def declare_experts(scope: Scope, hidden: int, size: int, count: int) -> Mlp:
-    """Declares the experts, which are stored as three tensors each or as two for them all."""
-    if scope.stored_shape("gate_up_proj") is None and (scope.checkpoint or scope.formats):
+def declare_experts(
+    scope: Scope,
+    hidden: int,
+    size: int,
+    count: int,
+    names: tuple[str, str] = ("gate_up_proj", "down_proj"),
+) -> Mlp:
+    """Declares the experts, which are stored as three tensors each, or as two for them all.
+
+    Args:
+        names: The names of those two.
+    """
+    if scope.stored_shape(names[0]) is None and (scope.checkpoint or scope.formats):
         # With no checkpoint only the sizes matter, so one expert stands for all.
         distinct = count if scope.checkpoint else 1
         separate = [Mlp.declare(scope / index, hidden, size) for index in range(distinct)]
         stacked: Mlp = jax.tree.map(stack, *separate * (count // distinct))
         return each_part(stacked, Dense, lambda dense: dense_stack(dense.values, scope))
-    fused = scope.tensor("gate_up_proj", count, 2 * size, hidden, split=1)
+    fused = scope.tensor(names[0], count, 2 * size, hidden, split=1)
     gate, up = (select(fused, half, axis=1) for half in np.arange(2 * size).reshape(2, -1))
-    down = scope.tensor("down_proj", count, hidden, size, split=2)
+    down = scope.tensor(names[1], count, hidden, size, split=2)
     linears = [Linear(dense_stack(values, scope)) for values in (gate, up, down)]
     return Mlp(Projections.of(*linears[:2]), linears[2])
 

@@ -202,4 +202,5 @@ class LatentAttention(Mixer):
 
 
 def _each_head(stack: Linear, x: Float[Array, "*tokens heads inputs"]) -> Array:
-    return jax.vmap(Linear.__call__, in_axes=(0, -2), out_axes=-2)(stack, x)
+    axes = jax.tree.map(lambda array: 0 if array.ndim else None, stack)
+    return jax.vmap(Linear.__call__, in_axes=(axes, -2), out_axes=-2)(stack, x)

@@ -100,11 +100,15 @@ def swiglu(gate: Array, up: Array) -> Array:
 
 
 class Mlp(struct.PyTreeNode):
-    """A gated MLP, from `hidden` channels through `size` and back."""
+    """A gated MLP, from `hidden` channels through `size` and back.
+
+    Attributes:
+        activation: Takes the output of each part of `gate_and_up`.
+    """
 
     gate_and_up: Projections
     down: Linear
-    activation: Callable[[Array, Array], Array] = static(default=swiglu)
+    activation: Callable[..., Array] = static(default=swiglu)
 
     @classmethod
     def declare(cls, scope: Scope, hidden: int, size: int, bias: bool = False) -> Self:

@@ -15,7 +15,7 @@ from ddtree_jax.layers.linear import Linear
 from ddtree_jax.layers.norm import RmsNorm
 from ddtree_jax.layers.routing import GroupedRouter
 from ddtree_jax.layers.skeleton import Scope
-from ddtree_jax.targets.dense import TextModel, assemble
+from ddtree_jax.targets.assembly import TextModel, assemble
 from ddtree_jax.targets.family import Family, MtpParts, Raw, require_mtp
 from ddtree_jax.targets.target import Target
 

@@ -30,7 +30,7 @@ from ddtree_jax.layers.linear import Projections
 from ddtree_jax.layers.norm import RmsNorm
 from ddtree_jax.layers.routing import declare_scorer
 from ddtree_jax.layers.skeleton import Scope
-from ddtree_jax.targets.dense import assemble
+from ddtree_jax.targets.assembly import assemble
 from ddtree_jax.targets.family import Raw
 from ddtree_jax.targets.target import Target
 

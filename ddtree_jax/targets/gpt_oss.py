@@ -16,7 +16,7 @@ from ddtree_jax.layers.layouts import transposed
 from ddtree_jax.layers.linear import Linear, Projections, packed_stack
 from ddtree_jax.layers.routing import Router, declare_scorer
 from ddtree_jax.layers.skeleton import Scope, select
-from ddtree_jax.targets.dense import assemble
+from ddtree_jax.targets.assembly import assemble
 from ddtree_jax.targets.family import Raw
 from ddtree_jax.targets.target import Target
 

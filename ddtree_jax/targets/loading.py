@@ -21,6 +21,7 @@ from ddtree_jax.layers.weights.schemes import UNUSED_TENSORS
 from ddtree_jax.ops.backend import arithmetic_type, backend_for
 from ddtree_jax.ops.mesh import make_mesh
 from ddtree_jax.progress import log
+from ddtree_jax.targets.own_family import TargetKind
 from ddtree_jax.targets.registry import declare_target
 from ddtree_jax.targets.room import check_room
 from ddtree_jax.targets.target import Target
@@ -44,6 +45,7 @@ def load_target(
     dtype: DTypeLike | None = None,
     mesh: tuple[int, int] = (1, 1),
     weights: str | None = None,
+    kind: TargetKind | None = None,
 ) -> Target:
     """Loads a language model and its tokenizer.
 
@@ -54,6 +56,8 @@ def load_target(
         mesh: How many devices split the batch, and how many split the weights.
         weights: `int8` quantises the weights as they load. By default they stay as the checkpoint
             has them.
+        kind: For a family that is not built in, the function that declares it, or its name as
+            `FILE.py:NAME`.
     """
     if weights not in (None, "int8"):
         raise InputError(f"weights cannot be {weights!r}; use 'int8', or leave it out")
@@ -62,7 +66,7 @@ def load_target(
     # The config is checked before any weights are downloaded.
     files = open_model(name)
     raw = _config(files)
-    outline = declare_target(raw, Scope(devices))
+    outline = declare_target(raw, Scope(devices), kind)
     is_quantised = any(each.get("quantization_config") for each in _sections(raw))
     if weights and is_quantised:
         raise InputError(f"{name} is quantised already; leave out weights, or use the original")
@@ -75,7 +79,7 @@ def load_target(
 
     checkpoint = Checkpoint(files)
     checkpoint.skip(suffixes=("rotary_emb.inv_freq", *UNUSED_TENSORS))
-    declared = declare_target(raw, Scope(devices, checkpoint))
+    declared = declare_target(raw, Scope(devices, checkpoint), kind)
     declared = _converted(declared, checkpoint, dtype, weights)
     target = skeleton.load(declared, checkpoint, devices, dtype)
     last_conversion.cache_clear()
@@ -93,9 +97,11 @@ def _converted(
     )
 
 
-def outline_target(name: Name, mesh: Mesh, dtype: DTypeLike) -> Target:
+def outline_target(
+    name: Name, mesh: Mesh, dtype: DTypeLike, kind: TargetKind | None = None
+) -> Target:
     """A target with shapes and shardings in the place of arrays, made from the config alone."""
-    declared = declare_target(_config(open_model(name)), Scope(mesh))
+    declared = declare_target(_config(open_model(name)), Scope(mesh), kind)
     return skeleton.abstract(declared, mesh, dtype).replace(name=os.fspath(name))
 
 

@@ -20,7 +20,7 @@ from ddtree_jax.layers.layer import FeedForward, Hidden, Layer, Mixer, Mlp
 from ddtree_jax.layers.linear import Linear
 from ddtree_jax.layers.norm import RmsNorm
 from ddtree_jax.layers.skeleton import Scope
-from ddtree_jax.targets.dense import assemble
+from ddtree_jax.targets.assembly import assemble
 from ddtree_jax.targets.family import MtpParts, Raw, require_mtp
 from ddtree_jax.targets.qwen3_moe import qwen_experts
 from ddtree_jax.targets.target import Target

@@ -9,7 +9,7 @@ from ddtree_jax.layers.experts import Experts, declare_experts
 from ddtree_jax.layers.layer import Layer
 from ddtree_jax.layers.routing import Router, declare_scorer
 from ddtree_jax.layers.skeleton import Scope
-from ddtree_jax.targets.dense import assemble
+from ddtree_jax.targets.assembly import assemble
 from ddtree_jax.targets.target import Target
 
 _NEUTRAL = {"qkv_bias": (False,), "use_qk_norm": (True,), "shared_expert_intermediate_size": (0,)}

@@ -10,13 +10,29 @@ from ddtree_jax.layers.names import Names
 from ddtree_jax.layers.skeleton import Scope
 from ddtree_jax.layers.weights.schemes import formats_of
 from ddtree_jax.ops.mesh import MODEL
-from ddtree_jax.targets import deepseek, deepseek_sparse, dense, gemma, gpt_oss, qwen3_5, qwen3_moe
+from ddtree_jax.targets import (
+    deepseek,
+    deepseek_sparse,
+    dense,
+    gemma,
+    gpt_oss,
+    granite,
+    qwen3_5,
+    qwen3_moe,
+    smollm3,
+)
 from ddtree_jax.targets.family import Family, MtpParts, Raw
+from ddtree_jax.targets.own_family import TargetKind, declare_own
 from ddtree_jax.targets.target import Target
 
 _QWEN3_5 = Family(qwen3_5.qwen3_5, qwen3_5.mtp)
 _FAMILIES = {
     "llama": Family(dense.llama),
+    "mistral": Family(dense.mistral),
+    "ministral": Family(dense.mistral),
+    "smollm3": Family(smollm3.smollm3),
+    "granite": Family(granite.granite),
+    "granitemoe": Family(granite.granite),
     "qwen2": Family(dense.qwen2),
     "qwen3": Family(dense.qwen3),
     "qwen3_moe": Family(qwen3_moe.qwen3_moe),
@@ -42,10 +58,13 @@ _FAMILIES = {
 _LANGUAGE_MODELS = ("ForCausalLM", "ForConditionalGeneration")
 
 
-def declare_target(raw: Raw, scope: Scope) -> Target:
-    """The skeleton of the target that a config.json describes."""
+def declare_target(raw: Raw, scope: Scope, kind: TargetKind | None = None) -> Target:
+    """The skeleton of the target that a config.json describes, in a user's family if given."""
     with reading("the target's config.json"):
-        declared = _family(raw).target(raw, _with_formats(raw, scope))
+        scope = _with_formats(raw, scope)
+        declared = (
+            _family(raw).target(raw, scope) if kind is None else declare_own(kind, raw, scope)
+        )
     # Projections are fused only without tensor parallelism: a device's shard of a fused weight
     # would not be its shard of each part.
     skeleton = join(declared) if scope.mesh.shape[MODEL] == 1 else declared
@@ -58,11 +77,12 @@ def declare_mtp(raw: Raw, scope: Scope) -> MtpParts:
     `scope` is that of the whole checkpoint.
     """
     with reading("the target's config.json"):
-        if (declare := _family(raw).mtp) is None:
+        family = _FAMILIES.get(raw.get("model_type", ""))
+        if (declare := family and family.mtp) is None:
             having = ", ".join(name for name, family in _FAMILIES.items() if family.mtp)
             raise InputError(
-                f"a target of type {raw['model_type']} has no MTP head; use another drafter, or a "
-                f"target of type {having}"
+                f"a target of type {raw.get('model_type')} has no MTP head; use another drafter, "
+                f"or a target of type {having}"
             )
         return declare(raw, _with_formats(raw, scope))
 
@@ -75,7 +95,9 @@ def _family(raw: Raw) -> Family:
     if kind not in _FAMILIES or not architecture.endswith(_LANGUAGE_MODELS):
         name = architecture if kind in _FAMILIES else f"the model type {kind!r}"
         raise InputError(
-            f"{name} is not supported; use a causal language model of type {', '.join(_FAMILIES)}"
+            f"{name} is not supported; declare its family in a file, as examples/family.py does, "
+            "and give --target-kind FILE.py:NAME (kind= in Python), or use a causal language model "
+            f"of type {', '.join(_FAMILIES)}"
         )
     code = (raw.get("auto_map") or {}).get("AutoModelForCausalLM")
     if code is not None and code.rpartition(".")[2] not in _FAMILIES[kind].known_code:

@@ -1,5 +1,6 @@
 """The target: the model whose output is wanted."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -63,7 +64,8 @@ class Target(struct.PyTreeNode):
         stop_ids: The end-of-sequence tokens, from the generation config and the tokenizer.
         attention: The implementation of attention that its forward passes, and its drafter's, use.
         embedding_scale: Multiplies the first layer's input. `embed` does not apply it.
-        logit_cap: The soft cap on the logits, as in `Head`.
+        logit_scale, logit_cap: As `scale` and `cap` in `Head`.
+        kind: The user's function that declared it, if its family is not built in.
         config_json: The text of the config that it was declared from.
     """
 
@@ -81,7 +83,9 @@ class Target(struct.PyTreeNode):
     stop_ids: tuple[int, ...] = static(default=())
     attention: str = static(default="xla")
     embedding_scale: float = static(default=1.0)
+    logit_scale: float = static(default=1.0)
     logit_cap: float | None = static(default=None)
+    kind: Callable[..., "Target"] | None = static(default=None)
     config_json: str = static(default="{}")
 
     def __repr__(self) -> str:
@@ -98,7 +102,7 @@ class Target(struct.PyTreeNode):
 
     @property
     def output_head(self) -> Head:
-        return Head(self.head or self.embedding, cap=self.logit_cap)
+        return Head(self.head or self.embedding, scale=self.logit_scale, cap=self.logit_cap)
 
     def identity(self) -> str:
         """A digest of every weight and every setting that changes results, except the dtype."""

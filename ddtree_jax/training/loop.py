@@ -82,7 +82,7 @@ def train(
     prompt_digests = migrations.PromptDigests(recipe.field)
     rows = map(prompt_digests.add, itertools.chain(*files))
     log.debug("Loading %s", recipe.target)
-    target = load_target(recipe.target, mesh=mesh)
+    target = load_target(recipe.target, mesh=mesh, kind=recipe.target_kind)
     target = as_it_began(target, Path(recipe.corpus.folder or run))
     skeleton = _skeleton(target, recipe, run)
     sources = with_own_samples(read_sources(target, rows, recipe.corpus, recipe.batch.row_length))
@@ -143,7 +143,12 @@ def _answering_model(target: Target, recipe: Recipe) -> Target:
     """The model that writes the corpus: the target, or a quantised copy of it."""
     if recipe.corpus.weights is None:
         return target
-    return load_target(recipe.target, mesh=target.mesh.devices.shape, weights=recipe.corpus.weights)
+    return load_target(
+        recipe.target,
+        mesh=target.mesh.devices.shape,
+        weights=recipe.corpus.weights,
+        kind=target.kind,
+    )
 
 
 def _take_steps(

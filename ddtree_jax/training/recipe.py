@@ -133,6 +133,7 @@ class Recipe:
     batch: BatchRecipe = BatchRecipe()
     loss: LossRecipe = LossRecipe()
     optimiser: OptimiserRecipe = OptimiserRecipe()
+    target_kind: str | None = None
 
     def __post_init__(self) -> None:
         conform(self)
@@ -194,10 +195,11 @@ def _flat(recipe: Recipe, values: Callable[[Any], Mapping[str, Any]]) -> dict[st
 def flatten(recipe: Recipe) -> dict[str, Any]:
     """The recipe as one dict, with keys such as `loss.gamma`.
 
-    A user's own drafter or loss appears by its name alone, so that its file may move.
+    A user's own family, drafter or loss appears by its name alone, so that its file may move.
     """
     function = recipe.loss.function
     return _flat(recipe, vars) | {
+        "target_kind": recipe.target_kind and recipe.target_kind.rpartition(":")[2],
         "drafter.kind": kind_named(recipe.drafter.kind).kind,
         "loss.function": function and function.rpartition(":")[2],
     }

@@ -45,7 +45,7 @@ def step_memory(recipe: Recipe, mesh: tuple[int, int] = (1, 1)) -> Memory:
     setup.check_rows(recipe, mesh)
     devices = make_mesh(mesh)
     dtype = arithmetic_type(CUDA.dtype if devices.size > 1 else None, devices)
-    target = outline_target(recipe.target, devices, dtype)
+    target = outline_target(recipe.target, devices, dtype, recipe.target_kind)
     skeleton = setup.drafter_skeleton(target, recipe.drafter, recipe.corpus.thinking)
     optimiser = setup.make_optimiser(recipe.optimiser, recipe.steps)
     state = setup.abstract_state(skeleton, optimiser, devices)

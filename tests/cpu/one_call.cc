@@ -23,12 +23,12 @@ int64_t BytesOf(const void* buffer) {
 int main(int, char** word) {
   const std::map<std::string, XLA_FFI_Handler*> kernels = {
       {"attention", ddtree_attention}, {"heads", ddtree_heads},     {"norm", ddtree_norm},
-      {"packed", ddtree_packed},       {"rank", ddtree_top_k},
+      {"packed", ddtree_packed},       {"top_k", ddtree_top_k},
   };
   const std::map<std::string, XLA_FFI_DataType> types = {
       {"bool", XLA_FFI_DataType_PRED},   {"int8", XLA_FFI_DataType_S8},
       {"int32", XLA_FFI_DataType_S32},   {"bfloat16", XLA_FFI_DataType_BF16},
-      {"float32", XLA_FFI_DataType_F32},
+      {"float32", XLA_FFI_DataType_F32}, {"uint8", XLA_FFI_DataType_U8},
   };
   XLA_FFI_Handler* kernel = kernels.at(*++word);
   std::vector<void*> operands, results, values;
@@ -40,6 +40,7 @@ int main(int, char** word) {
       const char* name = *++word;
       const float number = std::stof(*++word);
       void* value = type == XLA_FFI_DataType_PRED ? (void*)Kept(number != 0) : Kept(number);
+      if (type == XLA_FFI_DataType_S32) value = Kept(int32_t(number));
       names.push_back(Kept(XLA_FFI_ByteSpan{name, std::strlen(name)}));
       values.push_back(Kept(XLA_FFI_Scalar{type, value}));
       continue;

@@ -21,6 +21,7 @@ from tests.pallas.conditions import needs_cpu_kernels
 FORMS = {
     "int8": layout.quantise,
     "bfloat16": layout.pack,
+    "float32": lambda matrix: layout.pack(matrix.astype(np.float32)),
     "int8 in XLA": functools.partial(layout.quantise, in_panels=False),
 }
 each_form = pytest.mark.parametrize("form", FORMS)
@@ -37,7 +38,7 @@ def operands(form, tokens, outputs, inputs, dtype="float32"):
     x = normal(tokens, inputs)
     x[:, 1] *= 30
     matrix = (normal(1, outputs, inputs)[0] * inputs**-0.5).astype(jnp.bfloat16)
-    exact = matrix.astype(float) if form == "bfloat16" else rounded(matrix, inputs)
+    exact = matrix.astype(float) if "float" in form else rounded(matrix, inputs)
     return x.astype(dtype), FORMS[form](matrix), exact
 
 
@@ -52,7 +53,7 @@ def rounded(rows, group):
 
 
 def expected(form, x, matrix):
-    return (x.astype(float) if form == "bfloat16" else rounded(np.asarray(x), 64)) @ matrix.T
+    return (x.astype(float) if "float" in form else rounded(np.asarray(x), 64)) @ matrix.T
 
 
 @each_form
@@ -267,8 +268,9 @@ def test_what_the_kernel_would_misread_is_refused():
         {"norm": Norm(normal(63), 1e-5)},
         {"weight": weight.replace(outputs=65)},
         {"weight": weight.replace(scales=None)},
+        {"chosen": np.zeros(2, np.int32)},
     ]:
         with pytest.raises(dd.InputError):
             packed.multiply(**{"x": x, "weight": weight} | change)
     with pytest.raises(dd.InputError, match="only bfloat16"):
-        layout.pack(x)
+        layout.pack(x.astype(np.float16))

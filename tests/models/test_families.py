@@ -27,6 +27,7 @@ FOLDERS = {name: f"{name}/target" for name in TRAINED} | {
         *("llama-linear-rope-biases", "qwen3-sliding-yarn", "moe-fused-experts"),
         *("qwen3.5-moe-multimodal", "kimi-k25", "glm4-moe", "glm4-moe-lite", "deepseek-v32"),
         *("gemma3", "gemma4-experts", "gemma4-unified"),
+        *("mistral", "ministral", "smollm3", "granite", "granite-moe"),
     )
 }
 NEW_TOKENS = 20

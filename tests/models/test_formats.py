@@ -8,11 +8,15 @@ import pytest
 
 import ddtree_jax as dd
 from ddtree_jax.files.hub import open_model
+from ddtree_jax.layers import conversion
 from ddtree_jax.layers.checkpoint import Checkpoint
+from ddtree_jax.layers.weights.packed import Packed
 from ddtree_jax.layers.weights.schemes import formats_of
+from ddtree_jax.layers.weights.weight import Weight
 from ddtree_jax.ops.mesh import bytes_on_each_device, make_mesh
 from ddtree_jax.targets.loading import outline_target
 from tests import cases
+from tests.pallas.conditions import needs_cpu_kernels
 
 FOLDER = cases.FIXTURES / "formats"
 NAMES = sorted(path.name for path in FOLDER.iterdir())
@@ -37,6 +41,17 @@ def test_logits(name):
 @pytest.mark.parametrize("name", among(NAMES, "mxfp4-gpt-oss"))
 def test_on_a_mesh_where_groups_lie_on_two_devices(name):
     assert check(name, (1, 4)).identity() == dd.load_target(FOLDER / name).identity()
+
+
+@needs_cpu_kernels
+@pytest.mark.parametrize("name", NAMES)
+def test_the_cpu_kernels_give_the_same_logits_and_identity(name, monkeypatch):
+    in_xla = dd.load_target(FOLDER / name)
+    monkeypatch.setattr(conversion, "is_large", lambda _: True)
+    target = check(name)
+    parts = jax.tree.leaves(target, is_leaf=lambda part: isinstance(part, Weight))
+    assert {type(part) for part in parts if isinstance(part, Weight)} == {Packed}
+    assert target.identity() == in_xla.identity()
 
 
 def test_partial_blocks_on_a_mesh():

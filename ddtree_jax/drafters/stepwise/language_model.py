@@ -1,5 +1,6 @@
 """A small language model with the target's vocabulary (Leviathan et al., arXiv 2211.17192)."""
 
+import json
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
@@ -13,8 +14,8 @@ from ddtree_jax.drafters.protocol import Anchors, Committed, States
 from ddtree_jax.drafters.stepwise.beam import Search, Step, Stepwise, pick
 from ddtree_jax.drafters.stepwise.untrained import Untrained, config_for
 from ddtree_jax.errors import InputError
-from ddtree_jax.files.hub import Name, open_model
-from ddtree_jax.files.storage import digest
+from ddtree_jax.files.hub import CONFIG_FILE, Name, open_model
+from ddtree_jax.files.storage import digest, read_json
 from ddtree_jax.layers.cache import AcceptedPath, ByPosition, Paged
 from ddtree_jax.layers.head import Head
 from ddtree_jax.ops.attention.mask import TreeMask, pack_bits
@@ -58,10 +59,13 @@ class LanguageModel(Untrained, Stepwise):
 
     @classmethod
     def of(cls, target: Target, name: Name) -> Self:
-        tokenizer = load_tokenizer(open_model(name))
+        files = open_model(name)
+        tokenizer = load_tokenizer(files)
         if tokenizer and target.tokenizer:
             _check_tokens(tokenizer, target.tokenizer, name)
-        model = load_target(name, dtype=target.dtype, mesh=target.mesh.devices.shape)
+        configs = (read_json(files.folder / CONFIG_FILE), json.loads(target.config_json))
+        kind = target.kind if len({raw.get("model_type") for raw in configs}) == 1 else None
+        model = load_target(name, dtype=target.dtype, mesh=target.mesh.devices.shape, kind=kind)
         sizes = (model.config.vocab_size, target.config.vocab_size)
         if sizes[0] != sizes[1] and not (tokenizer and target.tokenizer):
             raise InputError(

@@ -54,7 +54,7 @@ from ddtree_jax.tree import Shape
 
 # While these have their defaults they are left out of a default folder's name, so that folders from
 # before they existed are still found.
-_KEYS_ADDED_LATER = ("drafter_kind", "weights", "drafters", "rule")
+_KEYS_ADDED_LATER = ("target_kind", "drafter_kind", "weights", "drafters", "rule")
 _WARM_UP_TOKENS = 4
 # With more requests than the batch size, most rounds run with a full batch.
 _REQUESTS_PER_ROW = 4

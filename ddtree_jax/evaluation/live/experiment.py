@@ -71,6 +71,7 @@ class Experiment:
     batch_size: int = 1
     attention: str = "auto"
     mesh: str = "1,1"
+    target_kind: str | None = None
     drafter_kind: str | None = None
     weights: Literal["int8"] | None = None
     drafters: tuple[str, ...] = ()

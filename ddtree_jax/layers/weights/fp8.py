@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 from ddtree_jax.errors import InputError
 from ddtree_jax.layers.skeleton import Index, Scope, Source, Tensor, concatenate, static
 from ddtree_jax.layers.weights.scales import filled, split_of_scales
-from ddtree_jax.layers.weights.weight import Weight
+from ddtree_jax.layers.weights.weight import GroupedCodes, Weight
 from ddtree_jax.ops.backend import backend_for
 from ddtree_jax.ops.matmul.gpu_kernel import Coded
 from ddtree_jax.ops.mesh import MODEL
@@ -127,6 +127,9 @@ class Fp8(Weight):
             return Coded(FP8, Codes(self.codes), self.scales[..., 0])
         is_known = self.group == BLOCK_FP8.step
         return Coded(BLOCK_FP8, Codes(self.codes, self.scales)) if is_known else None
+
+    def grouped_codes(self) -> GroupedCodes:
+        return GroupedCodes("fp8", self.group, self.codes, self.scales)
 
     def joined(self, others: Sequence[Weight]) -> Weight | None:
         parts: list[Any] = [self, *others]

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int32
 
 from ddtree_jax.layers.skeleton import Scope, concatenate
 from ddtree_jax.layers.weights.scales import filled, split_of_scales
-from ddtree_jax.layers.weights.weight import Weight
+from ddtree_jax.layers.weights.weight import GroupedCodes, Weight
 from ddtree_jax.ops.backend import backend_for
 from ddtree_jax.ops.matmul.gpu_kernel import Coded
 from ddtree_jax.pallas.matmul.formats import INT4, Codes
@@ -79,6 +79,9 @@ class Int4(Weight):
     def coded(self) -> Coded | None:
         is_known = self.group == KERNEL_GROUP and self.scales.dtype == jnp.bfloat16
         return Coded(INT4, Codes(self.codes, self.scales)) if is_known else None
+
+    def grouped_codes(self) -> GroupedCodes:
+        return GroupedCodes("int4", self.group, self.codes, self.scales)
 
     def joined(self, others: Sequence[Weight]) -> Weight | None:
         parts: list[Any] = [self, *others]

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, UInt8
 from ddtree_jax.layers.skeleton import Index, Scope, Source, Tensor, concatenate, static
 from ddtree_jax.layers.weights.nvfp4 import fp4_values
 from ddtree_jax.layers.weights.scales import filled, split_of_scales
-from ddtree_jax.layers.weights.weight import Weight
+from ddtree_jax.layers.weights.weight import GroupedCodes, Weight
 from ddtree_jax.ops.backend import backend_for
 from ddtree_jax.ops.matmul.gpu_kernel import Coded
 from ddtree_jax.pallas.matmul.formats import MXFP4, STEP_BYTES, Codes
@@ -98,6 +98,9 @@ class Mxfp4(Weight):
 
     def coded(self) -> Coded | None:
         return Coded(MXFP4, Codes(self.codes, self.scales)) if self.group == KERNEL_GROUP else None
+
+    def grouped_codes(self) -> GroupedCodes:
+        return GroupedCodes("fp4", self.group, self.codes, self.scales)
 
     def joined(self, others: Sequence[Weight]) -> Weight | None:
         parts: list[Any] = [self, *others]

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, UInt8
 
 from ddtree_jax.layers.skeleton import Index, Scope, Source, Tensor, concatenate
-from ddtree_jax.layers.weights.weight import Weight
+from ddtree_jax.layers.weights.weight import GroupedCodes, Weight
 from ddtree_jax.ops.backend import backend_for
 from ddtree_jax.ops.matmul.gpu_kernel import Coded
 from ddtree_jax.pallas.matmul.formats import NVFP4, Codes
@@ -118,6 +118,12 @@ class Nvfp4(Weight):
     def coded(self) -> Coded:
         factors = self.factor.reshape(*self.shape[:-2], -1)
         return Coded(NVFP4, Codes(self.codes, self.scales), factors)
+
+    def grouped_codes(self) -> GroupedCodes:
+        factors: Any = self.factor
+        if factors.shape != self.shape[:-1]:
+            factors = _ForEachOutput.of(factors, self.shape[-2])
+        return GroupedCodes("fp4", GROUP, self.codes, self.scales, factors)
 
     def joined(self, others: Sequence[Weight]) -> Weight | None:
         parts: list[Any] = [self, *others]

@@ -24,20 +24,22 @@ from ddtree_jax.pallas.matmul.formats import INT8, Codes
 
 
 class Packed(Weight, SkipsPadding):
-    """A weight that is held as a `PackedWeight`, in int8 or in bfloat16.
+    """A weight that is held as a `PackedWeight`.
 
     Attributes:
         in_integers: Whether XLA, where no kernel is used, quantises the inputs to int8 too.
         live: If set, the kernel computes only that many leading tokens.
+        chosen: For a stack of experts, the one that each token takes.
     """
 
     stored: PackedWeight
     in_integers: bool = static(default=True)
     live: Int[Array, ""] | None = None
+    chosen: Int[Array, " *tokens"] | None = None
 
     @classmethod
     def declare(cls, dense: Dense, dtype: DTypeLike, backend: Backend) -> Self:
-        """Declares the conversion of a skeleton's dense weight to `dtype`, int8 or bfloat16."""
+        """Declares the conversion of a skeleton's dense weight to int8, or to `dtype`'s panels."""
         whole: Any = dense.values
         in_panels = backend.packs_weights
         like = layout.describe(whole.shape, dtype, in_panels=in_panels)
@@ -55,8 +57,10 @@ class Packed(Weight, SkipsPadding):
         """Quantises a loaded weight to int8, in the C++ kernel's layout."""
         first = jax.tree.leaves(weight)[0]
         dtype = jnp.bfloat16 if first.dtype == jnp.bfloat16 else jnp.float32
-        stored, placement = layout.quantise(np.asarray(weight.matrix(dtype))), first.sharding
-        return cls(jax.device_put(stored, placement), matmul=weight.matmul)
+        matrix = functools.partial(type(weight).matrix, dtype=dtype)
+        whole = jax.vmap(matrix)(weight) if len(weight.shape) > 2 else matrix(weight)
+        stored = jax.device_put(layout.quantise(np.asarray(whole)), first.sharding)
+        return cls(stored, matmul=weight.matmul)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -79,14 +83,21 @@ class Packed(Weight, SkipsPadding):
     def apply(self, x: Array, fused: FusedOps, dtype: DTypeLike) -> Array:
         if self.kernel_serves(x.dtype):
             return super().apply(x, fused, dtype)
-        options: dict[str, Any] = {"in_integers": self.in_integers, "live": self.live}
-        multiply = functools.partial(packed.multiply, x, self.stored, norm=fused.norm, **options)
+        multiply = functools.partial(
+            packed.multiply,
+            x,
+            self.stored,
+            norm=fused.norm,
+            in_integers=self.in_integers,
+            live=self.live,
+            chosen=self.chosen,
+        )
         if fused.bias is None:
             return multiply(gated=fused.gated, residual=fused.residual, dtype=dtype)
         return fused.finish(multiply(), dtype)
 
     def take(self, outputs: Int[Array, " kept"]) -> Weight:
-        dtype = jnp.bfloat16 if self.stored.scales is None else jnp.float32
+        dtype = jnp.bfloat16 if self.stored.values.dtype == jnp.bfloat16 else jnp.float32
         return Dense(self.stored.rows(outputs, dtype), matmul=self.matmul)
 
     def span(self, first: Int[Array, ""] | int, size: int) -> Weight:
@@ -102,12 +113,11 @@ class _Converted(Tensor):
 
     @property
     def _is_scales(self) -> bool:
-        return self.dtype == jnp.float32
+        return len(self.shape) < len(self.whole.shape)
 
     def read(self, source: Source, index: Index) -> np.ndarray:
-        converted = last_conversion(
-            cast(Hashable, source), self.whole, self.like.scales is not None, self.like.in_panels
-        )
+        dtype, in_panels = self.like.values.dtype, self.like.in_panels
+        converted = last_conversion(cast(Hashable, source), self.whole, dtype, in_panels)
         return np.asarray(converted.scales if self._is_scales else converted.values)[index]
 
     def published(self, array: Any) -> Iterator[tuple[str, Any]]:
@@ -128,13 +138,13 @@ class _Converted(Tensor):
 
 
 @functools.lru_cache(maxsize=1)  # A weight's arrays and their shards are read one after another.
-def last_conversion(source: Any, whole: Tensor, to_int8: bool, in_panels: bool) -> PackedWeight:
+def last_conversion(source: Any, whole: Tensor, dtype: np.dtype, in_panels: bool) -> PackedWeight:
     matrix = whole.read(source, (slice(None),) * len(whole.shape))
     if not jnp.issubdtype(matrix.dtype, jnp.floating) or matrix.dtype.itemsize == 1:
         raise InputError(
             f"{whole.name} is {matrix.dtype}, which config.json does not explain; use the config "
             "that came with these weights"
         )
-    if to_int8:
+    if dtype == jnp.int8:
         return layout.quantise(matrix, in_panels=in_panels)
-    return layout.pack(matrix.astype(jnp.bfloat16, copy=False))
+    return layout.pack(matrix.astype(dtype, copy=False))

@@ -47,6 +47,23 @@ class FusedOps(NamedTuple):
         return result if self.residual is None else self.residual + result
 
 
+class GroupedCodes(NamedTuple):
+    """A skeleton's quantised weight, in the terms of the C++ kernel.
+
+    Attributes:
+        coding, group: As `coding` and `size` in `ops.matmul.layout.Groups`.
+        codes, scales: The declarations of `[outputs, codes]` and `[outputs, groups]`. Scales that
+            are bytes are exponents, with a bias of 127.
+        factors: The declaration of a further scale for each output.
+    """
+
+    coding: str
+    group: int
+    codes: Any
+    scales: Any
+    factors: Any = None
+
+
 class Weight(struct.PyTreeNode):
     """A matrix of `[outputs, inputs]`, in some format.
 
@@ -76,6 +93,10 @@ class Weight(struct.PyTreeNode):
 
     def coded(self) -> Coded | None:
         """The same arrays as the GPU kernel takes them, or None if it cannot decode them."""
+        return None
+
+    def grouped_codes(self) -> GroupedCodes | None:
+        """The same declarations as the C++ kernel takes them, or None if it cannot decode them."""
         return None
 
     def kernel_serves(self, dtype: DTypeLike) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
@@ -13,7 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from ddtree_jax.cpu import library
 from ddtree_jax.errors import InputError
-from ddtree_jax.ops.matmul.layout import GROUP, LEVELS, PANEL, PackedWeight, describe
+from ddtree_jax.ops.matmul.layout import CODINGS, GROUP, LEVELS, PANEL, PackedWeight, describe
 from ddtree_jax.ops.matmul.xla import sum_in_pairs
 from ddtree_jax.ops.norm import Norm, normalise_in_xla
 
@@ -31,6 +32,7 @@ def multiply(
     dtype: DTypeLike = jnp.float32,
     in_integers: bool = True,
     live: Int[Array, ""] | None = None,
+    chosen: Int[Array, " *tokens"] | None = None,
 ) -> Float[Array, "*tokens outputs"]:
     """`residual + gate(norm(x) @ weight.T)`, summed in float32 and then rounded to `dtype`.
 
@@ -42,15 +44,22 @@ def multiply(
             half.
         in_integers: False leaves the inputs unquantised where XLA does the work.
         live: If given, only that many leading tokens matter. The others' results may be anything.
+        chosen: For a stack of weights, the one that each token takes; with -1, its result may be
+            anything. If the last axis of `x`'s tokens has size 1, it is broadcast.
     """
     *tokens, inputs = x.shape
+    fits = not weight.stack
+    if chosen is not None:
+        fits = len(weight.stack) == 1 and x.shape[:-1] in (chosen.shape, (*chosen.shape[:-1], 1))
+        tokens, chosen = list(chosen.shape), chosen.ravel().astype(jnp.int32)
     shape = (*tokens, weight.outputs // 2 if gated else weight.outputs)
-    if inputs != weight.inputs or (gated and weight.outputs % 2):
-        raise InputError(f"inputs of shape {x.shape} do not suit a weight of {weight.shape}")
+    if not fits or inputs != weight.inputs or (gated and weight.outputs % 2):
+        sizes = (*weight.stack, *weight.shape)
+        raise InputError(f"inputs of shape {x.shape} do not suit a weight of {sizes}")
     if residual is not None and residual.shape != shape:
         raise InputError(f"a residual of shape {residual.shape} does not suit a result of {shape}")
     x, residual = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), (x, residual))
-    operands = (x, norm, residual, weight, live)
+    operands = (x, norm, residual, weight, chosen, live)
     return _multiply(gated, jnp.dtype(dtype), in_integers, *operands).reshape(shape)
 
 
@@ -63,16 +72,18 @@ def _multiply(
     norm: Norm | None,
     residual: Array | None,
     weight: PackedWeight,
+    chosen: Array | None,
     live: Array | None,
 ) -> Array:
     types = {dtype, *(operand.dtype for operand in jax.tree.leaves((x, norm, residual)))}
     if not (weight.in_panels and types <= {*library.FLOATS} and library.is_ready()):
-        matmul = _integer_matmul if in_integers and weight.scales is not None else _float_matmul
-        return _in_xla(matmul, weight, gated, dtype, x, norm, residual)
+        is_int8 = weight.values.dtype == jnp.int8
+        matmul = _integer_matmul if in_integers and is_int8 else _float_matmul
+        return _in_xla(matmul, gated, dtype, x, norm, residual, weight, chosen)
     if gated and weight.outputs % (2 * PANEL):  # the halves do not start a panel each
-        sums = _in_kernel(weight, False, jnp.float32, x, norm, None, live)
+        sums = _in_kernel(False, jnp.float32, x, norm, None, weight, chosen, live)
         return _finish(sums, True, dtype, residual)
-    return _in_kernel(weight, gated, dtype, x, norm, residual, live)
+    return _in_kernel(gated, dtype, x, norm, residual, weight, chosen, live)
 
 
 @functools.partial(_multiply.defjvp, symbolic_zeros=True)
@@ -89,51 +100,75 @@ def _jvp(
 
     def smooth(varied: dict[int, Array]) -> Array:
         operands = (dict(enumerate(leaves)) | varied).values()
-        *others, weight, _ = jax.tree.unflatten(structure, operands)
-        return _in_xla(_float_matmul, weight, gated, dtype, *others)
+        return _in_xla(_float_matmul, gated, dtype, *jax.tree.unflatten(structure, operands)[:-1])
 
     _, change = jax.jvp(smooth, ({n: leaves[n] for n in varying},), (varying,))
     return _multiply(gated, dtype, in_integers, *primals), change
 
 
 def _in_kernel(
-    weight: PackedWeight,
     gated: bool,
     dtype: DTypeLike,
     x: Array,
     norm: Norm | None,
     residual: Array | None,
+    weight: PackedWeight,
+    chosen: Array | None,
     live: Array | None,
 ) -> Array:
-    kind = jnp.bfloat16 if weight.scales is None else jnp.int8
+    _require_layout(weight)
+    if norm is not None:
+        norm.require_fit(x)
+    nothing, groups = jnp.zeros(0, jnp.float32), weight.groups
+    norm = norm or Norm(nothing, 0.0)
+    group_scales = groups.scales if groups else None
+    optional = (weight.scales, group_scales, norm.weight, residual, chosen)
+    operands = (x, weight.values, *(nothing if each is None else each for each in optional))
+    return library.call(
+        "packed",
+        (len(x if chosen is None else chosen), weight.outputs // 2 if gated else weight.outputs),
+        *operands,
+        library.live_operand(live),
+        dtype=dtype,
+        vmap_method="expand_dims",
+        gated=gated,
+        coding=np.int32([*CODINGS].index(groups.coding) if groups else 0),
+        group_size=np.int32(groups.size if groups else 0),
+        **norm.attributes(),
+    )
+
+
+def _require_layout(weight: PackedWeight) -> None:
+    """The kernel trusts these shapes, and would read past an array that is smaller."""
+    more: dict[str, Any] = {"groups": weight.groups, "has_scales": weight.scales is not None}
+    dtype = jnp.uint8 if weight.groups else weight.values.dtype
     given, wanted = (
         [(array.shape, array.dtype) for array in jax.tree.leaves(arrays)]
-        for arrays in (weight, describe(weight.shape, kind))
+        for arrays in (weight, describe((*weight.stack, *weight.shape), dtype, **more))
     )
     if given != wanted:
         raise InputError(f"a packed weight of {weight.shape} has arrays of {given}, not {wanted}")
-    if norm is not None:
-        norm.require_fit(x)
-    nothing = jnp.zeros(0, jnp.float32)
-    norm = norm or Norm(nothing, 0.0)
-    optional = (nothing if a is None else a for a in (weight.scales, norm.weight, residual))
-    shape = (len(x), weight.outputs // 2 if gated else weight.outputs)
-    options = {"gated": gated, "vmap_method": "expand_dims", **norm.attributes()}
-    operands = (x, weight.values, *optional, library.live_operand(live))
-    return library.call("packed", shape, *operands, dtype=dtype, **options)
 
 
 def _in_xla(
     matmul: Callable[[Array, PackedWeight], Array],
-    weight: PackedWeight,
     gated: bool,
     dtype: DTypeLike,
     x: Array,
     norm: Norm | None,
     residual: Array | None,
+    weight: PackedWeight,
+    chosen: Array | None,
 ) -> Array:
     x = x if norm is None else normalise_in_xla(x, norm)
-    return _finish(matmul(x, weight), gated, dtype, residual)
+    if chosen is None:
+        return _finish(matmul(x, weight), gated, dtype, residual)
+
+    def with_its_expert(row: tuple[Array, Array]) -> Array:
+        return matmul(row[0][None], jax.tree.map(lambda each: jnp.asarray(each)[row[1]], weight))[0]
+
+    sums = lax.map(jax.checkpoint(with_its_expert), (x.repeat(len(chosen) // len(x), 0), chosen))
+    return _finish(sums, gated, dtype, residual)
 
 
 def _finish(sums: Array, gated: bool, dtype: DTypeLike, residual: Array | None) -> Array:

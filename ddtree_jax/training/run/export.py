@@ -24,6 +24,7 @@ from ddtree_jax.ops.mesh import make_mesh
 from ddtree_jax.progress import log
 from ddtree_jax.settings import from_table
 from ddtree_jax.targets.loading import load_target
+from ddtree_jax.targets.own_family import TargetKind
 from ddtree_jax.training.recipe import OptimiserRecipe
 from ddtree_jax.training.run.checkpoints import Checkpoints
 from ddtree_jax.training.run.run_folder import read_metrics, stored_recipe, stored_skeleton
@@ -156,7 +157,13 @@ def export_compact(folder: Path, output: Path) -> None:
                 write_atomically(scratch / path.name, path.read_bytes())
 
 
-def export(run: Path, output: Path, step: int | None = None, kind: Kind | None = None) -> int:
+def export(
+    run: Path,
+    output: Path,
+    step: int | None = None,
+    kind: Kind | None = None,
+    target_kind: TargetKind | None = None,
+) -> int:
     """Writes the drafter of a run's checkpoint, by default the latest, and returns its step."""
     recipe = stored_recipe(run)
     _check_empty(output)
@@ -176,6 +183,6 @@ def export(run: Path, output: Path, step: int | None = None, kind: Kind | None =
     records = {record["step"]: record for record in read_metrics(run)}
     drafter = state.drafter
     if type(drafter).for_decoding is not Drafter.for_decoding:  # Only then is the target needed.
-        drafter = drafter.for_decoding(load_target(recipe["target"]))
+        drafter = drafter.for_decoding(load_target(recipe["target"], kind=target_kind))
     write_drafter(output.resolve(), drafter, recipe, records.get(step, {"step": step}))
     return step
