@@ -2,9 +2,9 @@
 
 from typing import Any
 
-_FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 _ALL_BUT_EXPERTS = ["lm_head", "*self_attn*", "*shared_experts*", "re:.*mlp\\.[a-z]+_proj"]
-_INT4 = {
+INT4 = {
     "quant_method": "compressed-tensors",
     "format": "pack-quantized",
     "config_groups": {"group_0": {"weights": {"type": "int", "num_bits": 4, "group_size": 32}}},
@@ -119,15 +119,15 @@ LARGE_MODELS: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 1408,
         "n_routed_experts": 128,
     },
-    "DeepSeek-V3-FP8": _DEEPSEEK | _FP8,
+    "DeepSeek-V3-FP8": _DEEPSEEK | FP8,
     "DeepSeek-V3.2-FP8": {
         **_DEEPSEEK,
         **_INDEXER,
-        **_FP8,
+        **FP8,
         "model_type": "deepseek_v32",
         "index_n_heads": 64,
     },
-    "Kimi-K2.5-INT4": _KIMI | {"quantization_config": _INT4},
-    "GLM-5-FP8": _GLM5 | _FP8,
+    "Kimi-K2.5-INT4": _KIMI | {"quantization_config": INT4},
+    "GLM-5-FP8": _GLM5 | FP8,
     "GLM-5-NVFP4": _GLM5 | {"quantization_config": _NVFP4},
 }

@@ -6,7 +6,7 @@ import functools
 import re
 
 from ddtree_jax.errors import InputError
-from ddtree_jax.grammar.calls import as_elements, as_json, gemma, harmony
+from ddtree_jax.grammar.calls import as_elements, as_json, as_lists, gemma, harmony
 from ddtree_jax.grammar.calls.form import CallFormat
 from ddtree_jax.grammar.calls.notation import JSON, PythonNotation
 
@@ -20,6 +20,10 @@ _FORMATS: tuple[tuple[CallFormat, tuple[str, ...]], ...] = (
     (as_elements.Dsml(), ("｜DSML｜", "function_calls>")),
     (as_json.FencedDeepSeek(), ("<｜tool▁sep｜>", "```json")),
     (as_json.DeepSeek(), ("<｜tool▁sep｜>",)),
+    (as_lists.Mistral(), ("[TOOL_CALLS]", "[ARGS]")),
+    (as_lists.MistralList(" "), ("[TOOL_CALLS] [",)),
+    (as_lists.MistralList(""), ("[TOOL_CALLS][",)),
+    (as_lists.Granite(), ("<|tool_call|>", "JSON list")),
     (as_elements.Glm("\n"), ("<tool_call>", "</arg_key>\n")),
     (as_elements.Glm(""), ("<tool_call>", "</arg_key>")),
     (as_elements.QwenXml(JSON), ("<tool_call>", "<function=")),

@@ -22,8 +22,8 @@ from ddtree_jax.layers.weights.packed import Packed
 from ddtree_jax.layers.weights.weight import Chosen, Dense, Weight
 from ddtree_jax.ops.backend import backend_for
 from ddtree_jax.ops.flat import Flat
-from ddtree_jax.ops.matmul.xla import sum_in_pairs
 from ddtree_jax.ops.mesh import DATA, constrain, row_groups
+from ddtree_jax.ops.same_bits import sum_in_pairs, times
 from ddtree_jax.pallas.matmul.tiling import TILES
 
 # Bounds the expert weights that are gathered at one time.
@@ -74,7 +74,7 @@ class Experts(struct.PyTreeNode, SkipsPadding):
         weights, chosen = self.router(by)
         if self.is_live is not None:
             chosen = jnp.where(self.is_live.reshape(*chosen.shape[:2], 1), chosen, -1)
-        outputs = self._through_experts(tokens, chosen) * weights[..., None]
+        outputs = times(self._through_experts(tokens, chosen), weights[..., None])
         mixed = sum_in_pairs(jnp.where(chosen[..., None] < 0, 0, outputs), -2)
         return mixed.reshape(x.shape).astype(x.dtype)
 

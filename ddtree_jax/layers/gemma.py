@@ -1,6 +1,7 @@
 """The parts that only Gemma's models have."""
 
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +17,14 @@ from ddtree_jax.layers.rope import Rotation
 from ddtree_jax.layers.routing import Router, Routes
 from ddtree_jax.ops.attention.mask import KeyValues
 from ddtree_jax.ops.mesh import DATA, constrain
+from ddtree_jax.ops.same_bits import sigmoid, times
 
 
 def geglu(gate: Array, up: Array) -> Array:
-    return jax.nn.gelu(gate.astype(jnp.float32), approximate=True).astype(up.dtype) * up
+    """GELU in its tanh approximation, where `(1 + tanh(u)) / 2` is `sigmoid(2 * u)`."""
+    x = gate.astype(jnp.float32)
+    inner = (x + times(x**3, 0.044715)) * (2 * math.sqrt(2 / math.pi))
+    return (x * sigmoid(inner)).astype(up.dtype) * up
 
 
 class SandwichLayer(Layer):
@@ -41,7 +46,9 @@ class SandwichLayer(Layer):
         x = constrain(x + self.after_mixer(mixed), self.mesh, DATA)
         with jax.named_scope("mlp"):
             x += self.after_mlp(self.mlp(x, self.mlp_norm, None))
-        return constrain(x if self.scale is None else x * self.scale, self.mesh, DATA), pending
+        return constrain(
+            x if self.scale is None else times(x, self.scale), self.mesh, DATA
+        ), pending
 
 
 class NormedValueAttention(Attention):

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from ddtree_jax.errors import InputError
+from ddtree_jax.ops.same_bits import times
 
 
 class Rotation(NamedTuple):
@@ -21,8 +22,8 @@ class Rotation(NamedTuple):
         cos, sin = self.cos[..., None, :], self.sin[..., None, :]
         pairs = cos.shape[-1]
         first, second, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
-        turned = [first * cos - second * sin, second * cos + first * sin, rest]
-        return jnp.concatenate(turned, axis=-1).astype(x.dtype)
+        turned = times(first, cos) - times(second, sin), times(second, cos) + times(first, sin)
+        return jnp.concatenate([*turned, rest], axis=-1).astype(x.dtype)
 
     def elementwise(self, x: Float[Array, "*tokens heads head_size"]) -> Array:
         """The same rotation with no concatenation, so that XLA can fuse it on a GPU."""

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Self
 
-import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import lax
@@ -12,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from ddtree_jax.layers.linear import Linear
 from ddtree_jax.layers.skeleton import Scope, static
 from ddtree_jax.layers.weights.weight import Dense
-from ddtree_jax.ops.matmul.xla import sum_in_pairs
+from ddtree_jax.ops.same_bits import divided, exp, sigmoid, sum_in_pairs
 
 Routes = tuple[Float[Array, "*tokens chosen"], Int[Array, "*tokens chosen"]]
 """The routing weights, in float32, and the indices of the chosen experts."""
@@ -41,9 +40,9 @@ class Router(struct.PyTreeNode):
         scores = self.scorer.in_float32(x)
         best, chosen = lax.top_k(scores, self.chosen)
         weights, rivals = (
-            jnp.exp(x - best[..., :1]) for x in (best, best if self.normalise else scores)
+            exp(x - best[..., :1]) for x in (best, best if self.normalise else scores)
         )
-        return weights / sum_in_pairs(rivals, -1)[..., None], chosen
+        return divided(weights, sum_in_pairs(rivals, -1)), chosen
 
 
 class GroupedRouter(Router):
@@ -92,11 +91,11 @@ class GroupedRouter(Router):
         )
 
     def __call__(self, x: Float[Array, "*tokens hidden"]) -> Routes:
-        affinity = jax.nn.sigmoid(self.scorer.in_float32(x))
+        affinity = sigmoid(self.scorer.in_float32(x))
         _, chosen = lax.top_k(self._in_best_groups(affinity + self.preference), self.chosen)
         weights = jnp.take_along_axis(affinity, chosen, -1)
         if self.normalise:
-            weights /= sum_in_pairs(weights, -1)[..., None] + 1e-20
+            weights = divided(weights, sum_in_pairs(weights, -1) + 1e-20)
         return weights * self.scale, chosen
 
     def _in_best_groups(self, scores: Float[Array, "*tokens experts"]) -> Array:

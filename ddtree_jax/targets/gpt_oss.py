@@ -16,6 +16,7 @@ from ddtree_jax.layers.layouts import transposed
 from ddtree_jax.layers.linear import Linear, Projections, packed_stack
 from ddtree_jax.layers.routing import Router, declare_scorer
 from ddtree_jax.layers.skeleton import Scope, select
+from ddtree_jax.ops.same_bits import sigmoid
 from ddtree_jax.targets.assembly import assemble
 from ddtree_jax.targets.family import Raw
 from ddtree_jax.targets.target import Target
@@ -28,9 +29,7 @@ class _ClampedSwiglu:
 
     def __call__(self, gate: Array, up: Array) -> Array:
         gate = jnp.minimum(gate, self.limit)
-        return (
-            (jnp.clip(up, -self.limit, self.limit) + 1) * gate * jax.nn.sigmoid(self.slope * gate)
-        )
+        return (jnp.clip(up, -self.limit, self.limit) + 1) * gate * sigmoid(self.slope * gate)
 
 
 def gpt_oss(raw: Raw, scope: Scope) -> Target:

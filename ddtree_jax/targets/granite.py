@@ -10,6 +10,7 @@ from ddtree_jax.layers.experts import Experts, declare_experts
 from ddtree_jax.layers.layer import Hidden, Layer
 from ddtree_jax.layers.routing import Router, declare_scorer
 from ddtree_jax.layers.skeleton import Scope, static
+from ddtree_jax.ops.same_bits import times
 from ddtree_jax.targets.assembly import assemble
 from ddtree_jax.targets.family import Raw
 from ddtree_jax.targets.target import Target
@@ -25,7 +26,7 @@ class _ScaledOutput(struct.PyTreeNode):
     multiplier: float = static()
 
     def __call__(self, x: Hidden) -> tuple[Hidden, Callable[[Hidden], Hidden]]:
-        return x, lambda output: output * self.multiplier
+        return x, lambda output: times(output, self.multiplier)
 
 
 def granite(raw: Raw, scope: Scope) -> Target:

@@ -70,7 +70,7 @@ def load_target(
     is_quantised = any(each.get("quantization_config") for each in _sections(raw))
     if weights and is_quantised:
         raise InputError(f"{name} is quantised already; leave out weights, or use the original")
-    shapes = skeleton.abstract(_converted(outline, None, dtype, weights), devices, dtype)
+    shapes = skeleton.abstract(converted_skeleton(outline, None, dtype, weights), devices, dtype)
     check_room(os.fspath(name), shapes, devices, may_quantise=not (weights or is_quantised))
     stop_ids, tokenizer = _stop_ids(files, raw), load_tokenizer(files)
     vocab_size = outline.config.vocab_size
@@ -80,15 +80,16 @@ def load_target(
     checkpoint = Checkpoint(files)
     checkpoint.skip(suffixes=("rotary_emb.inv_freq", *UNUSED_TENSORS))
     declared = declare_target(raw, Scope(devices, checkpoint), kind)
-    declared = _converted(declared, checkpoint, dtype, weights)
+    declared = converted_skeleton(declared, checkpoint, dtype, weights)
     target = skeleton.load(declared, checkpoint, devices, dtype)
     last_conversion.cache_clear()
     return target.replace(name=os.fspath(name), tokenizer=tokenizer, stop_ids=stop_ids)
 
 
-def _converted(
+def converted_skeleton(
     declared: Target, checkpoint: Checkpoint | None, dtype: DTypeLike, weights: str | None
 ) -> Target:
+    """The skeleton with the back end and the weight formats that it will be loaded with."""
     backend = backend_for(declared.mesh, bool(weights) or conversion.is_large(declared))
     converted = conversion.convert(declared, checkpoint, dtype, backend, bool(weights))
     names = Names.of(converted, declared.names.declared)

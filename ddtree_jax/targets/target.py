@@ -24,6 +24,7 @@ from ddtree_jax.ops.attention.mask import TreeMask
 from ddtree_jax.ops.backend import Backend
 from ddtree_jax.ops.flat import Flat
 from ddtree_jax.ops.mesh import DATA, constrain
+from ddtree_jax.ops.same_bits import times
 from ddtree_jax.text.tokenizer import Tokenizer
 
 LayerCaches = tuple[Any, ...]
@@ -136,7 +137,7 @@ class Target(struct.PyTreeNode):
             forward = self(tokens.repeat(2, axis=1), cache, _padded_mask(mask))
             return Forward(tuple(x[:, :1] for x in forward.outputs), forward.pending, mask.flat)
         block = Block.of(mask, self.layers, self.attention)
-        x: Hidden = self.embed(mask.pack(tokens, axis=1)[:, None]) * self.embedding_scale
+        x: Hidden = times(self.embed(mask.pack(tokens, axis=1)[:, None]), self.embedding_scale)
         outputs, pending = [], []
         for index, layer in enumerate(skipping_padding(self.layers, mask.flat)):
             with jax.named_scope(f"layer_{index}"):

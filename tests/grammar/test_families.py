@@ -1,4 +1,4 @@
-"""The calls and the reasoning of GLM, Kimi, DeepSeek, Gemma 4 and gpt-oss.
+"""The calls and the reasoning of GLM, Kimi, DeepSeek, Granite, Mistral, Gemma 4 and gpt-oss.
 
 The templates are stand-ins that hold each family's marks.
 """
@@ -23,6 +23,7 @@ from tests.grammar.test_tools import ARGUMENTS, TOOLS, WEATHER
 
 ARGUED = '{"city": "12", "days": ["c"]}'
 EXPECTED = {"name": "sky", "arguments": {"city": "12", "days": ["c"]}}
+LISTED = f'{{"name": "sky", "arguments": {ARGUED}'
 FINAL, NEXT = "<|channel|>final<|message|>", "<|end|><|start|>assistant"
 ANALYSIS = "<|channel|>analysis<|message|>"
 
@@ -69,6 +70,12 @@ FAMILIES = {
         "",
         "</｜DSML｜function_calls>",
     ),
+    "granite": ("<|tool_call|>[", LISTED + "}", ", ", "]"),
+    "granite-3.1": ("<tool_call>[", LISTED + "}", ", ", "]"),
+    "mistral-7b": ("[TOOL_CALLS] [", LISTED + ', "id": "a1b2c3d4e"}', ", ", "]"),
+    "mistral-nemo": ("[TOOL_CALLS][", LISTED + "}", ", ", "]"),
+    "mistral-3.2": ("", f"[TOOL_CALLS]sky[CALL_ID]a1b2c3d4e[ARGS]{ARGUED}", "", ""),
+    "mistral": ("", f"[TOOL_CALLS]sky[ARGS]{ARGUED}", "", ""),
     "gemma": ("", '<|tool_call>call:sky{city:<|"|>12<|"|>,days:[<|"|>c<|"|>]}<tool_call|>', "", ""),
     "gpt-oss": (
         "",
@@ -78,6 +85,7 @@ FAMILIES = {
     ),
 }
 OTHER_MARKS = {"gemma": "<|channel><channel|><|tool_response>", "gpt-oss": f"{NEXT}<|call|>"}
+OTHER_MARKS |= dict.fromkeys(["granite", "granite-3.1"], "<|tool_call|> and a JSON list")
 TURNS = (
     "{% for m in messages %}{{ m.role }}{{ m.tool_call_id }}:{{ m.content }}"
     "{% for call in m.tool_calls %}[{{ call.id }}]{% endfor %};{% endfor %}"
@@ -91,7 +99,7 @@ def template(family, invitation=""):
 
 
 def tokenizer(text, special=True):
-    marks = re.findall(r"｜DSML｜|<(?!/?｜DSML)[^<>]+>", text)
+    marks = re.findall(r"｜DSML｜|<(?!/?｜DSML)[^<>]+>|\[[A-Z_]+\]", text)
     return kit.tokenizer(text, tuple(sorted(set(marks))) * special)
 
 
@@ -123,7 +131,8 @@ def test_each_choice_allows_what_it_says(family, special):
         paths = {name: tuple(encode(text)) for name, text in texts.items()}
         return {name for name, path in paths.items() if kit.STOP in kit.legal(guided.after(path))}
 
-    assert allowed() == {"text", "call", "both"} | several
+    both = set() if family in ("mistral-7b", "mistral-nemo") else {"both"}
+    assert allowed() == {"text", "call"} | both | several
     assert allowed("none") == {"text"}
     assert allowed("required") == {"call"} | several
     assert allowed("sky") == {"call"}

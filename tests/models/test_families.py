@@ -225,3 +225,18 @@ def test_a_tensor_that_no_layer_reads_is_refused(tmp_path):
 
     with pytest.raises(dd.InputError, match=r"layers\.1\.self_attn\.indexer"):
         dd.load_target(cases.edited(FOLDERS["glm5-indexer"], tmp_path / "model", tensors=add))
+
+
+@needs_cpu_kernels
+@each_family("deepseek-mla", "gemma4-experts", of=[x for x in FOLDERS if "3.5" not in x])
+def test_an_optimising_compiler_gives_a_token_the_same_bits_in_any_batch(name, monkeypatch):
+    """Only then does XLA fuse multiplications and additions, in some loops and not in others."""
+    monkeypatch.setattr(conversion, "is_large", lambda _: True)
+    target, tokens = load.__wrapped__(name, weights="int8"), np.int32(PROMPTS[0])[:32, None]
+    forward = jax.jit(
+        cases.forward.__wrapped__, compiler_options={"xla_backend_optimization_level": 2}
+    )
+    whole = forward(target, tokens)[1][-1]
+    for rows in (1, 6):
+        parts = [forward(target, tokens[n : n + rows])[1][-1] for n in range(0, 30, rows)]
+        np.testing.assert_array_equal(np.concatenate(parts), whole[:30])

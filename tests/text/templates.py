@@ -59,7 +59,12 @@ DSML = _TOOLS_AND_TURNS.replace(
     'string="{{ value is string | tojson }}">{{ value if value is string else value | tojson }}'
     "</$parameter>\n{% endfor %}</$invoke>\n{% endfor %}</$function_calls>",
 ).replace("$", "\uff5cDSML\uff5c")
+# Like Granite 3's, it lists the tools and asks for a format, but cannot write an earlier call.
+GRANITE = (
+    "{% if tools %}Write <|tool_call|> and a JSON list. {{ tools | tojson }}{% endif %}" + PLAIN
+)
 OWN = {
+    "granite": GRANITE,
     "kimi": KIMI,
     "dsml": DSML,
     "plain": PLAIN,
@@ -73,7 +78,7 @@ OWN = {
 FAMILIES = (
     *("qwen2_5", "qwen3", "qwen3_thinking_2507", "qwen3_coder", "qwen3_5_think", "qwen3_6"),
     *("llama3_1", "smollm2", "deepseekv3", "deepseekv3_v5", "deepseek_r1_distill", "gemma3"),
-    *("gemma4", "gemma4_v10", "glm4moe", "glm4_7", "glm5", "gptoss"),
+    *("gemma4", "gemma4_v10", "glm4moe", "glm4_7", "glm5", "gptoss", "smollm3"),
 )
 
 

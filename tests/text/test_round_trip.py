@@ -33,9 +33,15 @@ SPELLINGS = {
     "glm4moe": FAMILIES["glm-4.5"],
     "llama3_1": ("", f'{{"name": "sky", "parameters": {ARGUED}}}', "", ""),
     "gptoss": FAMILIES["gpt-oss"],
+    "granite": FAMILIES["granite-3.1"],
+    "mistral_7b_v0_3": FAMILIES["mistral-7b"],
+    "mistral_nemo": FAMILIES["mistral-nemo"],
+    "mistral_medium_3_5": FAMILIES["mistral"],
+    "smollm3": HERMES,
     "kimi": FAMILIES["kimi"],
     "dsml": FAMILIES["deepseek-v3.2"],
 }
+CALLS_ALONE = ("llama3_1", "mistral_7b_v0_3", "mistral_nemo")
 
 
 def written(name, job, prompt, thought, text, count):
@@ -80,7 +86,7 @@ def test_an_answer_survives_being_sent_back(name):
             job = prepare(target, dd.Request(chat, **settings))
             prompt = target.tokenizer.decode(job.prompt_ids)
             count = rng.randint(0, 1 if name in ("gptoss", "llama3_1") else 2)
-            has_text = not count or (name != "llama3_1" and rng.random() < 0.6)
+            has_text = not count or (name not in CALLS_ALONE and rng.random() < 0.6)
             thought, text = f"Thought{turn}" * bool(job.reasoning), f"Words{turn}" * has_text
             message = returned(target, job, written(name, job, prompt, thought, text, count))
             assert (message["reasoning_content"] or "", message["content"] or "") == (thought, text)

@@ -82,9 +82,13 @@ class Marked(CallFormat):
     """The opening and closing markers around all the calls together."""
     marks = ("", "")
     """The opening and closing markers around each call."""
+    other_triggers: tuple[str, ...] = ()
+    """Further spellings of `trigger` that the model may write."""
     between = ""
     gap = ""
     """White space that the model may write before the first call, even when it writes no text."""
+    takes_text = True
+    """Whether an answer may have text before its calls."""
     is_spaced = False
     """Whether to allow up to two newlines around calls, because the templates differ there."""
 
@@ -101,8 +105,13 @@ class Marked(CallFormat):
         """The marker that ends the free text and starts the calls."""
         return (self.section[0] or self.marks[0]).partition("\n")[0]
 
+    @property
+    def _triggers(self) -> tuple[str, ...]:
+        return self.trigger, *self.other_triggers
+
     def start(self, rules: Rules, tools: Mapping[str, str], mode: str, parallel: bool) -> str:
-        text = rules.terminal(f"/(?s:.+)/ & {without(self.trigger)}")
+        untriggered = " & ".join(map(without, self._triggers))
+        text = rules.terminal(f"/(?s:.+)/ & {untriggered}")
         if mode == "none":
             return f"{text}?"
         bodies = " | ".join(self.body(rules, *tool) for tool in tools.items())
@@ -115,23 +124,22 @@ class Marked(CallFormat):
             following = f"{_NEWLINES} {rules.literal(self.marks[0])}"
         others = f"({following} {call})*" * parallel
         calls = rules.rule(f"{first} {call} {others} {ending}")
-        if mode == "required":
-            return f"{rules.until(gap, self.trigger)} {calls}"
-        lead = rules.until(f"{ANY_TEXT} & {without(self.trigger)}", self.trigger)
-        return f"{text}? | {lead} {calls}"
+        lead = f"{ANY_TEXT} & {untriggered}" if mode == "auto" and self.takes_text else gap
+        calls = " | ".join(f"{rules.until(lead, each)} {calls}" for each in self._triggers)
+        return calls if mode == "required" else f"{text}? | {calls}"
 
     def parse(self, answer: str, functions: Functions) -> list[Call]:
         calls = []
         # An answer that `max_new_tokens` cut off may end in an incomplete call.
         with contextlib.suppress(ValueError, RecursionError):
-            position = answer.index(self.trigger)
+            position = len(self.content(answer, final=True))
             while (start := answer.find(self.marks[0], position)) >= 0:
                 call, position = self.read(answer, start + len(self.marks[0]), functions)
                 calls.append(call)
         return calls
 
     def content(self, answer: str, final: bool) -> str:
-        return before(self.trigger, answer, final)
+        return min((before(each, answer, final) for each in self._triggers), key=len)
 
     def openings(self, names: Sequence[str]) -> Openings:
-        return Openings((self.trigger,))
+        return Openings(self._triggers)

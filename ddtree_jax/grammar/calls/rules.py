@@ -8,7 +8,9 @@ from ddtree_jax.grammar.vocabulary import Vocabulary
 
 ANY_TEXT = "/(?s:.*)/"
 
-_MARK = re.compile("(<[^<>]+>|\N{FULLWIDTH VERTICAL LINE}DSML\N{FULLWIDTH VERTICAL LINE})")
+_MARK = re.compile(
+    r"<[^<>]+>|\[[A-Z_]+\]|\N{FULLWIDTH VERTICAL LINE}DSML\N{FULLWIDTH VERTICAL LINE}"
+)
 
 
 def quoted(text: str) -> str:

@@ -94,7 +94,7 @@ class Packed(Weight, SkipsPadding):
         )
         if fused.bias is None:
             return multiply(gated=fused.gated, residual=fused.residual, dtype=dtype)
-        return fused.finish(multiply(), dtype)
+        return packed.finish(multiply() + fused.bias, fused.gated, dtype, fused.residual)
 
     def take(self, outputs: Int[Array, " kept"]) -> Weight:
         dtype = jnp.bfloat16 if self.stored.values.dtype == jnp.bfloat16 else jnp.float32

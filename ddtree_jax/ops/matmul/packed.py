@@ -15,8 +15,8 @@ from jaxtyping import Array, Float, Int
 from ddtree_jax.cpu import library
 from ddtree_jax.errors import InputError
 from ddtree_jax.ops.matmul.layout import CODINGS, GROUP, LEVELS, PANEL, PackedWeight, describe
-from ddtree_jax.ops.matmul.xla import sum_in_pairs
 from ddtree_jax.ops.norm import Norm, normalise_in_xla
+from ddtree_jax.ops.same_bits import sigmoid, sum_in_pairs, times
 
 _LEAST_PEAK = 1e-30  # a floor on a group's maximum, so that a group of zeros has a scale too
 _TOKENS_AT_A_TIME = 32  # in XLA, which keeps a sum for each group, token and output
@@ -82,7 +82,7 @@ def _multiply(
         return _in_xla(matmul, gated, dtype, x, norm, residual, weight, chosen)
     if gated and weight.outputs % (2 * PANEL):  # the halves do not start a panel each
         sums = _in_kernel(False, jnp.float32, x, norm, None, weight, chosen, live)
-        return _finish(sums, True, dtype, residual)
+        return finish(sums, True, dtype, residual)
     return _in_kernel(gated, dtype, x, norm, residual, weight, chosen, live)
 
 
@@ -162,19 +162,20 @@ def _in_xla(
 ) -> Array:
     x = x if norm is None else normalise_in_xla(x, norm)
     if chosen is None:
-        return _finish(matmul(x, weight), gated, dtype, residual)
+        return finish(matmul(x, weight), gated, dtype, residual)
 
     def with_its_expert(row: tuple[Array, Array]) -> Array:
         return matmul(row[0][None], jax.tree.map(lambda each: jnp.asarray(each)[row[1]], weight))[0]
 
     sums = lax.map(jax.checkpoint(with_its_expert), (x.repeat(len(chosen) // len(x), 0), chosen))
-    return _finish(sums, gated, dtype, residual)
+    return finish(sums, gated, dtype, residual)
 
 
-def _finish(sums: Array, gated: bool, dtype: DTypeLike, residual: Array | None) -> Array:
+def finish(sums: Array, gated: bool, dtype: DTypeLike, residual: Array | None) -> Array:
+    """The kernel's epilogue, in XLA."""
     if gated:
         gate, up = jnp.split(sums, 2, axis=-1)
-        sums = jax.nn.silu(gate) * up
+        sums = times(gate * sigmoid(gate), up)
     return (sums if residual is None else sums + residual.astype(jnp.float32)).astype(dtype)
 
 

@@ -21,16 +21,6 @@ def einsum(spec: str, left: Array, right: Array) -> Array:
     return jnp.einsum(spec, left, right, precision=precision, preferred_element_type=jnp.float32)
 
 
-def sum_in_pairs(terms: Array, axis: int = 0) -> Array:
-    """A sum in a fixed order. XLA would choose another order for each number of tokens."""
-    terms = jnp.moveaxis(terms, axis, 0)
-    spare = (1 << (len(terms) - 1).bit_length()) - len(terms)
-    terms = jnp.pad(terms, [(0, spare)] + [(0, 0)] * (terms.ndim - 1))
-    while len(terms) > 1:
-        terms = jnp.add(*jnp.split(terms, 2))
-    return terms[0]
-
-
 def _in_one_type(x: Array, matrix: Array) -> tuple[Array, Array]:
     if matrix.dtype.itemsize < x.dtype.itemsize:
         # The barrier ties the weight to the input, or XLA would upcast every weight before the
