@@ -27,7 +27,7 @@ from ddtree_jax.targets import Target
 from ddtree_jax.targets.loading import converted_skeleton
 from ddtree_jax.targets.registry import declare_target
 
-VOCABULARY, PROMPT_TOKENS = 16_384, 512
+VOCABULARY, PROMPT_TOKENS = 16_384, 256
 _MOST = dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 16)
 _MOST |= {"num_experts_per_tok": 4, "top_k_experts": 4, "vocab_size": VOCABULARY}
 _MOST |= {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 0}
@@ -65,7 +65,8 @@ def random_target(config: dict[str, Any], layers: int, weights: str | None) -> T
     random = np.random.default_rng(0)
 
     def array(tensor: Tensor, values: Any) -> jax.Array:
-        repeated = np.resize(np.asarray(values, tensor.dtype or np.float32), tensor.shape)
+        some, size = np.array(values, tensor.dtype or np.float32).ravel(), math.prod(tensor.shape)
+        repeated = np.tile(some, -(-size // len(some)))[:size].reshape(tensor.shape)
         return jax.device_put(repeated, tensor.placement(declared.mesh))
 
     def packed(weight: Any) -> Packed:
@@ -109,7 +110,7 @@ def bytes_in_a_step(target: Target) -> float:
 
 
 def measure(target: Target) -> list[str]:
-    """The best of three turns, after one that compiles."""
+    """The better of two turns, after one that compiles."""
     drafter = dd.load_drafter("lookup", target)
     plain, tree = (
         dd.Engine(target, drafter, tree=shape, prefix_cache_bytes=0)
@@ -125,7 +126,7 @@ def measure(target: Target) -> list[str]:
             raise dd.InputError(replies[0].error)
         return replies[0]
 
-    turns = [[reply(engine, 32, 9) for engine in (plain, tree)] for _ in range(4)][1:]
+    turns = [[reply(engine, 32, 9) for engine in (plain, tree)] for _ in range(3)][1:]
     step, round_ = np.min([[r.decode_seconds / len(r.rounds) for r in each] for each in turns], 0)
     prefill = reply(plain, PROMPT_TOKENS, 1).first_token_seconds
     size = bytes_in_a_step(target)

@@ -1,7 +1,6 @@
 """Measures speed under a grammar: plain decoding, drafts that ignore it, and trees that use it.
 
-SmolLM2 does not reason by itself. Its reasoning here is free text, which `max_reasoning_tokens`
-ends by forcing the marker. Run it on an idle machine.
+Run it on an idle machine.
 """
 
 import collections
@@ -10,7 +9,7 @@ import json
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jsonschema
 import tyro
@@ -22,11 +21,18 @@ from ddtree_jax.engine import guided
 from ddtree_jax.evaluation.tables import frame, markdown
 from ddtree_jax.files import write_atomically
 from ddtree_jax.grammar.guide import Guide
-from ddtree_jax.targets.loading import DEFAULT_TARGET
 from ddtree_jax.text.prompt_files import read_prompts
 
 SCHEMAS = Path(__file__).parent / "schemas"
-PLAIN, AWARE = "plain", "aware tree"
+PLAIN = "plain"
+METHODS: dict[str, dict[str, Any]] = {
+    "blind chain": {"tree": dd.Chain(7), "grammar_aware": False},
+    "blind default": {"grammar_aware": False},
+    "aware tree of 7": {"policy": dd.FixedBudget(7)},
+    "default": {},
+}
+
+_ANSWER_TOKENS = 160
 
 
 class HostClock:
@@ -82,6 +88,8 @@ def measure(engines: dict[str, dd.Engine], requests: list[dd.Request], clock: Ho
             "tokens_per_second": contestant.speed,
             "tau": sum(contestant.rounds) / len(contestant.rounds),
             "host_share": host[name] / contestant.engine.decode_seconds,
+            "finished": sum(r.finish_reason == "stop" for r in contestant.replies.values()),
+            "answers": len(contestant.replies),
             "differ": sum(r.token_ids != plain[n].token_ids for n, r in contestant.replies.items()),
         }
     return cell
@@ -97,7 +105,7 @@ def table(results: dict[str, Result]) -> str:
         ]
         differ = sum(each["differ"] for each in cell.values())
         rows.append(
-            [title, f"{plain:.1f}", *ratios, f"{cell[AWARE]['host_share']:.1%}", str(differ)]
+            [title, f"{plain:.1f}", *ratios, f"{cell[others[-1]]['host_share']:.1%}", str(differ)]
         )
     header = ["speed over plain (tau)", "plain, tokens/s", *others, "host share", "differing"]
     return markdown(frame(rows, header))
@@ -107,45 +115,39 @@ def main(
     output: Path,
     suites: tuple[str, ...] = ("complex", "simple", "tools"),
     batch_sizes: tuple[int, ...] = (1, 8),
-    reasoning_tokens: tuple[int, ...] = (0, 16),
-    budget: int = 15,
-    max_new_tokens: int = 160,
-    target: str = DEFAULT_TARGET,
+    reasoning_tokens: tuple[int, ...] = (0, 160),
+    methods: tuple[str, ...] = tuple(METHODS),
+    count: int = 8,
+    target: str = "HuggingFaceTB/SmolLM3-3B",
     drafter: str | None = None,
+    weights: Literal["int8"] | None = "int8",
 ) -> None:
-    """Runs every prompt of each suite, and validates the answers.
+    """Runs the prompts of each suite, and validates the answers.
 
     Args:
         output: A JSON file. The cells that it holds are not run again.
         suites: Names of files in eval/schemas, or paths of such files.
-        reasoning_tokens: The lengths of reasoning to try; 0 is no reasoning.
+        reasoning_tokens: The limits on reasoning to try; 0 turns thinking off.
+        methods: What to compare with plain decoding.
+        count: How many of a suite's prompts to use. A larger batch is filled in any case.
     """
     console.start_jax()
-    model, clock = dd.load_target(target), HostClock()
-    pair, fixed = (model, dd.load_drafter(drafter, model)), dd.FixedBudget(budget)
-    methods: dict[str, dict[str, Any]] = {
-        PLAIN: {"tree": None},
-        "blind chain": {"tree": dd.Chain(), "grammar_aware": False},
-        "blind tree": {"policy": fixed, "grammar_aware": False},
-        AWARE: {"policy": fixed},
-        "default": {},
-    }
+    model, clock = dd.load_target(target, weights=weights), HostClock()
+    pair = model, dd.load_drafter(drafter, model)
+    options = {PLAIN: {"tree": None}} | {name: METHODS[name] for name in methods}
     results: dict[str, Result] = json.loads(output.read_text()) if output.exists() else {}
     for size, reasoning, suite in itertools.product(batch_sizes, reasoning_tokens, suites):
-        if (
-            title := f"{Path(suite).stem}{', reasoning' * bool(reasoning)}, batch {size}"
-        ) in results:
+        title = f"{Path(suite).stem}{', reasoning' * bool(reasoning)}, batch {size}"
+        if title in results:
             continue
         console.say(title)
-        settings: dict[str, Any] = {"max_new_tokens": max_new_tokens}
+        settings: dict[str, Any] = {"max_new_tokens": reasoning + _ANSWER_TOKENS}
         if reasoning:
-            settings |= {"reasoning_end": "</think>", "max_reasoning_tokens": reasoning}
+            settings |= {"thinking": True, "max_reasoning_tokens": reasoning}
         rows = read_prompts(suite if Path(suite).is_file() else SCHEMAS / f"{suite}.jsonl")
         requests = [dd.Request(row.prompt, constraint=row.constraint, **settings) for row in rows]
-        # A program's first round is slow, and `default` shares those of plain decoding.
-        race([Contestant.of(dd.Engine(*pair, batch_size=size, tree=None), requests)])
-        engines = {n: dd.Engine(*pair, batch_size=size, **each) for n, each in methods.items()}
-        results[title] = measure(engines, requests, clock)
+        engines = {n: dd.Engine(*pair, batch_size=size, **each) for n, each in options.items()}
+        results[title] = measure(engines, requests[: max(count, size)], clock)
         write_atomically(output, json.dumps(results, indent=1) + "\n")
     print(table(results))
 

@@ -50,8 +50,9 @@ struct Nibble {
 
 template <typename Code>
 struct Decoding : arithmetic::Float32 {
-  // The decoded values of a word need half of the registers.
-  static constexpr int kTokens = kRegisters / 8, kSteps = arithmetic::kGroup / Code::kInWord;
+  // The totals share the registers with the decoded values, of which 4-bit codes have more.
+  static constexpr int kTokens = kRegisters / Code::kInWord;
+  static constexpr int kSteps = arithmetic::kGroup / Code::kInWord;
 
   template <int kWidth = kTokens>
   static void Tile(const tiles::Reading& given, const Group* x, int64_t width, Floats (*sums)[2]) {

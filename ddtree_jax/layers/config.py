@@ -45,6 +45,7 @@ _KNOWN = {
     *("unsloth_fixed", "unsloth_version", "layer_types", "num_local_experts", "num_experts"),
     *("quantization_config", "full_attention_interval", "mamba_ssm_dtype", "mlp_only_layers"),
     *("mtp_num_hidden_layers", "mtp_use_dedicated_embeddings", "max_window_layers"),
+    "pretraining_tp",
     # Older versions of transformers write these into the `text_config` of any family.
     *("add_cross_attention", "bad_words_ids", "begin_suppress_tokens", "decoder_start_token_id"),
     *("cross_attention_hidden_size", "diversity_penalty", "do_sample", "early_stopping", "prefix"),

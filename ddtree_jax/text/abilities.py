@@ -29,7 +29,8 @@ class Abilities(NamedTuple):
         text_before_calls: A message's text, ahead of its calls.
         text_with_reasoning: Both text and reasoning beside a call.
         reasoning_alone: The reasoning of a message that precedes a call, and makes none.
-        results: Messages with the role `tool`.
+        results: Messages with the role `tool`, in a way that tells them from the user's. A model
+            that takes a result for a question calls the tool again.
         call_id: The form of id that it needs for a call.
         thinks_by_default: Whether it invites reasoning unless it is told not to.
     """
@@ -99,6 +100,8 @@ def abilities_of(tokenizer: Tokenizer, has_tools: bool = False) -> Abilities:
         call_id = _kimi_id
     elif calls and not with_calls(_calling("xqa", call_id="call_0"), call_id="call_0"):
         call_id = _mistral_id
+    asked = call if calls else _said("assistant", "a")
+    result, as_question = with_calls(asked), text(question, asked, _said("user", "xqresult"))
     return Abilities(
         plain=writes("user", "assistant", "user"),
         system=writes("system", "user"),
@@ -115,7 +118,7 @@ def abilities_of(tokenizer: Tokenizer, has_tools: bool = False) -> Abilities:
         text_before_calls=_in_order(with_calls(spoken), ["xqtext", "xqa", "xqresult"]),
         text_with_reasoning=bool(with_calls({**spoken, **thought})),
         reasoning_alone="xqthought" in with_calls({**_said("assistant", "a"), **thought}, call),
-        results="xqresult" in with_calls(call if calls else _said("assistant", "a")),
+        results="xqresult" in result and result != as_question,
         call_id=call_id,
         thinks_by_default=text(question, thinking=None) != text(question, thinking=False),
     )

@@ -32,7 +32,9 @@ def entrants(
 
     def entrant(method: str, base: Flags, choices: Mapping[str, Flags]) -> Entrant:
         servers = {
-            setting: stack.enter_context(contextlib.closing(LlamaServer(*base, *flags)))
+            setting: stack.enter_context(
+                contextlib.closing(LlamaServer(*base, *flags, temperature=tuner.temperature))
+            )
             for setting, flags in choices.items()
         }
         decoding = tuner.for_decoding(servers)

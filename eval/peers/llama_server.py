@@ -18,7 +18,9 @@ _ALONE = ("--parallel", "1", "--cache-ram", "0", "--offline", "--log-disable")
 class LlamaServer:
     """A llama-server process. It sleeps between requests, so it does not slow other entrants."""
 
-    def __init__(self, *flags: str) -> None:
+    def __init__(self, *flags: str, temperature: float = 0.0) -> None:
+        sampled = {"temperature": temperature, "samplers": ["temperature"], "seed": 0}
+        self._sampling = sampled if temperature else _GREEDY
         self._command = [str(llama_build.program("llama-server")), *flags]
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
@@ -33,7 +35,7 @@ class LlamaServer:
     def __call__(self, prompt: list[int], limit: int) -> Run:
         self._wait_until_loaded()
         request = {"prompt": prompt, "n_predict": limit, "return_tokens": True}
-        body = json.dumps(request | _GREEDY | {"cache_prompt": False}).encode()
+        body = json.dumps(request | self._sampling | {"cache_prompt": False}).encode()
         with self._opener.open(f"{self._address}/completion", body) as response:
             reply = json.load(response)
         timings = reply["timings"]

@@ -27,10 +27,10 @@ def load(target: str, precision: Precision) -> Any:
     return dd.load_target(target, **_LOADING[precision])
 
 
-def prompt_ids(target: Any, text: str, raw: bool = False) -> list[int]:
+def prompt_ids(target: Any, text: str, **wording: bool) -> list[int]:
     """A prompt's token ids as an engine sees them, from a request that is cancelled at once."""
     engine = dd.Engine(target)
-    engine.cancel(engine.submit(dd.Request(text, raw=raw)))
+    engine.cancel(engine.submit(dd.Request(text, **wording)))
     return _reply(engine).prompt_ids
 
 
@@ -40,7 +40,7 @@ def entrants(
     drafter = dd.load_drafter(drafter_name, target)
     for method in methods:
         engine = dd.Engine(target, drafter, tree=_TREES[method], prefix_cache_bytes=0)
-        decoder = {"default": functools.partial(_decode, engine)}
+        decoder = {"default": functools.partial(_decode, engine, tuner.temperature)}
         yield Entrant(name, method, tuner.for_decoding(decoder), tuner.for_reading(decoder))
 
 
@@ -54,8 +54,8 @@ def logits(target: Any, passage: Passage) -> np.ndarray:
     return np.asarray(target.logits(padded))[0, : len(passage.token_ids)]
 
 
-def _decode(engine: dd.Engine, prompt: list[int], limit: int) -> Run:
-    engine.submit(dd.Request(prompt, max_new_tokens=limit))
+def _decode(engine: dd.Engine, temperature: float, prompt: list[int], limit: int) -> Run:
+    engine.submit(dd.Request(prompt, max_new_tokens=limit, temperature=temperature))
     reply = _reply(engine)
     return Run(reply.token_ids, reply.first_token_seconds, reply.decode_seconds)
 

@@ -1,4 +1,4 @@
-"""Races this project against llama.cpp and PyTorch: batch 1, greedy, prompt by prompt."""
+"""Races this project against llama.cpp and PyTorch: batch 1, prompt by prompt."""
 
 import contextlib
 import dataclasses
@@ -45,6 +45,8 @@ class Options:
         prompts: JSON Lines files. Each gets a column.
         count: How many prompts to use from the start of each file.
         max_new_tokens: The most tokens to generate for each prompt.
+        thinking: Turn on the chat template's thinking mode.
+        temperature: 0 is greedy. Above it, ours and llama.cpp sample from all tokens.
         long_prompts: How many prompts of 512 tokens each entrant prefills. The median time is
             shown.
         kl_text: Files of prompts, joined as plain text, on which to measure KL.
@@ -68,6 +70,8 @@ class Options:
     prompts: tuple[Path, ...] = ()
     count: int = 10
     max_new_tokens: int = 128
+    thinking: bool = False
+    temperature: float = 0.0
     long_prompts: int = 5
     kl_text: tuple[Path, ...] = ()
     kl_passages: int = 8
@@ -88,6 +92,8 @@ class Options:
                 raise SystemExit(f"--{name} needs at least one value")
         if min(self.count, *self.threads, self.kl_passages, self.max_new_tokens - 1) < 1:
             raise SystemExit("counts must be positive, and --max-new-tokens at least 2")
+        if self.temperature and self.torch_python:
+            raise SystemExit("the peers in PyTorch race only greedily; drop --temperature")
         if self.output and (self.output.exists() or not self.output.parent.is_dir()):
             raise SystemExit(f"cannot write {self.output}; name a new file in an existing folder")
 
@@ -129,12 +135,15 @@ def race(
 
 
 def measure_speed(options: Options, texts: Mapping[str, Sequence[str]]) -> dict[str, Any]:
-    ids = functools.partial(ours.prompt_ids, ours.load(options.target, options.ours[0]))
+    first = ours.load(options.target, options.ours[0])
+    ids = functools.partial(ours.prompt_ids, first, thinking=options.thinking)
     prompts = {file: [ids(text) for text in rows] for file, rows in texts.items()}
     limit = options.max_new_tokens
     longest = max(len(prompt) for rows in prompts.values() for prompt in rows)
     context = max(longest, LONG_PROMPT_TOKENS) + limit + 16  # with room for a last draft
-    tuner = Tuner(ids(TUNING_PROMPT), limit, options.long_prompts > 0, options.threads)
+    tuner = Tuner(
+        ids(TUNING_PROMPT), limit, options.long_prompts > 0, options.threads, options.temperature
+    )
     mine: list[Entrant] = []
     for precision in options.ours:
         name, target = f"ours {precision}", ours.load(options.target, precision)

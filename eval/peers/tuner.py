@@ -31,6 +31,7 @@ class Tuner:
     limit: int
     reads: bool
     threads: tuple[int, ...]
+    temperature: float = 0.0
 
     def long_prompt(self, seed: int) -> list[int]:
         """A long random prompt. Each seed gives another, so that no prefix cache helps."""

@@ -186,3 +186,8 @@ def test_calls_without_ids_of_their_own_get_their_results_in_order(calls):
 @pytest.mark.parametrize("result", [[], [{"type": "textbook", "text": "a"}]])
 def test_a_result_that_is_a_list_of_no_parts_stays_json(result):
     assert json.dumps(result) in prompt("plain", [said("tool", result)])
+
+
+def test_a_result_is_marked_where_the_template_would_write_it_as_a_question():
+    chat = [said("user", "Go."), calling(("a", "f", {})), said("tool", "17", tool_call_id="a")]
+    assert "user\n<tool_response>\n17\n</tool_response><" in prompt("smollm3", chat)
