@@ -18,6 +18,8 @@ _VERSION = 2
 _KNOTS = 2.0 ** np.arange(13)  # The curve is linear in the tokens between these.
 _SPANS = np.append(_KNOTS[:-1], np.inf)
 _ROUNDS_IN_A_CALL = 8
+_DRAFTING = slice(4, 6)  # among the terms
+_TREE_BUILDING = 0.06  # a guess, in units of the time to read the weights
 # Standard deviations, as fractions: of a timing; and from one timing to the next, of the machine's
 # speed and of each coefficient.
 _NOISE, _DRIFT, _WANDER = 0.06, 0.03, 0.005
@@ -68,7 +70,7 @@ class Costs:
     @classmethod
     @functools.cache
     def guess(cls, free_tokens: float, skips_padding: bool) -> "Costs":
-        """A guess in units of the time to read the weights. Each term may be off by half."""
+        """A guess in units of the time to read the weights."""
         token = 0.6 / free_tokens
         others, slopes = (
             np.array([0.5, 1, token, token, 0.2, 2 * token]),
@@ -77,10 +79,21 @@ class Costs:
         # Either the live tokens cost time, or all that were compiled. With experts, both do.
         mean = np.append(others, slopes if skips_padding else 0.1 * slopes)
         mean[3] *= 0.05 if skips_padding else 1
-        # The curve's slopes are more likely to be off together than apart.
-        apart, together = np.append(others / 2, slopes / 5), np.append(0 * others, slopes / 2)
+        # The slopes may be off together, and also apart: with experts, the first tokens cost most.
+        apart, together = np.append(others / 2, slopes), np.append(0 * others, slopes / 2)
         covariance = np.diag(apart**2) + np.outer(together, together)
         return cls(free_tokens, skips_padding, mean, covariance, False)
+
+    def with_drafter(self, share: float) -> Self:
+        """A guess for a drafter with this share of the target's bytes.
+
+        Timings hardly tell the cost of drafting from that of a tree's first nodes, so a drafter with
+        few weights must be known to be cheap.
+        """
+        factors = np.ones_like(self.mean)
+        factors[_DRAFTING] = min((_TREE_BUILDING + share) / self.mean[_DRAFTING].sum(), 1)
+        covariance = self.covariance * np.sqrt(np.outer(factors, factors))
+        return dataclasses.replace(self, mean=self.mean * factors, covariance=covariance)
 
     def of(self, work: Work) -> Any:
         return work.terms() @ self.mean

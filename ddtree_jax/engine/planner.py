@@ -81,7 +81,8 @@ class Planner:
         self._max_nodes = functools.partial(backend.max_nodes, _bytes_of(target))
         self._path, self._save_due = _costs_path(target, drafter, shape, load), 0.0
         self.acceptance = Acceptance.empty()
-        self.costs = Costs.guess(backend.free_tokens, backend.skips_padding)
+        guess = Costs.guess(backend.free_tokens, backend.skips_padding)
+        self.costs = guess.with_drafter(_bytes_of(drafter) / _bytes_of(target))
         with contextlib.suppress(InputError):
             self.costs = Costs.load(self._path)
 
