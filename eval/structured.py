@@ -115,7 +115,7 @@ def main(
     output: Path,
     suites: tuple[str, ...] = ("complex", "simple", "tools"),
     batch_sizes: tuple[int, ...] = (1, 8),
-    reasoning_tokens: tuple[int, ...] = (0, 160),
+    reasoning_tokens: tuple[int, ...] = (0, 128),
     methods: tuple[str, ...] = tuple(METHODS),
     count: int = 8,
     target: str = "HuggingFaceTB/SmolLM3-3B",

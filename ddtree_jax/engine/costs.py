@@ -87,8 +87,8 @@ class Costs:
     def with_drafter(self, share: float) -> Self:
         """A guess for a drafter with this share of the target's bytes.
 
-        Timings hardly tell the cost of drafting from that of a tree's first nodes, so a drafter with
-        few weights must be known to be cheap.
+        Timings hardly tell the cost of drafting from that of a tree's first nodes, so a drafter
+        with few weights must be known to be cheap.
         """
         factors = np.ones_like(self.mean)
         factors[_DRAFTING] = min((_TREE_BUILDING + share) / self.mean[_DRAFTING].sum(), 1)
@@ -121,7 +121,9 @@ class Costs:
         variance = terms @ along + (_NOISE * expected) ** 2
         # A stall must not be believed, so no surprise counts for more than two deviations.
         surprise = np.clip(seconds - expected, -2 * variance**0.5, 2 * variance**0.5)
-        mean = np.maximum(mean + along * surprise / variance, 0.01 * widest**0.5)
+        # If tokens seemed free, all trees would be full, and no timing could then show otherwise.
+        least = widest**0.5 * np.where(np.arange(len(mean)) < len(mean) - len(_KNOTS), 0.01, 0.25)
+        mean = np.maximum(mean + along * surprise / variance, least)
         covariance = covariance - np.outer(along, along) / variance
         return dataclasses.replace(self, mean=mean, covariance=covariance, is_timed=True)
 

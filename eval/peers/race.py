@@ -45,6 +45,7 @@ class Options:
         prompts: JSON Lines files. Each gets a column.
         count: How many prompts to use from the start of each file.
         max_new_tokens: The most tokens to generate for each prompt.
+        tuning_tokens: The most tokens to generate while each entrant's settings are tuned.
         thinking: Turn on the chat template's thinking mode.
         temperature: 0 is greedy. Above it, ours and llama.cpp sample from all tokens.
         long_prompts: How many prompts of 512 tokens each entrant prefills. The median time is
@@ -70,6 +71,7 @@ class Options:
     prompts: tuple[Path, ...] = ()
     count: int = 10
     max_new_tokens: int = 128
+    tuning_tokens: int = 128
     thinking: bool = False
     temperature: float = 0.0
     long_prompts: int = 5
@@ -142,7 +144,11 @@ def measure_speed(options: Options, texts: Mapping[str, Sequence[str]]) -> dict[
     longest = max(len(prompt) for rows in prompts.values() for prompt in rows)
     context = max(longest, LONG_PROMPT_TOKENS) + limit + 16  # with room for a last draft
     tuner = Tuner(
-        ids(TUNING_PROMPT), limit, options.long_prompts > 0, options.threads, options.temperature
+        ids(TUNING_PROMPT),
+        min(limit, options.tuning_tokens),
+        options.long_prompts > 0,
+        options.threads,
+        options.temperature,
     )
     mine: list[Entrant] = []
     for precision in options.ours:

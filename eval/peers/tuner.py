@@ -23,8 +23,8 @@ _HOPELESS_RATIO = 1.5
 class Tuner:
     """Finds the fastest of an entrant's settings.
 
-    `limit` is the race's `max_new_tokens`, and `reads` says whether it times the prefill of long
-    prompts.
+    `limit` is the most tokens to generate, and `reads` says whether the race times the prefill of
+    long prompts.
     """
 
     prompt_ids: list[int]

@@ -62,7 +62,7 @@ def answered():
         "and top-p": {"temperature": 3.0, "min_p": 0.15, "top_p": 0.6, "ignore_eos": True},
     }
     requests = [dd.Request(prompt, max_new_tokens=LIMIT, **each) for each in every.values()]
-    replies = dd.generate(*cases.pair(CASE), requests, tree=dd.BestFirst(9), batch_size=16)
+    replies = dd.generate(*cases.pair(CASE), requests, tree=dd.BestFirst(9), batch_size=4)
     return dict(zip(every, zip(requests, replies, strict=True), strict=True))
 
 

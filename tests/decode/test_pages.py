@@ -149,7 +149,7 @@ def test_a_size_that_cannot_be_is_refused(size, message):
     [
         ("qwen2-sliding-target", None, "bfloat16"),
         ("qwen3", "stepwise/eagle3.1", "float32"),
-        ("qwen3", "qwen3-moe/target", "float32"),
+        pytest.param("qwen3", "qwen3-moe/target", "float32", marks=EXHAUSTIVE),
         pytest.param("glm5-indexer", "lookup", "float32", marks=EXHAUSTIVE),
     ],
 )
@@ -177,7 +177,7 @@ def test_no_program_copies_the_pool(case, drafter, dtype, monkeypatch):
     [
         ("qwen2-sliding-target", "own", 1),
         ("qwen3.5-hybrid", "lookup", 1),
-        ("glm5-indexer", "own", 1),
+        pytest.param("glm5-indexer", "own", 1, marks=EXHAUSTIVE),
         pytest.param("qwen2-sliding-target", "own", 2, marks=EXHAUSTIVE),
         pytest.param("qwen3", "stepwise/eagle3.1", 1, marks=EXHAUSTIVE),
         pytest.param("qwen3", "qwen3.5-hybrid/target", 2, marks=EXHAUSTIVE),

@@ -131,3 +131,16 @@ def test_a_table_of_format_1_keeps_its_timings():
     for entry in json.loads(path.read_text())["timings"]:
         found = Costs.load(path).seconds(entry["rows"], entry["budget"])
         assert found == pytest.approx(np.median(entry["seconds"]), rel=0.2)
+
+
+def test_a_mixture_of_experts_is_not_taken_for_a_costly_drafter():
+    """Its first nodes cost far more than its later ones, and this drafter costs nothing."""
+    random, costs = np.random.default_rng(0), Costs.guess(9, True).with_drafter(0)
+    for step in range(80):
+        drafts = step % 8 > 0
+        tokens = 1 + drafts * random.choice([0, 0, 0, 1, 1, 2, 4, 20], 8)
+        work = Work(1, tokens, 32 if drafts else 1, int(drafts))
+        costs = costs.after(work, experts(work).sum() * random.lognormal(0, 0.03))
+    for tokens in (1, 2, 3, 5):
+        work = Work(1, tokens, 32, 1)
+        assert costs.of(work) == pytest.approx(experts(work), rel=0.2)

@@ -58,8 +58,8 @@ def models(run):
     ("script", "printed"),
     [
         ("medusa", "These are plain decoding's tokens."),
-        ("loss", "The loss went from"),
-        ("shape", "| patient"),
+        pytest.param("loss", "The loss went from", marks=pytest.mark.exhaustive),
+        pytest.param("shape", "| patient", marks=pytest.mark.exhaustive),
     ],
 )
 def test_each_example_runs_with_no_arguments(script, printed, tmp_path):
