@@ -17,7 +17,7 @@ from interleaving import Contestant, Result, race
 
 import ddtree_jax as dd
 from ddtree_jax.cli import console
-from ddtree_jax.engine import guided
+from ddtree_jax.engine import guided, runner
 from ddtree_jax.evaluation.tables import frame, markdown
 from ddtree_jax.files import write_atomically
 from ddtree_jax.grammar.guide import Guide
@@ -41,7 +41,7 @@ class HostClock:
     def __init__(self) -> None:
         self.seconds, self._depth = 0.0, 0
         for owner, name in (
-            *((guided, "_rebuild"), (guided, "_masks")),
+            *((runner, "legal_trees"), (runner, "masks_for")),
             *((guided.Steering, "commit"), (Guide, "after")),
         ):
             setattr(owner, name, self._timed(getattr(owner, name)))
