@@ -27,8 +27,11 @@ def note(message: str) -> contextlib.AbstractContextManager[object]:
 
 
 @contextlib.contextmanager
-def progress(description: str, total: int, done: int = 0) -> Iterator[Callable[[int, str], None]]:
-    """Yields `show(done, note)`: a bar on a terminal, and an occasional log line elsewhere."""
+def progress(description: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
+    """Yields `show(done, note)`: a bar on a terminal, and an occasional log line elsewhere.
+
+    A third argument is a new estimate of the total.
+    """
     from rich import progress as bars
     from rich.console import Console
 
@@ -46,9 +49,9 @@ def progress(description: str, total: int, done: int = 0) -> Iterator[Callable[[
     ) as bar:
         task = bar.add_task("", total=total, completed=done)
 
-        def show(done: int, note: str) -> None:
+        def show(done: int, note: str, total: int = total) -> None:
             nonlocal last_line
-            bar.update(task, completed=done, description=note)
+            bar.update(task, completed=done, total=total, description=note)
             if bar.disable and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
                 last_line = time.monotonic()
                 log.info("%s: %d of %d  %s", description, done, total, note)

@@ -52,7 +52,7 @@ def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loop, "load_target", lambda *_, **__: cases.pair(CASE)[0])
-        patch.setattr(loop.run_folder, "plot_metrics", lambda _: None)
+        patch.setattr(loop.run_folder, "plot_metrics", lambda *_: None)
         train(recipe(), folder / "own")
         train(recipe(**{"corpus.temperature": 1.0, "seed": 1}), folder / "other")
         yield folder / "own", folder / "other"

@@ -100,6 +100,9 @@ class Generate:
             always speculates.
         attention: The attention implementation: auto, xla, cpu, sm90, sm100 or sm120. Without a GPU
             the last three are interpreted, which is slow.
+        learn: Train the drafter on these completions while decoding, and keep it in FOLDER/drafter.
+            The same command goes on from it. That drafter holds counts of the completions' text.
+        learn_share: The most of the time that learning takes, compilation aside. If left out, 0.1.
         mesh: The number of data-parallel devices, and of tensor-parallel devices.
         json: Print a line of JSON for each completion, in input order.
         trace: A new file for each round's tree, scores and accepted path, as JSON Lines.
@@ -154,6 +157,8 @@ class Generate:
     mesh: Annotated[str, arg(metavar="DATA,MODEL")] = "1,1"
     json: bool = False
     trace: File = None
+    learn: Annotated[Path | None, arg(metavar="FOLDER")] = None
+    learn_share: Annotated[float | None, arg(metavar="SHARE")] = None
 
     def run(self) -> int:
         rows, logit_bias = self._rows(), self._logit_bias()
@@ -203,6 +208,7 @@ class Generate:
                 write(self._format(reply, streaming, len(requests), answer_only))
         if totals.tokens and is_main_process:
             say(totals.summary(self.batch_size > 1 and len(requests) > 1))
+        engine.finish_learning()
         return 2 if totals.failures else 0
 
     def _rows(self) -> list[Row]:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from tyro.conf import arg
@@ -35,6 +36,10 @@ class Speculation:
             obeys it.
         attention: The attention implementation: auto, xla, cpu, sm90, sm100 or sm120. Without a GPU
             the last three are interpreted, which is slow.
+        learn: Train the drafter on the server's own traffic, and keep it in FOLDER/drafter. The
+            same command goes on from it. That drafter holds counts of users' text, and the clients
+            of one server can affect and measure each other's speed.
+        learn_share: The most of a busy server's time that learning takes. If left out, 0.1.
     """
 
     method: Literal["plain", "chain", "tree"] = "tree"
@@ -44,6 +49,8 @@ class Speculation:
     disable_batch_threshold: Count = None
     no_grammar_aware: bool = False
     attention: Annotated[str, arg(metavar="NAME")] = "auto"
+    learn: Annotated[Path | None, arg(metavar="FOLDER")] = None
+    learn_share: Annotated[float | None, arg(metavar="SHARE")] = None
 
     @classmethod
     def named_by(cls, settings: Any) -> "Speculation":
@@ -69,6 +76,10 @@ class Speculation:
         threshold = self.disable_batch_threshold
         if threshold is not None and threshold < 0:
             raise InputError(f"--disable-batch-threshold cannot be {threshold}; use 0 or more")
+        if self.learn_share is not None and self.learn is None:
+            raise InputError("--learn-share has no effect without --learn; add that, or drop it")
+        if self.learn is not None and self.method == "plain":
+            raise InputError("--method plain has no drafter to train; drop it, or drop --learn")
         target, drafter = (pair.load_target(), None) if self.method == "plain" else pair.load()
         shape = named_shape("chain") if self.method == "chain" else shape
         tree = (shape or default_shape(drafter)()).replace(budget=budget)
@@ -78,5 +89,7 @@ class Speculation:
                 policy = dataclasses.replace(policy, always_drafts=True)
             policy = BatchThreshold(threshold, policy)
         options |= {"attention": self.attention, "grammar_aware": not self.no_grammar_aware}
-        make = functools.partial(Engine, target, drafter, tree=tree, policy=policy, **options)
-        return target, make
+        # The default shape of a learning engine changes with what its drafter has learnt.
+        options |= {"tree": "auto" if self.learn and not shape else tree, "learn": self.learn}
+        options |= {} if self.learn_share is None else {"learn_share": self.learn_share}
+        return target, functools.partial(Engine, target, drafter, policy=policy, **options)

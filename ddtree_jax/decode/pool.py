@@ -99,7 +99,7 @@ def one_page_of_each(target: Target, drafter: Drafter | None, kept_layers: tuple
     return pool
 
 
-def page_bytes(pool: Pool) -> dict[PageKind, int]:
+def page_bytes(pool: Any) -> dict[PageKind, int]:
     """The size of a page of each kind, over all the caches."""
     sizes: dict[PageKind, int] = {}
 

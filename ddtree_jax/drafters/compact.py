@@ -11,7 +11,7 @@ import numpy as np
 
 from ddtree_jax.errors import InputError
 from ddtree_jax.files.tensors import DamagedError, read_header, write_tensors
-from ddtree_jax.layers.checkpoint import WEIGHTS_FILE, Checkpoint
+from ddtree_jax.layers.checkpoint import WEIGHTS_FILE
 
 COMPACT_FILE = "compact.safetensors"
 
@@ -59,17 +59,3 @@ def read_compact(path: Path) -> dict[str, np.ndarray]:
         return np.asarray((stored[name] * rows * columns).astype(jnp.bfloat16))
 
     return {name: widened(name) for name in stored if not name.endswith(_SCALES)}
-
-
-class CompactCheckpoint(Checkpoint):
-    def __init__(self, path: Path) -> None:
-        self.folder, self._arrays = path.parent, read_compact(path)
-        places = read_header(path).places
-        self._tensors = {name: (path, places[name]) for name in self._arrays}
-        self.unread = set(self._tensors)
-
-    def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> np.ndarray:
-        if self.shape(name) != shape:
-            return super().read(name, shape, index)  # which says what is wrong
-        self.unread.discard(name)
-        return self._arrays[name][index]

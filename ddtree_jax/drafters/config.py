@@ -16,7 +16,13 @@ OUR_KEY = "ddtree"
 """The key of a config.json that holds the format's version, the kind and the `Metadata`."""
 
 _NOT_SETTINGS = (OUR_KEY, "dtype")
-_TARGET_FIELDS = ("vocab_size", "hidden_size", "target_depth")
+# Each of a config's fields that holds a size of the target, with that size's name in its stack.
+_TARGET_FIELDS = {"vocab_size": "vocab_size", "hidden_size": "hidden_size", "target_depth": "depth"}
+_LAYER_SIZES = {f"target_{name}": name for name in ("heads", "kv_heads", "head_size", "mlp_size")}
+
+
+def is_built_in(kind: type) -> bool:
+    return kind.__module__.startswith("ddtree_jax.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,17 +49,25 @@ class DrafterConfig:
 
     Attributes:
         vocab_size, hidden_size, target_depth: The target's sizes, which no recipe sets.
+        target_heads, target_kv_heads, target_head_size, target_mlp_size: Those of the target's
+            layers. A built-in kind leaves them None, and has its own layers' sizes in `stack`.
         block_size: The number of tokens in a block: the root and the drafts after it.
         feature_layers: The target layers whose outputs it reads, counted from 0; perhaps none.
             In a default or a recipe, -1 is the last, whose output has the final norm applied.
         default_loss: The defaults for keys that a recipe's `[loss]` section leaves out.
+        recipe_keys: A built-in kind's keys in a recipe, which are not the fields of its config.
     """
 
     default_loss: ClassVar[Mapping[str, Any]] = {}
+    recipe_keys: ClassVar[type[Settings]] = Settings
 
     vocab_size: int
     hidden_size: int
     target_depth: int | None
+    target_heads: int | None = None
+    target_kv_heads: int | None = None
+    target_head_size: int | None = None
+    target_mlp_size: int | None = None
     block_size: int = within(8, 2, MAX_BLOCK_SIZE)
     feature_layers: tuple[int, ...] = (-1,)
 
@@ -63,17 +77,33 @@ class DrafterConfig:
             raise InputError(f"block_size cannot be {self.block_size}; use 2 to {MAX_BLOCK_SIZE}")
 
     @classmethod
+    def _own_fields(cls) -> list[dataclasses.Field[Any]]:
+        """The fields that are keys of a recipe: for a variant of a built-in kind, the new ones."""
+        taken = [*_TARGET_FIELDS, *_LAYER_SIZES]
+        if cls.recipe_keys is not Settings:
+            built_in = next(base for base in cls.__mro__ if is_built_in(base))
+            taken = [field.name for field in dataclasses.fields(built_in)]
+        return [field for field in dataclasses.fields(cls) if field.name not in taken]
+
+    @classmethod
+    def added_in(cls, values: Any) -> dict[str, Any]:
+        """What a config or some settings hold for the fields that a variant has added."""
+        added = () if cls.recipe_keys is Settings else cls._own_fields()
+        return {field.name: getattr(values, field.name) for field in added}
+
+    @classmethod
     @functools.cache
     def settings_type(cls) -> type[Settings]:
-        own = [f for f in dataclasses.fields(cls) if f.name not in _TARGET_FIELDS]
+        if not (own := cls._own_fields()):
+            return cls.recipe_keys
         for field in own:
-            if field.name in (*annotations(Settings), *_NOT_SETTINGS):
+            if field.name in (*annotations(cls.recipe_keys), *_NOT_SETTINGS):
                 raise InputError(f"{cls.__qualname__} cannot have a field {field.name}; rename it")
             if field.default is field.default_factory is dataclasses.MISSING:
                 raise InputError(f"{cls.__qualname__}.{field.name} has no default; give it one")
         fields = [(field.name, annotations(cls)[field.name], copy.copy(field)) for field in own]
         return dataclasses.make_dataclass(
-            "Settings", fields, bases=(Settings,), frozen=True, kw_only=True
+            "Settings", fields, bases=(cls.recipe_keys,), frozen=True, kw_only=True
         )
 
     @classmethod
@@ -82,9 +112,8 @@ class DrafterConfig:
         stack = target.config
         own = {k: v for k, v in vars(settings).items() if k not in annotations(Settings)}
         own["feature_layers"] = [n + stack.depth * (n < 0) for n in settings.feature_layers]
-        sizes = (stack.vocab_size, stack.hidden_size, stack.depth)
-        own.update(zip(_TARGET_FIELDS, sizes, strict=True))
-        return cls(**own)
+        sizes = {key: getattr(stack, name) for key, name in (_TARGET_FIELDS | _LAYER_SIZES).items()}
+        return cls(**own, **sizes)
 
     @classmethod
     def from_json(cls, raw: Mapping[str, Any]) -> Self:
@@ -99,7 +128,7 @@ class DrafterConfig:
 
         Stored digests are computed from this dict, so its keys and values must keep their spelling.
         """
-        return self.as_json()
+        return {key: value for key, value in self.as_json().items() if key not in _LAYER_SIZES}
 
     def completed(self, target: Target) -> Self:
         """This config, with the settings that its config.json leaves to the target filled in."""

@@ -27,6 +27,10 @@ _BY_TRAINING = "by_training"
 
 
 def write_fitted(path: Path, fitted: Fitted, by_training: bool = False) -> None:
+    write_atomically(path, fitted_bytes(fitted, by_training))
+
+
+def fitted_bytes(fitted: Fitted, by_training: bool = False) -> bytes:
     arrays = {"version": _VERSION, "shortlist": fitted.shortlist, **fitted.weights}
     if by_training:
         arrays[_BY_TRAINING] = True
@@ -36,7 +40,7 @@ def write_fitted(path: Path, fitted: Fitted, by_training: bool = False) -> None:
         arrays |= {f"{model}.{part}": values for part, values in vars(network).items()}
     content = io.BytesIO()
     np.savez_compressed(content, allow_pickle=False, **jax.tree.map(np.asarray, arrays))
-    write_atomically(path, content.getvalue())
+    return content.getvalue()
 
 
 def is_by_training(path: Path) -> bool:

@@ -1,5 +1,6 @@
 """Finds kinds of drafter by name, declares their skeletons, and reads and writes config.json."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from ddtree_jax.drafters.dflash.formats import kind_in
 from ddtree_jax.drafters.dflash.kinds import BLOCK_KINDS
 from ddtree_jax.drafters.protocol import Drafter
 from ddtree_jax.drafters.stepwise.eagle3 import Eagle3
+from ddtree_jax.drafters.stepwise.untrained import Untrained
 from ddtree_jax.errors import InputError, did_you_mean
 from ddtree_jax.files.code import load_named
 from ddtree_jax.layers.config import reading
@@ -42,6 +44,16 @@ def kind_named(choice: Kind) -> type[Drafter]:
     if KINDS.get(kind.kind, kind) is not kind:
         raise InputError(f"{kind.kind} is the name of a built-in drafter; give yours another name")
     return kind
+
+
+def built_in_base(kind: type[Drafter]) -> type[Drafter] | None:
+    """The built-in kind that `kind` is, or is a variant of."""
+    return next((base for base in kind.__mro__ if base in KINDS.values()), None)
+
+
+def is_trainable(drafter: Drafter) -> bool:
+    """Whether it has weights of its own, which can be trained and saved."""
+    return not isinstance(drafter, Untrained) and bool(jax.tree.leaves(drafter))
 
 
 def read_settings(table: Mapping[str, Any], where: str, more: Iterable[str] = ()) -> Settings:
@@ -83,7 +95,7 @@ def parse_config(
         kind = next((k for k in kinds if (k.kind == name if name else k.recognises(raw))), None)
         if kind is None:
             raise InputError(_refusal(raw, name, kinds[0].kind if given else None))
-        config = kind.Config.from_json(raw)
+        config = dataclasses.replace(kind.Config.from_json(raw), **ours.get("settings", {}))
         shortlist = tuple(map(int, ours.get("shortlist", ())))
         if not all(0 <= token < config.vocab_size for token in shortlist):
             raise ValueError("the shortlist has a token outside the vocabulary")
@@ -109,5 +121,9 @@ def _refusal(raw: Mapping[str, Any], name: str | None, given: str | None) -> str
 def config_json(drafter: Drafter) -> dict[str, Any]:
     metadata = drafter.metadata
     ours = {"version": FORMAT_VERSION, "kind": drafter.kind, "thinking": metadata.thinking}
-    learnt = {"window": metadata.window, "shortlist": list(metadata.shortlist)}
-    return {**drafter.config.as_json(), OUR_KEY: ours | {k: v for k, v in learnt.items() if v}}
+    optional = {
+        "settings": drafter.config.added_in(drafter.config),
+        "window": metadata.window,
+        "shortlist": list(metadata.shortlist),
+    }
+    return {**drafter.config.as_json(), OUR_KEY: ours | {k: v for k, v in optional.items() if v}}

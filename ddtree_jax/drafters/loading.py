@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ddtree_jax.drafters.compact import COMPACT_FILE, CompactCheckpoint, is_compact
+from ddtree_jax.drafters.compact import COMPACT_FILE, is_compact, read_compact
 from ddtree_jax.drafters.config import OUR_KEY, DrafterConfig, Metadata
 from ddtree_jax.drafters.kinds import KINDS, Kind, config_json, declare, parse_config
 from ddtree_jax.drafters.protocol import Drafter
@@ -21,7 +21,7 @@ from ddtree_jax.files.hub import CONFIG_FILE, Name, open_model, split_revision
 from ddtree_jax.files.storage import local_path, read_json, write_atomically, write_json
 from ddtree_jax.files.tensors import DamagedError, checksum_of, read_header, write_tensors
 from ddtree_jax.layers import skeleton
-from ddtree_jax.layers.checkpoint import WEIGHTS_FILE, Checkpoint
+from ddtree_jax.layers.checkpoint import WEIGHTS_FILE, Checkpoint, InMemory
 from ddtree_jax.layers.skeleton import Scope
 from ddtree_jax.progress import log
 from ddtree_jax.targets.loading import DEFAULT_TARGET
@@ -41,20 +41,24 @@ def find_drafter(name: Name | None, target_name: str) -> Name:
     return Lookup.kind
 
 
+def _raw_config(name: Name) -> dict[str, Any]:
+    return read_json(open_model(find_drafter(name, "")).folder / CONFIG_FILE)
+
+
 def read_config(name: Name, kind: Kind | None) -> tuple[type[Drafter], DrafterConfig, Metadata]:
     """The kind, the config and the metadata of a drafter that has a checkpoint of its own."""
     if name in _BY_NAME:
         raise InputError(
             f"{name} has no checkpoint of its own, so it cannot be trained or exported"
         )
-    return parse_config(read_json(open_model(name).folder / CONFIG_FILE), kind)
+    return parse_config(_raw_config(name), kind)
 
 
 def check_drafter(name: Name, kind: Kind | None) -> None:
     """Refuses a drafter whose config is unusable, before any weights are downloaded."""
     if name in _BY_NAME:
         return
-    if not _is_language_model(raw := read_json(open_model(name).folder / CONFIG_FILE), kind):
+    if not _is_language_model(raw := _raw_config(name), kind):
         parse_config(raw, kind)
 
 
@@ -62,7 +66,7 @@ def needs_a_kind(name: Name) -> bool:
     """Whether the drafter's config.json names a kind that is not built in."""
     if name in _BY_NAME:
         return False
-    ours = read_json(open_model(name).folder / CONFIG_FILE).get(OUR_KEY)
+    ours = _raw_config(name).get(OUR_KEY)
     return isinstance(ours, Mapping) and ours.get("kind") not in (None, *KINDS)
 
 
@@ -97,8 +101,11 @@ def load_drafter(name: Name | None, target: Target, *, kind: Kind | None = None)
     config = config.completed(target)
     config.check_target(target)
     metadata = dataclasses.replace(metadata, shapes=shapes, folder=files.folder)
-    compact = files.folder / COMPACT_FILE
-    checkpoint = CompactCheckpoint(compact) if is_compact(files.folder) else Checkpoint(files)
+    checkpoint = (
+        InMemory(read_compact(files.folder / COMPACT_FILE), files.folder)
+        if is_compact(files.folder)
+        else Checkpoint(files)
+    )
     declared = declare(found, config, metadata, Scope(target.mesh, checkpoint))
     drafter = skeleton.load(declared, checkpoint, target.mesh, target.dtype)
     if (ids := drafter.head(target).vocabulary) is not None and not (

@@ -13,7 +13,7 @@ from flax import struct
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from ddtree_jax.drafters.config import DrafterConfig, Metadata
+from ddtree_jax.drafters.config import DrafterConfig, Metadata, is_built_in
 from ddtree_jax.drafters.prediction import Prediction
 from ddtree_jax.errors import InputError
 from ddtree_jax.files.code import source_digest
@@ -212,8 +212,10 @@ class Drafter(struct.PyTreeNode, repr=False):
 
     def model_card(self, target: str) -> tuple[str, str]:
         """For its model card: a phrase that says what it is, and the commands that use it."""
-        kind = ("--drafter-kind", f"FILE.py:{type(self).__name__}")
-        return f"{self.kind} drafter", generate_command(target, *kind)
+        command = ["ddtree", "generate", "Hello", "--target", target, "--drafter", "DRAFTER"]
+        if not is_built_in(type(self)):
+            command += ["--drafter-kind", f"FILE.py:{type(self).__name__}"]
+        return f"{self.kind} drafter", shlex.join(command)
 
     def suspects(self, target: Target) -> list[Suspect]:
         """Variants of the drafter that each fix one usual mistake in a config, for diagnosis."""
@@ -287,16 +289,13 @@ class Drafter(struct.PyTreeNode, repr=False):
     def identity(self) -> str:
         """A digest of its kind, its settings and every weight, and of a user's own code."""
         weights = self.names.checksums(self.replace(draft_head=None))
-        settings = (self.kind, self.depth, self.config.identity())
+        settings = (
+            self.kind,
+            self.depth,
+            self.config.identity() | self.config.added_in(self.config),
+        )
         window = [self.metadata.window] if self.metadata.window else []
         return digest([settings, source_digest(type(self)), weights, *window])
-
-
-def generate_command(target: str, *flags: str) -> str:
-    """The command with which a model card's reader tries its drafter."""
-    return shlex.join(
-        ["ddtree", "generate", "Hello", "--target", target, "--drafter", "DRAFTER", *flags]
-    )
 
 
 def _methods() -> list[str]:

@@ -10,12 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from ddtree_jax.layers.head import Head
 from ddtree_jax.layers.linear import Linear
+from ddtree_jax.layers.norm import RmsNorm
 from ddtree_jax.layers.skeleton import Scope
 from ddtree_jax.ops.mesh import replicate
 from ddtree_jax.targets.target import Target
 
 Offsets = Int[Array, " draft_vocab"]
+
+_SAMPLED_ROWS = 1024
+_LOGIT_SPREAD = 1.5  # as a standard deviation, which adds about 1.1 to the loss of uniform guesses
 
 
 def declare_tables(
@@ -51,6 +56,21 @@ def frequent_rows(target: Target, head: Linear | None, counts: np.ndarray) -> di
     rows = target.output_head.linear.rows(jnp.asarray(ids), target.dtype)
     offsets = replicate(ids - np.arange(len(ids), dtype=np.int32), target.mesh)
     return {"own_head": head.with_matrix(rows), "offsets": offsets}
+
+
+def near_chance(norm: RmsNorm, head: Head) -> RmsNorm:
+    """A new drafter's final norm, changed so that the head's first logits are nearly equal.
+
+    With a tied head, a state that still holds its input's embedding gives that token a huge logit.
+    Random signs undo that, and a smaller scale limits the spread of the other logits.
+    """
+    tokens = jnp.arange(0, head.size, -(-head.size // _SAMPLED_ROWS))
+    rows = np.asarray(head.linear.rows(tokens, jnp.float32)) * head.scale
+    if (spread := np.sqrt(rows.var(0).sum())) <= _LOGIT_SPREAD:
+        return norm
+    signs = np.random.default_rng(0).choice([-1, 1], norm.weight.shape)
+    factors = (signs * _LOGIT_SPREAD / spread).astype(norm.weight.dtype)
+    return norm.replace(weight=norm.weight * factors)
 
 
 def stored_maps(offsets: Offsets | None, vocab: int) -> dict[str, Any]:

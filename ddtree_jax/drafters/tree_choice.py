@@ -1,5 +1,6 @@
 """Turns a user's choice of a tree shape into a shape and a drafter that are ready to run."""
 
+import dataclasses
 import functools
 import inspect
 import weakref
@@ -80,6 +81,9 @@ def for_drafting(target: Target, drafter: Drafter, shortlist: bool = False) -> D
     if key in _quantised:
         return _quantised[key]
     prepared = drafter.restricted(target, drafter.metadata.shortlist) if shortlist else drafter
+    # These are static, so with them every new drafter would need programs of its own.
+    bare = dataclasses.replace(drafter.metadata, shortlist=(), shapes=None)
+    prepared = prepared.replace(metadata=bare)
     if is_quantised(target, drafter):
         prepared = prepared.replace(draft_head=prepared.draft_head or prepared.head(target))
         _quantised[key] = prepared = conversion.quantise_loaded(prepared, target.backend)

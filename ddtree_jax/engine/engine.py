@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from ddtree_jax.decode.sampling import ALL_STAGES
 from ddtree_jax.decode.state import Sequences, capacity_for
 from ddtree_jax.drafters import Drafter
 from ddtree_jax.drafters.tree_choice import TreeChoice, name_in_use, prepare_shape
+from ddtree_jax.engine import updating
 from ddtree_jax.engine.batches import stages_of
 from ddtree_jax.engine.buckets import Buckets
 from ddtree_jax.engine.clients import ClientJob
@@ -64,7 +66,13 @@ class Engine:
         kv_cache_bytes: The size of the KV cache. If None, it is what the batch and the prefixes
             could fill, up to three quarters of the free memory.
         rule: A verification rule of your own. The output is then no longer the target's.
+        learn: A folder. The engine then trains the drafter on its own traffic, and keeps it there.
+            That drafter holds counts of the answers' text.
+        learn_share: The most of its working time that it spends on that, compilation aside.
     """
+
+    _drafter: Drafter | None
+    _tree: Shape | None
 
     def __init__(
         self,
@@ -81,30 +89,36 @@ class Engine:
         prefix_cache_bytes: int | None = None,
         kv_cache_bytes: int | None = None,
         rule: Rule | None = None,
+        learn: str | os.PathLike[str] | None = None,
+        learn_share: float = 0.1,
     ) -> None:
         check_batch_size(batch_size)
         if not (rule is None or callable(rule)):
             raise InputError(f"rule cannot be {rule!r}; use a function of logits and a node")
-        if drafter is None or tree is None:
-            drafter = tree = None
-        else:
-            drafter, tree = prepare_shape(target, drafter, tree)
-        if isinstance(tree, Oracle):
+        self._kept_layers, self._learner = tuple(keep_features), None
+        if learn is not None:
+            from ddtree_jax.learning.learner import Learner
+
+            self._learner = Learner(learn, target, drafter, tree, learn_share)
+            drafter = self._learner.serving
+        self._given_target, self._choice, self._given_policy = target, tree, policy
+        self._prepare(None if tree is None else drafter)
+        if isinstance(self._tree, Oracle):
             raise InputError("the oracle needs the answer in advance; use it in `ddtree ablate`")
-        policy = policy or default_policy(drafter, tree)
-        target = target.replace(attention=resolve_attention(attention, target, drafter, tree))
-        self._target, self._drafter, self._tree = target, drafter, tree
-        self._policy, self._aware, self._traces = policy, grammar_aware, trace
-        one_page = one_page_of_each(target, drafter, tuple(keep_features))
-        layout, kept = layout_for(target, one_page, batch_size, kv_cache_bytes, prefix_cache_bytes)
+        attention = resolve_attention(attention, target, self._drafter, self._tree)
+        self._target = target = target.replace(attention=attention)
+        self._aware, self._traces, self._has_rule = grammar_aware, trace, rule is not None
+        layers = self._kept_layers + (self._learner.layers if self._learner else ())
+        pages: Any = one_page_of_each(target, self._drafter, layers)
+        if successor := self._learner and self._learner.successor:
+            pages = pages, one_page_of_each(target, successor, ()).caches.drafter_cache
+        layout, kept = layout_for(target, pages, batch_size, kv_cache_bytes, prefix_cache_bytes)
         self._allocator = PageAllocator(layout)
         # For each row its conversation's last prompt and answer, and a few shared prompts.
         self._prefixes = PrefixCache(self._allocator, 2 * batch_size + 2, kept)
         self._scheduler = Scheduler(self._allocator, self._prefixes, batch_size, target.backend)
-        self._runner = Runner(
-            target, drafter, one_page, layout, tuple(keep_features), grammar_aware, rule
-        )
-        self._has_rule = rule is not None
+        self._runner = Runner(layout, layers, grammar_aware, rule)
+        self._runner.use(target, self._drafter, self._tree)
         self._planners: dict[Load, Planner] = {}
         self._buckets, self._shards = Buckets.up_to(-(-batch_size // layout.shards)), layout.shards
         self._in_flight: dict[int, InFlight] = {}
@@ -112,6 +126,31 @@ class Engine:
         self._decode_seconds = self._round_seconds = 0.0
         self._updates: list[Update] = []
         self._warned_of_thinking = False
+
+    def _prepare(self, drafter: Drafter | None) -> None:
+        self._given_drafter = drafter
+        prepared = drafter and prepare_shape(self.target, drafter, self._choice or "auto")
+        self._drafter, self._tree = prepared or (None, None)
+        self._policy = self._given_policy or default_policy(self._drafter, self._tree)
+
+    @property
+    def target(self) -> Target:
+        """The target in use. `update` changes it."""
+        return self._given_target
+
+    @property
+    def drafter(self) -> Drafter | None:
+        """The drafter in use. `update` changes it, and so does learning."""
+        return self._given_drafter
+
+    @property
+    def learns(self) -> bool:
+        return self._learner is not None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("target", "drafter"):
+            raise AttributeError(f"an engine's {name} cannot be set; call update({name}=...)")
+        super().__setattr__(name, value)
 
     @property
     def unfinished(self) -> int:
@@ -138,6 +177,15 @@ class Engine:
 
         Call it before the first request. With a built-in policy, none then waits for the compiler.
         """
+        if self._learner:
+            self._learner.warm_up()
+            if self._learner.successor:
+                self._switch_to(self._learner.successor)
+                self._compile(most_rows)
+                self._switch_to(self._learner.serving)
+        self._compile(most_rows)
+
+    def _compile(self, most_rows: int) -> None:
         runner, layout, buckets = self._runner, self._allocator.layout, self._buckets.thinned()
         room = layout.pages[PageKind()] * layout.page_size
         runner.capacity = min(room, self._target.config.context_length)
@@ -161,6 +209,62 @@ class Engine:
                 show(done, "")
         runner.copy([PageCopy(kind, 0, 0) for kind in layout.pages])
         runner.scores(None, 0, 0)
+        runner.features(None, 0, 0)
+
+    def update(self, *, target: Target | None = None, drafter: Drafter | None = None) -> None:
+        """Takes new weights of the same shapes, from the next round on. Nothing is compiled.
+
+        The caches are emptied. Running requests keep their tokens so far, and are prefilled again,
+        so their further tokens are the new target's. If it refuses the weights, nothing changes.
+        """
+        if drafter is not None and (self._learner or self.drafter is None):
+            why = "learns its own" if self._learner else "was made with no"
+            raise InputError(f"this engine {why} drafter; make a new Engine for another")
+        if target is not None or drafter is not None:
+            self._take_weights(target, drafter)
+        if target is not None and self._learner:
+            self._learner.change_target(target)
+
+    def _take_weights(self, target: Target | None, drafter: Drafter | None) -> None:
+        model = self._target if target is None else updating.target_like(self._target, target)
+        if self.drafter and self._drafter and self._tree:
+            given = updating.drafter_like(self.drafter, drafter, model) if drafter else self.drafter
+            old = self._drafter, self._tree
+            self._drafter, self._tree = updating.prepared_like(old, model, given, self._choice)
+            self._given_drafter = given
+        self._given_target, self._target = target or self.target, model
+        self._scheduler.drop_caches()
+        self._runner.use(model, self._drafter, self._tree)
+
+    def _switch_to(self, drafter: Drafter) -> None:
+        """Takes a learnt drafter, which may be of another kind and then has its own programs."""
+        old = self._drafter, self._tree
+        self._prepare(drafter)
+        if updating.is_same_structure(old, (self._drafter, self._tree)):
+            self._drafter, self._tree = updating.placed_like(old, (self._drafter, self._tree))
+        else:
+            self._planners.clear()
+        self._scheduler.drop_caches()
+        self._runner.use(self._target, self._drafter, self._tree)
+
+    def learn_step(self) -> bool:
+        """Does one short piece of learning, beyond its share. Returns whether there was any to do.
+
+        Call it while the engine has no requests, as the server does.
+        """
+        has_learnt = bool(self._learner and self._learner.step())
+        self._follow_learner()
+        return has_learnt
+
+    def finish_learning(self) -> None:
+        """Tries what has been learnt since the last trial, and saves it if it is better."""
+        if self._learner:
+            self._learner.finish()
+            self._follow_learner()
+
+    def _follow_learner(self) -> None:
+        if self._learner and self._learner.serving is not self.drafter:
+            self._switch_to(self._learner.serving)
 
     def submit(self, request: Request | Prompt | Job) -> int:
         """Queues a request, and returns its ticket. A bad one fails alone, in the next step."""
@@ -202,6 +306,10 @@ class Engine:
 
     def step(self, max_rounds: int = 8) -> list[Update]:
         """Fills the free rows, then decodes for up to `max_rounds`, or until an answer ends."""
+        if self._learner:  # It comes first, so that no finished token waits for it.
+            self._learner.spend()
+            self._follow_learner()
+        started = self._runner.now()
         was_idle, chunks = not self._scheduler.decoding, CHUNKS_IN_A_STEP
         while chunks and (step := self._scheduler.next_prefill(chunks)):
             self._prefill(step)
@@ -210,6 +318,8 @@ class Engine:
         if max_rounds > 0 and self._scheduler.decoding and not (was_idle and self._updates):
             is_filling = not chunks and self._scheduler.can_prefill
             self._decode(1 if is_filling else min(max_rounds, MOST_ROUNDS))
+        if self._learner:
+            self._learner.earn(self._runner.now() - started)
         if not self._in_flight:
             for planner in self._planners.values():
                 planner.save()
@@ -294,9 +404,15 @@ class Engine:
         for _, answer in step.live:
             if answer.is_prefilled:
                 answer.score(functools.partial(self._runner.scores, answer))
-                features = self._runner.features(answer) if answer.finish_reason else None
-                self._report(answer, features)
+                self._report(answer, self._last_features(answer) if answer.finish_reason else None)
         self._scheduler.advance(step)
+
+    def _last_features(self, answer: InFlight) -> np.ndarray | None:
+        """Lets the learner read a finished answer, and returns the features that its reply gets."""
+        count, features = len(self._kept_layers), functools.partial(self._runner.features, answer)
+        if self._learner and not (answer.error or answer.lossy):
+            self._learner.observe(answer, lambda *span: features(*span)[:, count:])
+        return features(0, answer.length)[:, :count] if count else None
 
     def _planner(self) -> Planner | None:
         if self._drafter is None or self._tree is None:

@@ -65,7 +65,7 @@ class InFlight:
         self._predicted: list[float] = []
         self.budgets: list[int] = []
         self._trace: list[Round] = []
-        self._tokenizer, self._shape, self._lossy = tokenizer, shape, lossy
+        self._tokenizer, self._shape, self.lossy = tokenizer, shape, lossy
         self._transcript = tokenizer and _transcript(tokenizer, job)
         self._reported = self._given = 0
         self._submitted = self._first_token = self._last_token = now
@@ -192,7 +192,7 @@ class InFlight:
             predicted=self._predicted,
             budgets=self.budgets,
             shape=self._shape,
-            lossy=self._lossy,
+            lossy=self.lossy,
             attention=attention,
             first_token_seconds=self._first_token - self._submitted,
             decode_seconds=self._last_token - self._first_token,

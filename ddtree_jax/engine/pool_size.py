@@ -1,9 +1,11 @@
 """How large an engine's KV cache is."""
 
+from typing import Any
+
 import jax
 import numpy as np
 
-from ddtree_jax.decode.pool import Pool, page_bytes
+from ddtree_jax.decode.pool import page_bytes
 from ddtree_jax.engine.pages import PoolLayout
 from ddtree_jax.engine.policies import MAX_BUDGET
 from ddtree_jax.errors import InputError
@@ -21,7 +23,7 @@ _SHARE_OF_POOL, _SHARE_OF_PREFIXES = 3 / 4, 1 / 8
 
 def layout_for(
     target: Target,
-    one_page: Pool,
+    one_page: Any,
     batch_size: int,
     kv_cache_bytes: int | None,
     prefix_cache_bytes: int | None,

@@ -110,6 +110,10 @@ class PrefixCache:
             self._drop(oldest)
         return oldest is not None
 
+    def clear(self) -> None:
+        while self._kept:
+            self._drop(self._kept[0])
+
     def _bytes(self) -> int:
         return self._allocator.bytes_of(prefix.pages for prefix in self._kept)
 

@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from ddtree_jax.decode import executables, pool, programs
 from ddtree_jax.decode.logprobs import Scored
-from ddtree_jax.decode.pool import Batch, Outcome, PageKind, Pool
+from ddtree_jax.decode.pool import Batch, Outcome, PageKind
 from ddtree_jax.decode.rules import Rule
 from ddtree_jax.decode.sampling import Stages
 from ddtree_jax.decode.sizing import Sizing
@@ -41,7 +41,6 @@ class Runner:
     """Owns the pools. All else about a request lives on the host, and is sent with each call.
 
     Args:
-        one_page: A pool of one page of each kind, as shapes.
         kept_layers: The target's layers whose outputs are kept for each token.
         aware: Whether a row's grammar also builds its tree.
 
@@ -51,22 +50,27 @@ class Runner:
     """
 
     def __init__(
-        self,
-        target: Target,
-        drafter: Drafter | None,
-        one_page: Pool,
-        layout: PoolLayout,
-        kept_layers: tuple[int, ...],
-        aware: bool,
-        rule: Rule | None,
+        self, layout: PoolLayout, kept_layers: tuple[int, ...], aware: bool, rule: Rule | None
     ) -> None:
-        self._target, self._drafter, self._aware, self._rule = target, drafter, aware, rule
-        self._layout, self._kept_layers = layout, kept_layers
-        counts = {kind: layout.shards * count for kind, count in layout.pages.items()}
-        self._pool = pool.new_pool(target, one_page, counts)
+        self._layout, self._kept_layers, self._aware, self._rule = layout, kept_layers, aware, rule
         self._compiled: dict[Hashable, Any] = {}
-        self._guided: dict[int, tuple[Tree, Sizing | None]] = {}  # the last trees, by their rows
+        self._programs: dict[Hashable, dict[Hashable, Any]] = {}  # for each structure of the models
         self.capacity, self.stages, self.compile_seconds = 0, Stages(), 0.0
+
+    def use(self, target: Target, drafter: Drafter | None, shape: Shape | None) -> None:
+        """Takes the models to run. Unless they have the last ones' structure, the pool is new."""
+        self._target, self._drafter = target, drafter
+        leaves, structure = jax.tree.flatten((drafter, shape))
+        compiled = self._programs.setdefault((structure, *map(np.shape, leaves)), {})
+        if compiled is not self._compiled:
+            self._compiled = compiled
+            self._guided: dict[
+                int, tuple[Tree, Sizing | None]
+            ] = {}  # the last trees, by their rows
+            counts = {kind: self._layout.shards * n for kind, n in self._layout.pages.items()}
+            one_page = pool.one_page_of_each(target, drafter, self._kept_layers)
+            self._pool: Any = None  # so that two pools are never held
+            self._pool = pool.new_pool(target, one_page, counts)
 
     def now(self) -> float:
         """The time, by a clock that stands still while programs compile."""
@@ -118,8 +122,9 @@ class Runner:
         """The log-probabilities of a request's tokens from `first` up to `end`."""
         return Scored(*self._entries(self._pool.caches.scores, request or _IDLE, first, end))
 
-    def features(self, request: InFlight) -> np.ndarray | None:
-        return self._entries(self._pool.caches.features, request, 0, request.length)
+    def features(self, request: InFlight | None, first: int, end: int) -> Any:
+        """The kept layers' outputs at a request's tokens from `first` up to `end`, or None."""
+        return self._entries(self._pool.caches.features, request or _IDLE, first, end)
 
     def _entries(self, caches: Any, request: InFlight, first: int, end: int) -> Any:
         if caches is None:

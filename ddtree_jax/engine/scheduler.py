@@ -78,6 +78,12 @@ class Scheduler:
         else:
             self._waiting.remove(request)
 
+    def drop_caches(self) -> None:
+        """Gives up every page. The running requests are prefilled again, before any that wait."""
+        for request in reversed(list(self.running)):
+            self._preempt(request)
+        self._prefixes.clear()
+
     def next_prefill(self, most_chunks: int) -> Step | None:
         """Goes on with the prompts that are half read, or else admits a group of new ones."""
         group = [request for request in self.running if not request.is_prefilled] or self._admit()

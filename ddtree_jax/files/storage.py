@@ -105,7 +105,7 @@ def reserved(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, flag: str = "--output") -> Iterator[None]:
     """Locks a folder for one writer. The lock is released even if the process is killed."""
     import filelock
 
@@ -115,7 +115,7 @@ def locked(folder: Path) -> Iterator[None]:
             held.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
         except filelock.Timeout as error:
             raise InputError(
-                f"another run is writing to {folder}; wait for it, or choose another --output"
+                f"another run is writing to {folder}; wait for it, or choose another {flag}"
             ) from error
         for each in [folder, *folder.glob("[!.]*/")]:
             remove_abandoned(each)

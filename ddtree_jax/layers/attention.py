@@ -213,6 +213,13 @@ class Attention(Mixer):
         norm: RmsNorm | None,
         residual: Hidden | None,
     ) -> tuple[Hidden, KeyValues]:
+        heads, own = self.attend(x, cache, block, norm)
+        return self.output(heads, residual=residual), own
+
+    def attend(
+        self, x: Hidden, cache: KeyValueCache, block: Block, norm: RmsNorm | None
+    ) -> tuple[Float[Array, "rows blocks nodes channels"], KeyValues]:
+        """The heads' outputs for `norm(x)`, side by side, and the nodes' own keys and values."""
         query, gate, own = self.project(x, block.rotations[self.rope], norm, fused=True)
         attended = tree_attention(
             query,
@@ -227,7 +234,7 @@ class Attention(Mixer):
         attended = jnp.moveaxis(attended, 1, -2)
         if gate is not None:
             attended *= jax.nn.sigmoid(gate)
-        return self.output(attended.reshape(*x.shape[:-1], -1), residual=residual), own
+        return attended.reshape(*x.shape[:-1], -1), own
 
 
 def llama_layer(

@@ -1,8 +1,11 @@
 """Reads tensors from a model's safetensors files. Pickles and remote code are never loaded."""
 
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+import jax
 import numpy as np
 
 from ddtree_jax.errors import InputError
@@ -61,6 +64,8 @@ def _weight_files(files: ModelFiles) -> list[Path]:
 class Checkpoint:
     """The safetensors files of one model, read a slice at a time."""
 
+    _cure = _AGAIN
+
     def __init__(self, files: ModelFiles) -> None:
         self.folder, paths = files.folder, _weight_files(files)
         self._tensors = {name: at for path in paths for name, at in _index(path).items()}
@@ -79,8 +84,8 @@ class Checkpoint:
     def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> np.ndarray:
         """Reads the slice `index` of a tensor, whose full shape must be `shape`."""
         if name not in self._tensors:
-            raise InputError(f"{self.folder} lacks the tensor {name}; {_AGAIN}")
-        path, stored = self._tensors[name]
+            raise InputError(f"{self.folder} lacks the tensor {name}; {self._cure}")
+        stored = self._tensors[name][1]
         if stored.shape != shape:
             raise InputError(
                 f"{name} in {self.folder} has shape {stored.shape}, and config.json implies "
@@ -89,5 +94,31 @@ class Checkpoint:
         if stored.dtype not in _WEIGHT_TYPES:
             raise InputError(f"{name} in {self.folder} is {stored.dtype}; use bfloat16 weights")
         self.unread.discard(name)
-        whole = np.memmap(path, DTYPES[stored.dtype], "r", stored.offset, shape or (1,))
-        return np.array(whole.reshape(shape)[index])
+        return np.array(self._whole(name)[index], order="C")
+
+    def _whole(self, name: str) -> np.ndarray:
+        path, stored = self._tensors[name]
+        whole = np.memmap(path, DTYPES[stored.dtype], "r", stored.offset, stored.shape or (1,))
+        return whole.reshape(stored.shape)
+
+
+class InMemory(Checkpoint):
+    """A checkpoint of arrays by name, of NumPy or JAX, which stand for the files in `folder`."""
+
+    _cure = "give every tensor of the checkpoint, under its name there"
+
+    def __init__(self, arrays: Mapping[str, Any], folder: Path) -> None:
+        if not isinstance(arrays, Mapping):
+            raise InputError("tensors must be a dict of arrays, by their names in the checkpoint")
+        codes = {np.dtype(dtype): code for code, dtype in DTYPES.items()}
+        self.folder, self._arrays, self._tensors = folder, arrays, {}
+        for name, array in arrays.items():
+            if not isinstance(array, np.ndarray | jax.Array):
+                kind = type(array).__name__
+                raise InputError(f"the tensor {name} is a {kind}; use an array of NumPy or JAX")
+            code = codes.get(array.dtype, str(array.dtype))
+            self._tensors[name] = folder, Place(0, code, array.shape)
+        self.unread = set(self._tensors)
+
+    def _whole(self, name: str) -> np.ndarray:
+        return np.asarray(self._arrays[name])

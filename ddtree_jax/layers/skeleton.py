@@ -262,12 +262,17 @@ def load(skeleton: Model, checkpoint: Checkpoint, mesh: Mesh, dtype: DTypeLike) 
     return model
 
 
-def initialise(skeleton: Model, seed: int, mesh: Mesh, dtype: DTypeLike) -> Model:
-    """Random weights, the same on any mesh. A matrix scales its input by about a half."""
+def initialise(skeleton: Model, seed: int, mesh: Mesh, dtype: DTypeLike, like: Any = ()) -> Model:
+    """Random weights, the same on any mesh. A matrix scales its input by about a half.
+
+    A tensor that the skeleton `like` has too gets the values that it would get there.
+    """
     tensors, structure = jax.tree.flatten(skeleton)
+    shared = {tensor.name: number for number, tensor in enumerate(jax.tree.leaves(like))}
 
     def first_value(number: int, tensor: Tensor) -> jax.Array:
         if tensor.fill is None:
+            number = shared.get(tensor.name, len(shared) + number)
             values = np.random.default_rng([seed, number]).standard_normal(tensor.shape, np.float32)
             values *= 0.5 / math.sqrt(math.prod(tensor.shape[-1:]))
         else:

@@ -43,6 +43,13 @@ class Inbox(Generic[Message]):
             if self._messages.qsize() == waiting:
                 return
 
+    def stays_empty(self, seconds: float) -> bool:
+        """Waits for up to so long, and returns whether no message came."""
+        end = time.monotonic() + seconds
+        while self.empty() and time.monotonic() < end:
+            time.sleep(_LULL_SECONDS)
+        return self.empty()
+
     def empty(self) -> bool:
         return self._messages.empty()
 

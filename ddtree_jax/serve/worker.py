@@ -16,6 +16,9 @@ from ddtree_jax.serve.errors import ApiError, refusal
 from ddtree_jax.serve.inbox import Inbox
 from ddtree_jax.serve.metrics import Clock, Metrics
 
+# A client that sends its requests one after another should not meet a step of training.
+_IDLE_SECONDS = 0.25
+
 ChoiceUpdate = tuple[int, Update | None]
 """A choice's index and its update. The update is None if the engine has failed."""
 
@@ -119,8 +122,11 @@ class Worker:
     def _work(self) -> None:
         while True:
             while not self._owners or not self._inbox.empty():
+                self._learn_while_idle()
                 match self._inbox.get():
                     case None:
+                        if self._engine:
+                            self._engine.finish_learning()
                         return
                     case ("submit", order):
                         if not self._owners:
@@ -129,6 +135,15 @@ class Worker:
                     case ("cancel", order):
                         self._cancel(order)
             self._step()
+
+    def _learn_while_idle(self) -> None:
+        """Lets a learning engine train until a message comes, once it has been idle for a while."""
+        try:
+            if self._engine and self._engine.learns and self._inbox.stays_empty(_IDLE_SECONDS):
+                while self._inbox.empty() and self._engine.learn_step():
+                    pass
+        except Exception:
+            self._give_up()
 
     def _submit(self, order: Order) -> None:
         for index, job in enumerate(order.jobs):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from ddtree_jax.errors import InputError
 from ddtree_jax.files.hub import CONFIG_FILE, ModelFiles, Name, open_model
 from ddtree_jax.files.storage import read_json
 from ddtree_jax.layers import conversion, skeleton
-from ddtree_jax.layers.checkpoint import Checkpoint
+from ddtree_jax.layers.checkpoint import Checkpoint, InMemory
 from ddtree_jax.layers.config import reading
 from ddtree_jax.layers.names import Names
 from ddtree_jax.layers.skeleton import Scope
@@ -46,6 +47,7 @@ def load_target(
     mesh: tuple[int, int] = (1, 1),
     weights: str | None = None,
     kind: TargetKind | None = None,
+    tensors: Mapping[str, Any] | None = None,
 ) -> Target:
     """Loads a language model and its tokenizer.
 
@@ -58,6 +60,8 @@ def load_target(
             has them.
         kind: For a family that is not built in, the function that declares it, or its name as
             `FILE.py:NAME`.
+        tensors: Arrays to copy in the place of the checkpoint's weights, under its names. Only the
+            config and the tokenizer are then read.
     """
     if weights not in (None, "int8"):
         raise InputError(f"weights cannot be {weights!r}; use 'int8', or leave it out")
@@ -77,7 +81,7 @@ def load_target(
     ends = [n for n in tokenizer.end_of_turn_ids if n < vocab_size] if tokenizer else []
     stop_ids = tuple(dict.fromkeys([*stop_ids, *ends]))
 
-    checkpoint = Checkpoint(files)
+    checkpoint = Checkpoint(files) if tensors is None else InMemory(tensors, Path("the dict"))
     checkpoint.skip(suffixes=("rotary_emb.inv_freq", *UNUSED_TENSORS))
     declared = declare_target(raw, Scope(devices, checkpoint), kind)
     declared = converted_skeleton(declared, checkpoint, dtype, weights)

@@ -15,15 +15,17 @@ from ddtree_jax.errors import InputError
 
 Item = TypeVar("Item")
 
-_ANSWERING_SHARE = 0.4
+_ANSWERING_SHARE, _WANTED_SHARE, _GRACE_SHARE = 0.4, 0.2, 0.05
 
 
 @dataclasses.dataclass(frozen=True)
 class Deadline:
-    """The times, on the monotonic clock, at which answering and training must end."""
+    """The times, on the monotonic clock, at which answering, training and the run must end."""
 
     answers: float = math.inf
     steps: float = math.inf
+    end: float = math.inf
+    seconds: float = math.inf
 
     @classmethod
     def after(cls, minutes: float | None) -> Self:
@@ -33,8 +35,16 @@ class Deadline:
             raise InputError(f"minutes cannot be {minutes}; use a number above 0")
         if jax.process_count() > 1:
             raise InputError("several hosts would not agree on the time; give steps, not minutes")
-        now = time.monotonic()
-        return cls(now + 60 * minutes * _ANSWERING_SHARE, now + 60 * minutes)
+        now, seconds = time.monotonic(), 60 * minutes
+        return cls(now + seconds * _ANSWERING_SHARE, now + seconds, now + seconds, seconds)
+
+    def leaving(self, needed: float, wanted: float) -> Self:
+        """Ends the steps in time for some later work, and for more if that takes only a little."""
+        spare = needed + wanted * (wanted < _WANTED_SHARE * self.seconds)
+        return dataclasses.replace(self, steps=self.end - spare)
+
+    def has_time_for(self, seconds: float) -> bool:
+        return time.monotonic() + seconds < self.end + _GRACE_SHARE * self.seconds
 
     def while_answering(self, items: Iterable[Item], at_least: int) -> Iterator[Item]:
         """Yields the first `at_least` items, and then more until the time for answering ends."""
@@ -57,6 +67,13 @@ class Pace:
     def __init__(self, position: int, steps: int, deadline: Deadline, untimed: int) -> None:
         self.position, self._steps, self._end = position, steps, deadline.steps
         self._untimed, self._started = untimed, (position, 0.0)
+        self._first, self._taken = position, 0
+
+    @property
+    def steps_left(self) -> int:
+        """How many more steps it will take, if they skip as much as those so far."""
+        stride = (self.position - self._first) / self._taken if self._taken else 1
+        return math.ceil((self._steps - self.position) / stride)
 
     @property
     def has_ended(self) -> bool:
@@ -64,8 +81,8 @@ class Pace:
 
     def advance(self, state: optax.OptState) -> optax.OptState:
         """Counts one step, and returns the optimiser's state to take it from."""
-        now, self._untimed = time.monotonic(), self._untimed - 1
-        if self._untimed >= -1:
+        now, self._taken = time.monotonic(), self._taken + 1
+        if self._taken <= self._untimed + 1:
             self._started = (self.position, now)
         first, then = self._started
         share = (now - then) / (self._end - then) if now < self._end else 1

@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 from jax.experimental import multihost_utils
 
 from ddtree_jax.drafters import Drafter
@@ -30,19 +31,17 @@ from ddtree_jax.training.data.sources import read_sources
 from ddtree_jax.training.deadline import Deadline, Pace, position_of
 from ddtree_jax.training.recipe import Recipe
 from ddtree_jax.training.run import best, run_folder
-from ddtree_jax.training.run.acceptance import acceptance_lengths
 from ddtree_jax.training.run.checkpoints import Checkpoints
+from ddtree_jax.training.run.finishing import finish, with_time_to_finish
 from ddtree_jax.training.run.preparation import Data, prepare_data
-from ddtree_jax.training.run.shape_fitting import fit_shapes
+from ddtree_jax.training.run.report import Report, measure_baselines, taus_of
 from ddtree_jax.training.run.trackers import Track, require_trackers, tracking
 from ddtree_jax.training.scoring.losses import Loss
 from ddtree_jax.training.step import Metrics, TrainState
-from ddtree_jax.tree import BestFirst, Chain
 
 MAX_SKIPPED_STEPS = 8
 
 _SHORT_STEPS_IN_A_ROW = 2
-_SHAPES = {"tau_chain": Chain(), "tau_tree": BestFirst(15)}
 
 
 def train(
@@ -64,8 +63,8 @@ def train(
             the target.
         loss: A loss function to use in place of the recipe's.
         trackers: Which of `tensorboard` and `wandb` also get the metrics.
-        minutes: A time limit. The run takes its last step within about this time, with fewer
-            prompts and steps if it must. The learning rate still goes through its whole schedule.
+        minutes: A time limit. The run ends after about this time, with fewer prompts and steps
+            if it must. The learning rate still goes through its whole schedule.
         fit: Whether to end by fitting the drafter's tree shapes on the held-out prompts.
 
     Returns:
@@ -99,18 +98,17 @@ def train(
         prompt_digests.check(run)
         answering_model = _answering_model(target, recipe)
         data = prepare_data(answering_model, skeleton.config, recipe, sources, run, deadline)
-        counts = data.corpus.counts
-        skeleton = setup.with_shortlist(target, skeleton, counts)
+        skeleton = setup.with_shortlist(target, skeleton, recipe, data.corpus.counts)
         skeleton = setup.with_window(skeleton, recipe, data.corpus.length)
         run_folder.describe_run(run, settings, skeleton)
         abstract = setup.abstract_state(skeleton, optimiser, target.mesh)
         with contextlib.closing(Checkpoints(run, settings, is_writer=True)) as checkpoints:
             if done := max(checkpoints.steps, default=0):
                 log.info("Going on from step %d of %d", done, recipe.steps)
-                state = checkpoints.load(done, abstract)
+                state, report = checkpoints.load(done, abstract), Report.read(run)
             else:
-                first = data.place(data.batches[0])
-                state = setup.first_state(target, skeleton, recipe, optimiser, first, counts)
+                state, report = _begin(target, skeleton, recipe, optimiser, data, run)
+            deadline = with_time_to_finish(deadline, report, fit)
             programs = [setup.compiled_step(target, abstract, optimiser, o) for o in objectives]
             program_cycle = [programs[0], *programs[1:] * _SHORT_STEPS_IN_A_ROW]
             position = max(done, position_of(state.optimiser_state))
@@ -120,9 +118,7 @@ def train(
                     target, state, program_cycle, pace, data, recipe, run, checkpoints, done, track
                 )
             _repair_drafter(target, abstract, recipe, run, checkpoints)
-        if fit:
-            kind = setup.custom_kind(recipe.drafter)
-            fit_shapes(target, run / "drafter", kind, data.corpus, data.split, recipe.corpus)
+        finish(target, run, recipe, data, deadline, fit)
     return run / "drafter"
 
 
@@ -137,6 +133,27 @@ def _skeleton(target: Target, recipe: Recipe, run: Path) -> Drafter:
             return run_folder.stored_skeleton(run, setup.custom_kind(recipe.drafter), target.mesh)
     layers = run_folder.begun_feature_layers(run, recipe)
     return setup.drafter_skeleton(target, recipe.drafter, recipe.corpus.thinking, layers)
+
+
+def _begin(
+    target: Target,
+    skeleton: Drafter,
+    recipe: Recipe,
+    optimiser: optax.GradientTransformation,
+    data: Data,
+    run: Path,
+) -> tuple[TrainState, Report | None]:
+    """The state at step 0, and the baselines that the run will be compared with."""
+    start = setup.load_start(target, recipe.drafter)
+    drafter = setup.first_drafter(target, skeleton, start, recipe.seed, data.corpus.counts)
+    batch = data.place(data.batches[0])
+    state = setup.first_state(target, drafter, start is None, optimiser, batch)
+    run_folder.keep_first_shapes(run, start)
+    if not len(data.split.held_out):
+        return state, None
+    report = measure_baselines(target, state.drafter, start, data)
+    report.write(run)
+    return state, report
 
 
 def _answering_model(target: Target, recipe: Recipe) -> Target:
@@ -168,7 +185,7 @@ def _take_steps(
     highest = so_far.tau if so_far.record["step"] > data.tau_inflated_until else 0.0
     skipped, tau = 0, ""
     log.debug("Compiling the step")
-    bar = progress("Training", recipe.steps, pace.position)
+    bar, report = progress("Training", done + pace.steps_left, done), Report.read(run)
     with _deferred_signals() as interrupted, bar as show:
         started = time.perf_counter()
         for step, batch in enumerate(data.from_step(done, recipe.steps), done + 1):
@@ -188,7 +205,7 @@ def _take_steps(
                 log.info("There was time for %d of %d steps", step, recipe.steps)
                 recipe = dataclasses.replace(recipe, steps=step)  # for the model card
             if evaluating := last or step % recipe.evaluate_every == 0:
-                record |= _evaluate(target, state, data, recipe)
+                record |= taus_of(target, state.drafter, data)
                 if "tau_tree" in record:
                     tau = f", tau {record['tau_chain']:.2f} chain, {record['tau_tree']:.2f} tree"
                     log.info("Step %d%s", step, tau)
@@ -198,7 +215,7 @@ def _take_steps(
             run_folder.append_metrics(run, record)
             track(record)
             if evaluating:
-                run_folder.plot_metrics(run)
+                run_folder.plot_metrics(run, report.first_taus if report else {})
             # The checkpoint comes last: whatever it makes a resumed run skip is already on disk.
             stopping = interrupted()
             if last or stopping or step % recipe.save_every == 0:
@@ -207,7 +224,7 @@ def _take_steps(
                 log.info("Saved step %d; run the same command to go on", step)
                 raise KeyboardInterrupt
             rate = record["tokens_per_second"]
-            show(pace.position, f"loss {metrics.loss:.3f}, {rate:.0f} tokens/s{tau}")
+            show(step, f"loss {metrics.loss:.3f}, {rate:.0f} tokens/s{tau}", step + pace.steps_left)
             started = time.perf_counter()
 
 
@@ -230,16 +247,6 @@ def _report_skip(data: Data, step: int, in_a_row: int) -> list[int]:
             'folder with a lower optimiser.learning_rate, or with optimiser.dtype = "float32"'
         )
     return documents
-
-
-def _evaluate(target: Target, state: TrainState, data: Data, recipe: Recipe) -> dict[str, float]:
-    if not len(data.split.held_out):
-        return {}
-    anchors = recipe.batch.row_length
-    if not recipe.corpus.keep_answers:
-        anchors = min(anchors, recipe.corpus.max_new_tokens)
-    drafter = state.drafter.for_decoding(target).astype(target.dtype)
-    return acceptance_lengths(target, drafter, data.held_out_batches(anchors), _SHAPES)
 
 
 def _repair_drafter(

@@ -16,13 +16,14 @@ from ddtree_jax.drafters.config import Metadata, Settings
 from ddtree_jax.drafters.kinds import (
     KINDS,
     Kind,
+    built_in_base,
     config_json,
     declare,
     kind_named,
     parse_config,
     read_settings,
 )
-from ddtree_jax.drafters.loading import load_drafter, read_config
+from ddtree_jax.drafters.loading import load_drafter, needs_a_kind, read_config
 from ddtree_jax.errors import InputError
 from ddtree_jax.files.code import load_named
 from ddtree_jax.layers.config import reading
@@ -36,7 +37,7 @@ from ddtree_jax.training.scoring.losses import Decayed, DPace, Loss, MostlyL1
 from ddtree_jax.training.step import Objective, TrainState, train_step, with_features
 
 # A shortlist is a sixth of the vocabulary, and must cover this much of the corpus.
-_SHORTLIST_SHARE, _SHORTLIST_COVERAGE = 6, 0.95
+SHORTLIST_SHARE, _SHORTLIST_COVERAGE = 6, 0.95
 # The drafter's context window is this quantile of the documents' lengths. The few longer documents
 # are too rare to teach it such distances.
 _WINDOW_QUANTILE = 0.99
@@ -62,17 +63,20 @@ def drafter_skeleton(
     Args:
         layers: The feature layers that a run has begun with, which it keeps as they are.
     """
-    window = None
+    kind, metadata = kind_named(settings.kind), Metadata(thinking)
     if settings.start_from is None:
-        kind = kind_named(settings.kind)
-        if kind in KINDS.values():
+        if built_in_base(kind):
             settings = _with_feature_layers(settings, layers)
-        config = kind.Config.for_target(target, settings)
+        added = kind.Config.added_in(settings)
+        config = dataclasses.replace(kind.Config.for_target(target, settings), **added)
     else:
-        kind, config, metadata = read_config(settings.start_from, custom_kind(settings))
-        config, window = config.completed(target), metadata.window
+        found, config, learnt = read_config(settings.start_from, _kind_of_start(settings))
+        if custom_kind(settings) and found is not kind:
+            config = _as_variant(config, found, kind, settings)
+        kind, config = kind if custom_kind(settings) else found, config.completed(target)
+        metadata = dataclasses.replace(learnt, thinking=thinking or learnt.thinking)
     config.check_target(target)
-    skeleton = declare(kind, config, Metadata(thinking, window=window), Scope(target.mesh))
+    skeleton = declare(kind, config, metadata, Scope(target.mesh))
     with reading(f"the config of {kind.kind}, as its config.json would hold it,"):
         parse_config(json.loads(json.dumps(config_json(skeleton))), kind)
     if any(isinstance(tensor, Selection) for tensor in skeleton.names.declared):
@@ -81,6 +85,28 @@ def drafter_skeleton(
             "drift apart in training; raise drafter.kv_heads, or use the data axis"
         )
     return skeleton
+
+
+def _kind_of_start(settings: Settings) -> Kind | None:
+    """The user's class that `start_from` is read with. A variant may start from a built-in kind."""
+    own = custom_kind(settings)
+    is_variant = own and built_in_base(kind_named(own))
+    return None if is_variant and not needs_a_kind(settings.start_from or "") else own
+
+
+def _as_variant(config: Any, found: type[Drafter], kind: type[Drafter], settings: Settings) -> Any:
+    if built_in_base(kind) is not found:
+        raise InputError(
+            f"{settings.start_from} is of the kind {found.kind}; to start from it, make "
+            f"{kind.kind} a subclass of {found.__name__}"
+        )
+    return kind.Config(**vars(config), **kind.Config.added_in(settings))
+
+
+def load_start(target: Target, settings: Settings) -> Drafter | None:
+    """The drafter that `start_from` names, if it names one."""
+    name = settings.start_from
+    return None if name is None else load_drafter(name, target, kind=_kind_of_start(settings))
 
 
 def _with_feature_layers(settings: Any, begun: tuple[int, ...]) -> Any:
@@ -99,17 +125,32 @@ def new_drafter(target: Target, seed: int = 0, **sizes: Any) -> Drafter:
 
 
 def _random(target: Target, skeleton: Drafter, seed: int, counts: np.ndarray) -> Drafter:
-    return initialise(skeleton, seed, target.mesh, target.dtype).started(target, counts)
+    """Random weights. A variant gets those of its built-in kind wherever it has the same tensor."""
+    base = built_in_base(type(skeleton))
+    like = base.declare(skeleton.config, Scope(target.mesh)) if base else ()
+    return initialise(skeleton, seed, target.mesh, target.dtype, like).started(target, counts)
 
 
-def with_shortlist(target: Target, skeleton: Drafter, counts: np.ndarray) -> Drafter:
-    """Gives the drafter a shortlist of frequent tokens, if it can use one and they cover enough."""
-    frequent = np.argsort(-counts, kind="stable")[: len(counts) // _SHORTLIST_SHARE]
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype or "f"), skeleton)
-    cheaper = jax.eval_shape(lambda t, d: d.restricted(t, [0]).draft_head, target, shapes)
-    if cheaper is None or counts[frequent].sum() < _SHORTLIST_COVERAGE * counts.sum():
+def takes_shortlist(target: Target, drafter: Drafter) -> bool:
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype or "f"), drafter)
+    return jax.eval_shape(lambda t, d: d.restricted(t, [0]).draft_head, target, shapes) is not None
+
+
+def with_shortlist(
+    target: Target, skeleton: Drafter, recipe: Recipe, counts: np.ndarray
+) -> Drafter:
+    """Gives the drafter a shortlist of frequent tokens, if it can use one and they cover enough.
+
+    A `start_from` drafter keeps its own, with the corpus's frequent tokens added. If it has none
+    it gets none, since it knows tokens that this corpus lacks.
+    """
+    before = skeleton.metadata.shortlist
+    frequent = np.argsort(-counts, kind="stable")[: len(counts) // SHORTLIST_SHARE]
+    is_covered = counts[frequent].sum() >= _SHORTLIST_COVERAGE * counts.sum()
+    is_new = recipe.drafter.start_from is None
+    if not (before or (is_new and is_covered and takes_shortlist(target, skeleton))):
         return skeleton
-    shortlist = tuple(sorted(frequent[counts[frequent] > 0].tolist()))
+    shortlist = tuple(sorted({*before, *frequent[counts[frequent] > 0].tolist()}))
     return skeleton.replace(metadata=dataclasses.replace(skeleton.metadata, shortlist=shortlist))
 
 
@@ -130,7 +171,10 @@ def with_window(skeleton: Drafter, recipe: Recipe, lengths: np.ndarray) -> Draft
 def make_optimiser(recipe: OptimiserRecipe, steps: int) -> optax.GradientTransformation:
     warmup, peak = int(recipe.warmup * steps), recipe.learning_rate
     rate = optax.warmup_cosine_decay_schedule(peak / (warmup + 1), peak, warmup, steps)
+    return optimiser_at(recipe, rate)
 
+
+def optimiser_at(recipe: OptimiserRecipe, rate: optax.Schedule) -> optax.GradientTransformation:
     def is_matrix(drafter: Drafter) -> Any:
         return jax.tree.map(lambda x: x.ndim == 2, drafter)
 
@@ -205,31 +249,38 @@ def abstract_state(
     return state
 
 
+def first_drafter(
+    target: Target, skeleton: Drafter, start: Drafter | None, seed: int, counts: np.ndarray
+) -> Drafter:
+    """The drafter before the first step: the weights of `start`, and new ones for any others."""
+    # Only the tensors that the skeleton declares are taken. A full embedding or head in the loaded
+    # drafter is a copy of the target's.
+    if start is not None and type(start) is type(skeleton):
+        return skeleton.names.assembled(skeleton, skeleton.names.published(start))
+    new = _random(target, skeleton, seed, counts)
+    if start is None:
+        return new
+    tensors = new.names.published(new) | start.names.published(start)
+    return skeleton.names.assembled(skeleton, tensors)
+
+
 def first_state(
     target: Target,
-    skeleton: Drafter,
-    recipe: Recipe,
+    drafter: Drafter,
+    is_new: bool,
     optimiser: optax.GradientTransformation,
     batch: Batch,
-    counts: np.ndarray,
 ) -> TrainState:
-    """The state before the first step: random weights, or those of `start_from`."""
-    start_from = recipe.drafter.start_from
-    if start_from is None:
-        drafter = _random(target, skeleton, recipe.seed, counts)
-    else:
-        # Take only the tensors that the skeleton declares. A full embedding or head in the loaded
-        # drafter is a copy of the target's.
-        loaded = load_drafter(start_from, target, kind=custom_kind(recipe.drafter))
-        drafter = skeleton.names.assembled(skeleton, skeleton.names.published(loaded))
+    """The state before the first step, with the features scaled by their size in `batch`."""
 
     def create(target: Target, drafter: Drafter, batch: Batch) -> TrainState:
         scale = _feature_scale(target, drafter, batch)
         # Random weights are meant for scaled features, and trained ones for the real features.
-        start = drafter.scale_features(1 / scale) if start_from is None else drafter
+        start = drafter.scale_features(1 / scale) if is_new else drafter
         return TrainState.create(start, optimiser, scale)
 
-    shardings = shardings_of(abstract_state(skeleton, optimiser, target.mesh))
+    shapes = jax.eval_shape(create, target, drafter, batch)
+    shardings = jax.tree.map(lambda x: spread(target.mesh, x.shape), shapes)
     state: TrainState = jax.jit(create, out_shardings=shardings)(target, drafter, batch)
     return state
 

@@ -17,12 +17,15 @@ ORDER = 6
 
 _WAYS = 4
 _LEVEL_BITS, _FINGERPRINT_BITS = 5, 11
+_TOP_LEVEL, _MOST_BUCKETS = 2**_LEVEL_BITS - 1, 2 ** (32 - _FINGERPRINT_BITS)
 _LEVELS_PER_DOUBLING = 1.5
 _BASE = np.uint32(0x9E3779B1)
 # How many sightings of a history it takes to outweigh what the shorter history says.
 _SMOOTHING = 4.0
 
 Words = TypeVar("Words", np.ndarray, Array)
+Documents = Iterable[tuple[np.ndarray, np.ndarray]]
+"""Each document's tokens, and a mask of those in its completion."""
 
 
 def _extend(key: Words, token: Words) -> Words:
@@ -38,6 +41,22 @@ def _place(key: Words, buckets: int) -> tuple[Words, Words]:
     return bucket, key & np.uint32(2**_FINGERPRINT_BITS - 1)
 
 
+def _tally(documents: Documents) -> tuple[np.ndarray, np.ndarray, int]:
+    """The keys of the n-grams that end in a completion, their counts, and the tokens counted."""
+    padded = [[np.pad(x, (ORDER, 0)) for x in (ids + 1, mask)] for ids, mask in documents]
+    tokens, is_answer = map(np.concatenate, zip(*padded, strict=True))
+    key, found = np.zeros(len(tokens), np.uint32), []
+    for _ in range(ORDER):
+        key = _extend(np.roll(key, 1), tokens - 1)
+        found.append(np.unique(key[is_answer], return_counts=True))
+    keys, counts = map(np.concatenate, zip(*found, strict=True))
+    return keys, counts, int(is_answer.sum())
+
+
+def _count_of(entries: np.ndarray) -> np.ndarray:
+    return np.asarray(2 ** (((entries & _TOP_LEVEL) - 1.0) / _LEVELS_PER_DOUBLING))
+
+
 class Counts(struct.PyTreeNode):
     """How often n-grams occur in a corpus, in two bytes for each.
 
@@ -51,34 +70,61 @@ class Counts(struct.PyTreeNode):
     total: Float[Array, ""]
 
     @classmethod
-    def of(cls, documents: Iterable[tuple[np.ndarray, np.ndarray]], entries: int) -> "Counts":
-        """Counts the n-grams that end in a completion.
+    def empty(cls, entries: int) -> "Counts":
+        buckets = min(max(1, entries // _WAYS), _MOST_BUCKETS)
+        return cls(jnp.zeros((buckets, _WAYS), jnp.uint16), jnp.float32(0))
 
-        Each document is its tokens and a mask of those in the completion. If the n-grams do not all
-        fit in `entries`, the frequent and the short ones are kept.
-        """
-        padded = [[np.pad(x, (ORDER, 0)) for x in (ids + 1, mask)] for ids, mask in documents]
-        tokens, is_answer = map(np.concatenate, zip(*padded, strict=True))
-        key, found = np.zeros(len(tokens), np.uint32), []
-        for _ in range(ORDER):
-            key = _extend(np.roll(key, 1), tokens - 1)
-            found.append(np.unique(key[is_answer], return_counts=True))
-        keys, counts = map(np.concatenate, zip(*found, strict=True))
+    @classmethod
+    def of(cls, documents: Documents, entries: int) -> "Counts":
+        """Counts the n-grams that end in a completion, in a table of at most `entries`."""
+        keys, counts, total = _tally(documents)
+        return cls.empty(min(entries, _WAYS * len(keys)))._with(keys, counts, total)
 
-        buckets = min(max(1, entries // _WAYS), len(keys), 2 ** (32 - _FINGERPRINT_BITS))
-        bucket, fingerprint = _place(keys, buckets)
-        order = np.lexsort((-counts, bucket))
-        way = np.arange(len(order)) - np.searchsorted(bucket[order], bucket[order])
-        kept = order[way < _WAYS]
-        level = np.minimum(1 + np.rint(np.log2(counts) * _LEVELS_PER_DOUBLING), 2**_LEVEL_BITS - 1)
-        table = np.zeros((buckets, _WAYS), np.uint16)
-        table[bucket[kept], way[way < _WAYS]] = (fingerprint * 2**_LEVEL_BITS + level)[kept]
-        return cls(jnp.asarray(table), jnp.float32(is_answer.sum()))
+    def plus(self, documents: Documents) -> "Counts":
+        """These counts and those of more documents, in a table of the same size."""
+        return self._with(*_tally(documents))
+
+    def grown(self, entries: int) -> "Counts":
+        """The same counts, in a table of up to `entries` if that is at least twice as large."""
+        # A key's bucket is a remainder, so it finds its entry in whichever copy it falls into.
+        copies = min(entries // _WAYS, _MOST_BUCKETS) // len(self.table)
+        return self.replace(table=jnp.tile(self.table, (max(copies, 1), 1)))
+
+    def _with(self, keys: np.ndarray, counts: np.ndarray, total: int) -> "Counts":
+        """Adds n-grams. A full bucket keeps the frequent ones, then the new, then the short."""
+        table, rounding = np.array(self.table), np.full(len(keys), 0.5, np.float32)
+        bucket, fingerprint = _place(keys, len(table))
+        if self.total:
+            old = table[bucket]
+            is_same = (old > 0) & (old >> _LEVEL_BITS == fingerprint[:, None])
+            counts = counts + np.where(is_same, _count_of(old), 0).max(1)
+            # Rounded at random, or a large count would never grow by small additions.
+            random = np.random.default_rng(int(self.total))
+            rounding[is_same.any(1)] = random.random(is_same.any(1).sum())
+            number, way = np.nonzero(is_same)
+            table[bucket[number], way] = 0
+        level = np.minimum(1 + np.log2(counts) * _LEVELS_PER_DOUBLING + rounding, _TOP_LEVEL)
+        touched = np.unique(bucket)
+        entries = np.append(fingerprint << _LEVEL_BITS | level.astype(np.uint32), table[touched])
+        bucket = np.append(bucket, touched.repeat(_WAYS))
+        order = np.lexsort((_TOP_LEVEL - (entries & _TOP_LEVEL), bucket))
+        first = np.searchsorted(bucket[order], touched)
+        table[touched] = entries[order[first[:, None] + np.arange(_WAYS)]]
+        return Counts(jnp.asarray(table), jnp.float32(self.total + total))
+
+    def of_tokens(self, vocab_size: int) -> np.ndarray:
+        """How often each token occurs."""
+        tokens: np.ndarray = np.arange(vocab_size)
+        keys = _extend(np.zeros_like(tokens, np.uint32), tokens)
+        bucket, fingerprint = _place(keys, len(self.table))
+        entries = np.asarray(self.table)[bucket]
+        is_same = (entries > 0) & (entries >> _LEVEL_BITS == fingerprint[:, None])
+        return np.asarray(np.where(is_same, _count_of(entries), 0).max(1))
 
     def is_sound(self) -> bool:
         table = self.table
         shaped = table.dtype == np.uint16 and table.shape[1:] == (_WAYS,) and len(table) > 0
-        return bool(shaped and self.total.shape == () and self.total > 0)
+        return bool(shaped and self.total.shape == () and self.total >= 0)
 
     def _count(self, key: Array) -> Array:
         table = jnp.asarray(self.table)
@@ -90,7 +136,7 @@ class Counts(struct.PyTreeNode):
 
         entries = by_device(bucket, other=apart, cuda=lambda at: table[at])
         mine = entries >> _LEVEL_BITS == fingerprint[..., None]
-        levels = jnp.where(mine, entries & (2**_LEVEL_BITS - 1), 0)
+        levels = jnp.where(mine, entries & _TOP_LEVEL, 0)
         level = functools.reduce(jnp.maximum, jnp.unstack(levels, axis=-1)).astype(jnp.float32)
         return jnp.where(level > 0, jnp.exp2((level - 1) / _LEVELS_PER_DOUBLING), 0)
 

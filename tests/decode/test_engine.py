@@ -7,6 +7,7 @@ import pytest
 
 import ddtree_jax as dd
 from ddtree_jax.engine import runner
+from ddtree_jax.training import Recipe
 from ddtree_jax.training.setup import with_shortlist
 from ddtree_jax.tree import Shortlist
 from tests import cases, toys
@@ -153,10 +154,10 @@ def test_a_shortlist_is_the_default_and_only_its_tokens_are_drafted(tmp_path):
     target, drafter = toys.pair()
     counts = np.zeros(32, int)
     counts[[2, 3]] = 50
-    dd.save_drafter(with_shortlist(target, drafter, counts), tmp_path)
+    dd.save_drafter(with_shortlist(target, drafter, Recipe(), counts), tmp_path)
     listed = dd.load_drafter(tmp_path, target)
     assert listed.metadata.shortlist == (2, 3)
-    assert not with_shortlist(target, drafter, counts + 1).metadata.shortlist
+    assert not with_shortlist(target, drafter, Recipe(), counts + 1).metadata.shortlist
     # Every path of two tokens fits in the budget, so the drafter's own guesses do not matter.
     options = {"policy": dd.FixedBudget(6), "max_new_tokens": 6}
     [reply] = dd.generate(target, listed.with_block_size(3), [[0]], **options)

@@ -12,7 +12,7 @@ from ddtree_jax import plots
 from ddtree_jax.evaluation.data_sets import DATA_SETS, read_data_set
 from ddtree_jax.evaluation.live.experiment import read_experiment
 from ddtree_jax.evaluation.live.published import published
-from ddtree_jax.evaluation.recorded.likelihood import Cases, fit_model
+from ddtree_jax.evaluation.recorded.likelihood import Cases, fit_model, silent_network
 from ddtree_jax.evaluation.statistics import Rounds, first_difference, ratio, repeated_share
 from ddtree_jax.tree.evidence import FEATURES, PATH_FEATURES, Evidence
 from ddtree_jax.tree.fitted import Fitted, weigh
@@ -106,7 +106,7 @@ def test_fitting_finds_a_rule_that_no_log_linear_model_holds():
     labels = (scores + random.gumbel(size=scores.shape)).argmax(-1)
     evidence = Evidence(np.zeros(possible.shape, int), possible, features, of_path)
     guess = Fitted.guess().weights["greedy"]
-    (weights, network), _ = fit_model(Cases(evidence, labels, 0 * labels), guess, None)
+    (weights, network), _ = fit_model(Cases(evidence, labels, 0 * labels), guess, silent_network())
     found = np.exp(weigh(evidence, weights, network(evidence)))
     wanted = np.exp(scores) / np.exp(scores).sum(-1, keepdims=True)
     assert np.abs(found - wanted).sum(-1).mean() < 0.1

@@ -9,7 +9,7 @@ import pytest
 
 import ddtree_jax as dd
 from ddtree_jax.training import Decayed, Document, Objective, TrainState, pack_rows
-from ddtree_jax.training.run.acceptance import acceptance_lengths
+from ddtree_jax.training.run.acceptance import held_out_rounds
 from ddtree_jax.training.step import (
     at_slots,
     drafter_inputs,
@@ -88,8 +88,8 @@ def test_training_gives_the_logits_and_the_rounds_of_decoding(case):
     assert_close(logits[0], cases.arrays(case)["draft_logits"])
     shapes = {"chain": dd.Chain()} | ({"tree:12": dd.BestFirst(12)} if case == CASE else {})
     rounds = cases.expected(case)["rows"][2]["rounds"]
-    wanted = {name: np.mean(rounds[name]) for name in shapes}
-    assert acceptance_lengths(target, drafter, [batch], shapes) == pytest.approx(wanted)
+    found = held_out_rounds(target, drafter, [batch], shapes.values())
+    assert [each.rounds for each in found] == [[rounds[name]] for name in shapes]
 
 
 @pytest.mark.parametrize("case", [CASE, pytest.param("qwen3.5-hybrid", marks=pytest.mark.slow)])

@@ -81,6 +81,7 @@ class DFlashConfig(DrafterConfig):
         text: The config.json that it was read from.
     """
 
+    recipe_keys: ClassVar[type[Settings]] = DFlashSettings
     name: ClassVar[str] = "dflash"
     architecture: ClassVar[str] = "DFlashDraftModel"
     usually_shifted: ClassVar[bool] = False
@@ -129,10 +130,6 @@ class DFlashConfig(DrafterConfig):
     def layer_ids(self) -> list[int]:
         """The feature layers as a config.json lists them, where -1 is the embedding."""
         return [_EMBEDDING] * self.reads_embedding + list(self.feature_layers)
-
-    @classmethod
-    def settings_type(cls) -> type[Settings]:  # type: ignore[override]
-        return DFlashSettings
 
     @classmethod
     def for_target(cls, target: Target, settings: Any) -> Self:

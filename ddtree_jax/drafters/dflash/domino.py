@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ddtree_jax.drafters.config import Settings
 from ddtree_jax.drafters.dflash.config import BlockSettings, DFlashConfig
 from ddtree_jax.drafters.dflash.correction import (
     Code,
@@ -50,6 +49,7 @@ class DominoConfig(DFlashConfig):
 
     name = "domino"
     keys = (*DFlashConfig.keys, *_SIZES)
+    recipe_keys = DominoSettings
     default_loss: ClassVar[Mapping[str, Any]] = {
         "labels": "tokens",
         "weights": "decay",
@@ -60,10 +60,6 @@ class DominoConfig(DFlashConfig):
     emb_dim: int = within(1, 1)
     gru_hidden_dim: int = within(1, 1)
     pure_draft_prefix_len: int = within(0, 0)
-
-    @classmethod
-    def settings_type(cls) -> type[Settings]:  # type: ignore[override]
-        return DominoSettings
 
     @classmethod
     def new_json(cls, target: Target, settings: DominoSettings) -> dict[str, Any]:

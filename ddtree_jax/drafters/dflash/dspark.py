@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ddtree_jax.drafters.config import Settings
 from ddtree_jax.drafters.dflash import speculators
 from ddtree_jax.drafters.dflash.config import BlockSettings, DFlashConfig
 from ddtree_jax.drafters.dflash.correction import (
@@ -67,6 +66,7 @@ class DSparkConfig(DFlashConfig):
         *("enable_confidence_head", "use_confidence_head", "confidence_head_alpha", "num_anchors"),
         *_SGLANG_ALIASES,
     )
+    recipe_keys = DSparkSettings
     default_loss: ClassVar[Mapping[str, Any]] = {
         "labels": "l1",
         "temperature": 1.0,
@@ -88,10 +88,6 @@ class DSparkConfig(DFlashConfig):
                 "DSpark's rnn head with sample_from_anchor = false is not supported, since its "
                 "trainer and its engine start it at different slots; use a shifted drafter"
             )
-
-    @classmethod
-    def settings_type(cls) -> type[Settings]:  # type: ignore[override]
-        return DSparkSettings
 
     @classmethod
     def new_json(cls, target: Target, settings: DSparkSettings) -> dict[str, Any]:

@@ -14,11 +14,11 @@ from ddtree_jax.drafters import tables
 from ddtree_jax.drafters.dflash import suspects
 from ddtree_jax.drafters.dflash.config import DFlashConfig
 from ddtree_jax.drafters.dflash.formats import kind_in
-from ddtree_jax.drafters.protocol import Anchors, Committed, Drafter, Suspect, generate_command
-from ddtree_jax.layers.attention import Attention, KeyValueCache, qwen3_layer
+from ddtree_jax.drafters.protocol import Anchors, Committed, Drafter, Suspect
+from ddtree_jax.layers.attention import Attention, KeyValueCache
 from ddtree_jax.layers.head import Head
 from ddtree_jax.layers.kv_cache import commit_layers
-from ddtree_jax.layers.layer import Block, Hidden, Layer
+from ddtree_jax.layers.layer import Block, Hidden, Layer, Mlp
 from ddtree_jax.layers.linear import Linear
 from ddtree_jax.layers.norm import RmsNorm
 from ddtree_jax.layers.padding import skipping_padding
@@ -67,9 +67,11 @@ class DFlash(Drafter):
         )
 
         def layer(index: int) -> Layer:
-            layer = qwen3_layer(scope / "layers" / index, stack, index, config.bias)
-            windowless = cast(Attention, layer.mixer).replace(window=None)
-            return layer.replace(mixer=windowless) if config.window_from_anchor else layer
+            at = scope / "layers" / index
+            attention = cls.declare_attention(config, at / "self_attn", index)
+            return Layer.declare(
+                at, stack, attention, Mlp.declare(at / "mlp", hidden, stack.mlp_size)
+            )
 
         return cls(
             fuse=Linear.declare(scope / "fc", hidden, len(config.layer_ids) * hidden),
@@ -80,6 +82,13 @@ class DFlash(Drafter):
             trial_mask_id=None,
             **more,
         )
+
+    @classmethod
+    def declare_attention(cls, config: DFlashConfig, scope: Scope, index: int) -> Attention:
+        """Declares the attention of one layer, which a variant may replace."""
+        biases = {"input_bias": config.bias, "output_bias": config.bias}
+        attention = Attention.declare(scope, config.stack, index, head_norms=True, **biases)
+        return attention.replace(window=None) if config.window_from_anchor else attention
 
     @property
     def _attentions(self) -> list[Attention]:
@@ -155,7 +164,8 @@ class DFlash(Drafter):
         return Head(linear, ids, self.config.logit_scale, self.config.logit_cap)
 
     def started(self, target: Target, counts: np.ndarray) -> Self:
-        return self.replace(**tables.frequent_rows(target, self.own_head, counts))
+        drafter = self.replace(**tables.frequent_rows(target, self.own_head, counts))
+        return drafter.replace(norm=tables.near_chance(self.norm, drafter.head(target)))
 
     def scale_features(self, scale: Float[Array, " inputs"]) -> Self:
         if self.config.reads_embedding:
@@ -167,7 +177,7 @@ class DFlash(Drafter):
 
     def model_card(self, target: str) -> tuple[str, str]:
         summary = f"{len(self.layers)}-layer {type(self).__name__} drafter (arXiv {self.paper})"
-        return summary, generate_command(target)
+        return summary, super().model_card(target)[1]
 
     def suspects(self, target: Target) -> list[Suspect]:
         def mended(config: DFlashConfig) -> DFlash:

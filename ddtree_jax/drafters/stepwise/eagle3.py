@@ -9,7 +9,6 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ddtree_jax.drafters import tables
-from ddtree_jax.drafters.protocol import generate_command
 from ddtree_jax.drafters.stepwise.eagle3_config import Eagle3Config
 from ddtree_jax.drafters.stepwise.recurrent import Recurrent, default_search
 from ddtree_jax.layers.attention import Attention
@@ -116,7 +115,8 @@ class Eagle3(Recurrent):
         return Head(self.own_head or target.output_head.linear, tables.token_ids(self.offsets))
 
     def started(self, target: Target, counts: np.ndarray) -> Self:
-        return self.replace(**tables.frequent_rows(target, self.own_head, counts))
+        drafter = self.replace(**tables.frequent_rows(target, self.own_head, counts))
+        return drafter.replace(norm=tables.near_chance(self.norm, drafter.head(target)))
 
     def scale_features(self, scale: Float[Array, " inputs"]) -> Self:
         if self.joint_norm or self.feature_norms:
@@ -128,4 +128,4 @@ class Eagle3(Recurrent):
 
     def model_card(self, target: str) -> tuple[str, str]:
         summary = f"{len(self.layers)}-layer EAGLE-3 drafter (arXiv 2503.01840)"
-        return summary, generate_command(target)
+        return summary, super().model_card(target)[1]

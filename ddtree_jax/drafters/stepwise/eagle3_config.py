@@ -77,6 +77,7 @@ class Eagle3Config(DrafterConfig):
         text: The config.json that it was read from.
     """
 
+    recipe_keys = Eagle3Settings
     default_loss: ClassVar[Mapping[str, Any]] = {
         "labels": "distribution",
         "temperature": 1.0,
@@ -109,10 +110,6 @@ class Eagle3Config(DrafterConfig):
     @property
     def features(self) -> int:
         return len(self.feature_layers or self.unnumbered) or 3
-
-    @classmethod
-    def settings_type(cls) -> type[Settings]:  # type: ignore[override]
-        return Eagle3Settings
 
     @classmethod
     def for_target(cls, target: Target, settings: Eagle3Settings) -> Self:

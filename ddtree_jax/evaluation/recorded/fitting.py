@@ -1,7 +1,7 @@
 """Fits the `ngram` and `noise-aware` tree shapes to recorded answers, by maximum likelihood."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from ddtree_jax.progress import log, progress
 from ddtree_jax.targets.target import Target
 from ddtree_jax.tree import Draft, NGram, NoiseAware
 from ddtree_jax.tree.draft import each_row
-from ddtree_jax.tree.fitted import Fitted
+from ddtree_jax.tree.fitted import MODELS, Fitted
 from ddtree_jax.tree.ngrams import Counts
 
 DEFAULT_ENTRIES = 1_200_000
@@ -48,13 +48,15 @@ def _cases_of(
 
 
 @jax.jit
-def _gather(target: Target, drafter: Drafter, chunk: Chunk, shapes: list[NGram]) -> list[Cases]:
+def gather_cases(
+    target: Target, drafter: Drafter, chunk: Chunk, shapes: list[NGram]
+) -> list[Cases]:
     rows = (chunk.drafts(target, drafter), chunk.tokens, chunk.root_at)
     cases = [each_row(functools.partial(_cases_of, shape), *rows) for shape in shapes]
     return list(jax.tree.map(lambda x: constrain(x, target.mesh), cases))
 
 
-def _reachable(cases: Cases, anchors: int) -> Cases:
+def reachable_cases(cases: Cases, anchors: int) -> Cases:
     """Flattens the cases of a chunk's first `anchors`, keeping those that a tree could reach.
 
     A case is out of reach if an earlier token of its path was not among the options.
@@ -111,29 +113,57 @@ def fit(
     answers = [answer for recording in checked for answer in recording.takes if answer.anchors]
     if not answers:
         raise InputError("the answers have no rounds to fit on; record longer ones")
-    counts = _count(target, corpus, answers, entries)
-    fitted = Fitted.guess().replace(counts=counts, shortlist=shortlist)
+    start = starting_shapes(_count(target, corpus, answers, entries), shortlist)
+    return refit(target, drafter, answers, start, log.info)
+
+
+def starting_shapes(counts: Counts | None, shortlist: bool) -> Fitted:
+    """The shapes that fitting starts from.
+
+    The evidence means the same for any drafter, so with counts they have the bundled drafter's
+    weights, which a few answers need only adjust.
+    """
+    start = bundled_fitted() if counts else Fitted.guess()
+    return with_networks(start.replace(counts=counts, shortlist=shortlist))
+
+
+def with_networks(fitted: Fitted) -> Fitted:
+    return fitted.replace(networks=fitted.networks or dict.fromkeys(MODELS, silent_network()))
+
+
+def with_model(fitted: Fitted, name: str, cases: Cases, **options: float) -> tuple[Fitted, str]:
+    """The shapes with one of their models fitted further, and a description of that fit."""
+    networks = fitted.networks or {}
+    (weights, network), summary = fit_model(cases, fitted.weights[name], networks[name], **options)
+    changes = {
+        "weights": {**fitted.weights, name: weights},
+        "networks": {**networks, name: network},
+    }
+    return fitted.replace(**changes), summary
+
+
+def refit(
+    target: Target,
+    drafter: Drafter,
+    answers: Sequence[RecordedAnswer],
+    fitted: Fitted,
+    report: Callable[..., None] = log.debug,
+) -> Fitted:
+    """Fits the weights further, on answers that neither the drafter nor the counts have seen."""
     drafter, _ = prepare_shape(target, drafter, NGram(fitted=fitted))
     ngram, noise_alone = NGram(fitted=fitted), NoiseAware(fitted=fitted, ngram=False)
     groups = {False: [ngram, noise_alone], True: [ngram, noise_alone, NoiseAware(fitted=fitted)]}
-    weights = dict(fitted.weights)
-    networks = dict.fromkeys(weights, silent_network())
-    # The evidence means the same for any drafter, so fitting starts from the bundled drafter's
-    # weights, which a few answers need only adjust.
-    bundled = bundled_fitted()
-    known = bundled.networks if fitted.counts and bundled.networks else {}
     for sampled, shapes in groups.items():
-        if not (own := [answer for answer in answers if (answer.temperature > 0) == sampled]):
+        if not (own := [x for x in answers if x.anchors and (x.temperature > 0) == sampled]):
             continue
         chunks, gathered = Chunks(own, _STRIDE), []
         with progress("Gathering evidence", len(chunks)) as show:
             for number, chunk in enumerate(chunks):
-                each = _gather(target, drafter, chunk, shapes)
-                gathered.append([_reachable(cases, chunks.anchors_in(number)) for cases in each])
+                each = gather_cases(target, drafter, chunk, shapes)
+                gathered.append([reachable_cases(x, chunks.anchors_in(number)) for x in each])
                 show(len(gathered), "chunks")
         for shape, parts in zip(shapes, zip(*gathered, strict=True), strict=True):
             name, cases = shape.model(sampled), jax.tree.map(lambda *x: np.concatenate(x), *parts)
-            start = bundled.weights[name] if known else weights[name]
-            (weights[name], networks[name]), summary = fit_model(cases, start, known.get(name))
-            log.info("Fitted the scorer %s: %s", name, summary)
-    return fitted.replace(weights=weights, networks=networks)
+            fitted, summary = with_model(fitted, name, cases)
+            report("Fitted the scorer %s: %s", name, summary)
+    return fitted

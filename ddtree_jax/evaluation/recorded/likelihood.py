@@ -117,18 +117,21 @@ def _relevant(cases: Cases, log_likelihoods: np.ndarray) -> np.ndarray:
     return np.flatnonzero(reach > np.log(_LEAST_PATH_PROBABILITY))
 
 
-def fit_model(cases: Cases, weights: Weights, network: Network | None) -> tuple[Model, str]:
-    """Fits a model from `weights` and `network` (a new one if None), and describes the fit."""
+def fit_model(
+    cases: Cases, weights: Weights, network: Network, rate: float = _RATE
+) -> tuple[Model, str]:
+    """Fits a model from `weights` and `network`, and describes the fit."""
     random = np.random.default_rng(0)
     stats = _InputStatistics.of(cases.take(random.choice(len(cases.label), 32 * _BATCH)).evidence)
-    model = start = stats.unfolded((weights, network)) if network else (weights, silent_network())
+    is_silent = not network.output.any()  # Its random weights are meant for standardised inputs.
+    model = start = (weights, silent_network()) if is_silent else stats.unfolded((weights, network))
     moments, at_first = _ADAM.init(model), _all_log_likelihoods(model, stats, cases)
     latest, batches = at_first, -(-len(cases.label) * _EPOCHS_IN_A_ROUND // _BATCH)
-    for rates in np.linspace(_RATE, 0, _ROUNDS * batches).reshape(_ROUNDS, -1):
+    for rates in np.linspace(rate, 0, _ROUNDS * batches).reshape(_ROUNDS, -1):
         relevant = _relevant(cases, latest)
-        for rate in rates:
+        for current in rates:
             batch = cases.take(random.choice(relevant, _BATCH))
-            model, moments = _step(model, moments, start, stats, batch, rate)
+            model, moments = _step(model, moments, start, stats, batch, current)
         latest = _all_log_likelihoods(model, stats, cases)
     after, before = -latest[relevant].mean(), -at_first[relevant].mean()
     summary = f"loss {after:.3f}, from {before:.3f}, on {len(relevant)} guesses"

@@ -85,6 +85,16 @@ def pack_rows(
     return batch
 
 
+def pack_features(rows: Sequence[Sequence[np.ndarray]], length: int) -> np.ndarray:
+    """Lays the documents' features out as `pack_rows` does their tokens."""
+    features = np.zeros((len(rows), length, *rows[0][0].shape[1:]), rows[0][0].dtype)
+    for row, documents in zip(features, rows, strict=True):
+        for document in documents:
+            row[: len(document)] = document[: len(row)]
+            row = row[len(document) :]
+    return features
+
+
 class Batches:
     """The batches of a run, indexed by step. Each epoch shuffles and packs the documents anew.
 
@@ -131,12 +141,7 @@ class Batches:
         if self._cache is None:
             return batch
         read = [[self._cache.read(self._corpus, d) for d in row] for row in rows]
-        features = np.zeros((len(rows), length, *read[0][0].shape[1:]), read[0][0].dtype)
-        for row, documents in zip(features, read, strict=True):
-            for document in documents:
-                row[: len(document)] = document[: len(row)]
-                row = row[len(document) :]
-        return batch._replace(features=features)
+        return batch._replace(features=pack_features(read, length))
 
     def _row(self, number: int) -> list[int]:
         while self._first_rows[-1] <= number:

@@ -1,15 +1,17 @@
 """Measures the mean acceptance length (tau) on held-out answers, by replay."""
 
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 import jax
 import numpy as np
 
 from ddtree_jax.drafters import Drafter
+from ddtree_jax.drafters.config import Metadata
 from ddtree_jax.drafters.protocol import States
 from ddtree_jax.evaluation.recorded.recording import RecordedAnswer, Recording
 from ddtree_jax.evaluation.recorded.replay import Replay
+from ddtree_jax.evaluation.statistics import Rounds
 from ddtree_jax.ops.mesh import constrain
 from ddtree_jax.targets.target import Target
 from ddtree_jax.training.data.batches import Batch
@@ -37,12 +39,11 @@ def _recorded_answers(target: Target, drafter: Drafter, batch: Batch) -> Iterato
                 yield RecordedAnswer(tokens[starts[first] : first], tokens[first : last + 2], own)
 
 
-def acceptance_lengths(
-    target: Target, drafter: Drafter, batches: Iterable[Batch], shapes: Mapping[str, Shape]
-) -> dict[str, float]:
-    """The tau of each tree shape. Every token that can be an anchor must be one in the batches."""
-    answers = tuple(
-        recorded for batch in batches for recorded in _recorded_answers(target, drafter, batch)
-    )
-    outcomes = Replay(target, drafter, Recording(answers), quiet=True).sweep(shapes.values())
-    return {name: outcome.tau for name, outcome in zip(shapes, outcomes, strict=True)}
+def held_out_rounds(
+    target: Target, drafter: Drafter, batches: Iterable[Batch], shapes: Iterable[Shape]
+) -> list[Rounds]:
+    """Each shape's rounds. Every token that can be an anchor must be one in the batches."""
+    bare = drafter.replace(metadata=Metadata(window=drafter.metadata.window))
+    answers = tuple(each for batch in batches for each in _recorded_answers(target, bare, batch))
+    outcomes = Replay(target, drafter, Recording(answers), quiet=True).sweep(shapes)
+    return [Rounds(outcome.rounds) for outcome in outcomes]

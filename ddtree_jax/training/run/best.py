@@ -16,7 +16,7 @@ from ddtree_jax.ops.mesh import sharding
 from ddtree_jax.targets.target import Target
 from ddtree_jax.training.recipe import Recipe, flatten
 from ddtree_jax.training.run.export import write_drafter
-from ddtree_jax.training.run.run_folder import read_metrics
+from ddtree_jax.training.run.run_folder import read_metrics, with_first_shapes
 
 _NOTE = "best.json"
 
@@ -47,7 +47,7 @@ def save_best(
     """Saves `drafter` as the run's best, given its line of the metrics."""
     drafter = jax.device_put(drafter.for_decoding(target), sharding(target.mesh, ()))
     if jax.process_index() == 0:
-        write_drafter(run / "drafter", drafter, flatten(recipe), record)
+        write_drafter(run / "drafter", with_first_shapes(run, drafter), flatten(recipe), record)
         write_json(run / _NOTE, Best(record, weights_checksum(run / "drafter"))._asdict())
 
 

@@ -27,7 +27,12 @@ from ddtree_jax.targets.loading import load_target
 from ddtree_jax.targets.own_family import TargetKind
 from ddtree_jax.training.recipe import OptimiserRecipe
 from ddtree_jax.training.run.checkpoints import Checkpoints
-from ddtree_jax.training.run.run_folder import read_metrics, stored_recipe, stored_skeleton
+from ddtree_jax.training.run.run_folder import (
+    read_metrics,
+    stored_recipe,
+    stored_skeleton,
+    with_first_shapes,
+)
 from ddtree_jax.training.setup import abstract_state, make_optimiser
 
 _CARD = """\
@@ -74,12 +79,25 @@ def write_drafter(
         record: The line of the run's metrics for the drafter's step.
     """
     check_replaceable(folder)
-    card = _card(drafter, recipe, record)
     with replacing_folder(folder) as scratch:
         save_drafter(drafter, scratch)
-        write_atomically(scratch / _CARD_FILE, card + _CARD_SEAL.format(digest(card)))
+        write_atomically(scratch / _CARD_FILE, _card(drafter, recipe, record))
         if folder.exists():
             _keep_users_files(folder, scratch)
+
+
+def rewrite_card(
+    folder: Path,
+    drafter: Drafter,
+    recipe: Mapping[str, Any],
+    record: Mapping[str, Any],
+    report: str,
+) -> None:
+    """Adds the run's report to a drafter's card, unless somebody has edited the card."""
+    path, card = folder / _CARD_FILE, _card(drafter, recipe, record, report)
+    old = path.read_text("utf-8", "replace") if path.is_file() else ""
+    if _is_sealed(old) and report not in old:
+        write_atomically(path, card)
 
 
 def _keep_users_files(old: Path, new: Path) -> None:
@@ -104,7 +122,9 @@ def _is_sealed(text: str) -> bool:
     return text == card + _CARD_SEAL.format(digest(card))
 
 
-def _card(drafter: Drafter, recipe: Mapping[str, Any], record: Mapping[str, Any]) -> str:
+def _card(
+    drafter: Drafter, recipe: Mapping[str, Any], record: Mapping[str, Any], report: str = ""
+) -> str:
     acceptance = ""
     if "tau_tree" in record:
         acceptance = (
@@ -126,7 +146,7 @@ def _card(drafter: Drafter, recipe: Mapping[str, Any], record: Mapping[str, Any]
         )
         for engine, _, reasons in support
     ]
-    return _CARD.format(
+    card = _CARD.format(
         base_model=split_revision(recipe["target"])[0],
         target=recipe["target"],
         kind=drafter.kind,
@@ -136,9 +156,10 @@ def _card(drafter: Drafter, recipe: Mapping[str, Any], record: Mapping[str, Any]
         parameters=sum(x.size for x in jax.tree.leaves(drafter)) / 1e6,
         block=drafter.config.block_size,
         step=record["step"],
-        acceptance=acceptance,
+        acceptance=acceptance + f"\n{report}\n" * bool(report),
         recipe="\n".join(f"{key} = {json.dumps(value)}" for key, value in settings.items()),
     )
+    return card + _CARD_SEAL.format(digest(card))
 
 
 def _check_empty(output: Path) -> None:
@@ -184,5 +205,6 @@ def export(
     drafter = state.drafter
     if type(drafter).for_decoding is not Drafter.for_decoding:  # Only then is the target needed.
         drafter = drafter.for_decoding(load_target(recipe["target"], kind=target_kind))
+    drafter = with_first_shapes(run, drafter)
     write_drafter(output.resolve(), drafter, recipe, records.get(step, {"step": step}))
     return step

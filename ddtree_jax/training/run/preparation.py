@@ -36,6 +36,7 @@ class Data:
     """A run's corpus, its split, and the batches made from it.
 
     Attributes:
+        most_anchors: The most that one document can have.
         tau_inflated_until: Up to this step, an earlier release measured tau on text that it also
             trained on.
     """
@@ -44,6 +45,7 @@ class Data:
     split: Split
     corpus: Corpus
     mesh: Mesh
+    most_anchors: int
     tau_inflated_until: int = 0
 
     def from_step(self, first: int, last: int) -> Iterator[Batch]:
@@ -66,9 +68,10 @@ class Data:
         )
         return rows._replace(vocabulary=replicate(batch.vocabulary, self.mesh))
 
-    def held_out_batches(self, anchors: int) -> Iterator[Batch]:
-        for document in self.split.held_out:
-            yield self.batches.assemble([[document]], anchors, np.random.default_rng(0))
+    def held_out_batches(self, part: slice = slice(None)) -> Iterator[Batch]:
+        """Each held-out document alone, with every token of its answers as an anchor."""
+        for document in self.split.held_out[part]:
+            yield self.batches.assemble([[document]], self.most_anchors, np.random.default_rng(0))
 
 
 def prepare_data(
@@ -108,7 +111,9 @@ def prepare_data(
         usable = _usable_documents(corpus, recipe.batch.row_length)
         parts, inflated_until = split(target, corpus, usable, settings.held_out), 0
     batches = Batches(corpus, parts.trained, cache, recipe.batch, recipe.loss, recipe.seed)
-    return Data(batches, parts, corpus, target.mesh, inflated_until)
+    longest = recipe.batch.row_length
+    anchors = longest if settings.keep_answers else min(longest, settings.max_new_tokens)
+    return Data(batches, parts, corpus, target.mesh, anchors, inflated_until)
 
 
 def _usable_documents(corpus: Corpus, row_length: int) -> np.ndarray:

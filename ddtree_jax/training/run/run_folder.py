@@ -1,9 +1,11 @@
 """The files of a run's folder: its manifest, its drafter's config and its metrics."""
 
 import contextlib
+import dataclasses
 import importlib.util
 import inspect
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,9 @@ from jax.sharding import Mesh
 
 from ddtree_jax import plots
 from ddtree_jax.drafters import Drafter
+from ddtree_jax.drafters.fitted_file import fitted_of, write_fitted
 from ddtree_jax.drafters.kinds import Kind, config_json, declare, parse_config
+from ddtree_jax.drafters.loading import SHAPES_FILE
 from ddtree_jax.errors import InputError
 from ddtree_jax.files.code import source_digest
 from ddtree_jax.files.fingerprint import fingerprint
@@ -35,6 +39,7 @@ from ddtree_jax.training.recipe import Recipe, flat_defaults, flatten
 from ddtree_jax.training.scoring.losses import Loss
 
 _DIGEST, _DRAFTER_CONFIG = "digest of the ", "drafter-config.json"
+_START = "start"
 
 
 def claim_run(
@@ -89,6 +94,25 @@ def stored_skeleton(folder: Path, kind: Kind | None, mesh: Mesh) -> Drafter:
     return declare(*parse_config(read_json(folder / _DRAFTER_CONFIG), kind), Scope(mesh))
 
 
+def shapes_in(folder: Path) -> bytes | None:
+    return path.read_bytes() if (path := folder / SHAPES_FILE).exists() else None
+
+
+def keep_first_shapes(folder: Path, start: Drafter | None) -> None:
+    """Copies the shapes of the drafter that the run starts from, which may change or go."""
+    if start is not None and start.metadata.shapes is not None and jax.process_index() == 0:
+        write_fitted(folder / _START / SHAPES_FILE, fitted_of(start), by_training=True)
+
+
+def first_shapes(folder: Path) -> bytes | None:
+    return shapes_in(folder / _START)
+
+
+def with_first_shapes(folder: Path, drafter: Drafter) -> Drafter:
+    shapes = first_shapes(folder)
+    return drafter.replace(metadata=dataclasses.replace(drafter.metadata, shapes=shapes))
+
+
 def begun_feature_layers(folder: Path, recipe: Recipe) -> tuple[int, ...]:
     """The feature layers of a run's built-in drafter or stored features; empty for a new run.
 
@@ -128,7 +152,8 @@ def append_metrics(folder: Path, record: dict[str, Any]) -> None:
             file.write(json.dumps(record) + "\n")
 
 
-def plot_metrics(folder: Path) -> None:
+def plot_metrics(folder: Path, first_taus: Mapping[str, float]) -> None:
     """Draws `metrics.png`, if the `plots` extra is installed."""
     if jax.process_index() == 0 and importlib.util.find_spec("matplotlib"):
-        plots.save(plots.training_curves(read_metrics(folder)), folder / "metrics.png")
+        records = [{"step": 0, **first_taus}, *read_metrics(folder)]
+        plots.save(plots.training_curves(records), folder / "metrics.png")

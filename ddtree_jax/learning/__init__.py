@@ -1,0 +1,1 @@
+"""Learning while decoding: an engine trains its drafter on its own traffic."""
