@@ -19,7 +19,7 @@ from ddtree_jax.layers.padding import SkipsPadding, skipping_padding
 from ddtree_jax.layers.routing import Router
 from ddtree_jax.layers.skeleton import Scope, each_part, select, stack, static
 from ddtree_jax.layers.weights.packed import Packed
-from ddtree_jax.layers.weights.weight import Chosen, Dense, Weight
+from ddtree_jax.layers.weights.weight import Chosen, Dense, Weight, gather
 from ddtree_jax.ops.backend import backend_for
 from ddtree_jax.ops.flat import Flat
 from ddtree_jax.ops.mesh import DATA, constrain, row_groups
@@ -186,7 +186,7 @@ def _run_gathered(experts: Mlp, numbers: Int[Array, "groups tiles"], inputs: Arr
 
     def one_tile(tile: tuple[Array, Array]) -> Array:
         number, inputs = tile
-        mlp: Mlp = jax.tree.map(lambda stacked: stacked[number], experts)
+        mlp: Mlp = jax.tree.map(lambda stacked: gather(stacked, number), experts)
         return mlp(inputs)
 
     at_once = min(numbers.shape[1], _TILES_AT_ONCE)

@@ -31,8 +31,7 @@ from ddtree_jax.tree.noise import Noise
 
 # A trial costs as much as several steps, so trials grow rarer: each follows half as many steps as
 # all before it.
-_FEWEST_STEPS, _MOST_STEPS = 16, 256
-_TRIALS_BEFORE_FITTING = 2
+_FEWEST_STEPS, _MOST_STEPS = 32, 256
 _MOST_TRIALS_KEPT = 1000
 _WORST_SHARE = 0.9  # A candidate that falls below this share of the drafter in use has gone astray.
 _MOST_SECONDS_SAVED = 2.0
@@ -82,6 +81,7 @@ class Learner:
         first = self._student.drafter(target)
         is_alike = is_same_structure(self._prepared(self.serving), self._prepared(first))
         self.successor = None if is_alike else first
+        self._latest, self._has_just_trained = self._prepared(self.serving), False
         self._trial: Iterator[Hashable] | None = None
         self._first_steps = self._steps_at_trial = self._student.steps
         self._answers_at_trial = self._trials = 0
@@ -98,7 +98,7 @@ class Learner:
     def change_target(self, target: Target) -> None:
         """Forgets the old target's features. The drafter and the counts stay, and adapt."""
         self._target, self._traffic, self._trial = target, Traffic(self._traffic.seen), None
-        self._answers_at_trial = 0
+        self._latest, self._answers_at_trial = self._prepared(self.serving), 0
 
     def warm_up(self) -> None:
         answer = blank_answer(len(self.layers), self._target.config.hidden_size)
@@ -161,26 +161,39 @@ class Learner:
         has_learnt = steps > self._steps_at_trial or traffic.uncounted
         self._trial = None
         if has_learnt and is_due and (is_fresh or is_last) and traffic.pieces:
-            self._trial = self._try_student(is_last)
+            self._trial = self._try_student()
             return next(self._trial)
+        (drafter, shape), is_its_turn = self._latest, self._has_just_trained or not can_train
+        self._has_just_trained = False
+        if traffic.released and isinstance(shape, NGram) and is_its_turn and not is_last:
+            answer = traffic.released.pop()
+            cases = trials.evidence(self._target, drafter, shape, answer, self.layers)
+            self._student.add_evidence(shape.model(answer.noise is not None), cases)
+            return "evidence", answer.noise is None
         if can_train:
             self._student.train(self._target, traffic)
+            self._has_just_trained = True
             return "training"
         return None
 
     def _prepared(self, drafter: Drafter) -> Prepared:
         return prepare_shape(self._target, drafter, self._choice or "auto")
 
-    def _try_student(self, is_last: bool) -> Iterator[Hashable]:
+    def _try_student(self) -> Iterator[Hashable]:
         """Compares the student with the drafter in use, on answers that neither has learnt."""
         traffic, student, answers = self._traffic, self._student, list(self._traffic.held_out)
         new_answers = traffic.arrived - self._answers_at_trial
         self._steps_at_trial, self._answers_at_trial = student.steps, traffic.arrived
         self._trials += 1
+        student.fit_shapes()
+        yield "fitting"
         student.count(traffic)
         candidate, seen = student.drafter(self._target), tuple(traffic.seen)
-        yield "counting"
+        # The shapes are fitted on what the latest candidate makes of answers that are new to it.
+        traffic.released.clear()
         pairs = self._prepared(self.serving), self._prepared(candidate)
+        self._latest = pairs[1]
+        yield "counting"
         lengths: tuple[list[int], ...] = ([], [])
         for (drafter, shape), found in zip(pairs, lengths, strict=True):
             for answer in answers:
@@ -188,14 +201,6 @@ class Learner:
                 yield "trial", drafter.kind, shape.name, answer.noise is None
         self._judge(candidate, pairs, [float(np.mean(x)) for x in lengths], new_answers, seen)
         yield "saving"
-        drafter, shape = pairs[1]
-        if isinstance(shape, NGram) and self._trials >= _TRIALS_BEFORE_FITTING and not is_last:
-            for answer in answers:
-                cases = trials.evidence(self._target, drafter, shape, answer, self.layers)
-                student.add_evidence(shape.model(answer.noise is not None), cases)
-                yield "evidence", answer.noise is None
-            student.fit_shapes()
-            yield "fitting"
 
     def _judge(
         self,

@@ -28,12 +28,14 @@ from ddtree_jax.tree.ngrams import Counts
 _FROM_NOTHING = Recipe(
     batch=BatchRecipe(accumulate=4), optimiser=OptimiserRecipe("muon", learning_rate=4e-3)
 )
-_FINE_TUNING = Recipe(optimiser=OptimiserRecipe("adamw", learning_rate=4e-4))
+_FINE_TUNING = Recipe(
+    batch=BatchRecipe(anchors=64), optimiser=OptimiserRecipe("adamw", learning_rate=4e-4)
+)
 _WARM_UP_STEPS, _STEPS_AT_FULL_RATE, _LEAST_SHARE_OF_RATE = 8, 200, 0.2
 # The weights that are tried are an average over about the last quarter of the steps.
 _AVERAGED_SHARE, _MOST_AVERAGED_STEPS = 4, 100
 _SOFTMAX_KEPT, _SOFTMAX_SAMPLED = 3584, 512
-_LEAST_CASES, _MOST_CASES, _FITTING_RATE = 3000, 20_000, 0.005
+_LEAST_CASES, _MOST_CASES, _FITTING_RATE = 8000, 40_000, 0.005
 
 
 def new_student(target: Target) -> Drafter:
@@ -78,13 +80,17 @@ class Student:
         recipe = _FROM_NOTHING if is_new else _FINE_TUNING
         loss = LossRecipe(**{**start.config.default_loss, "curriculum": 0.0})
         objective = setup.make_objective(dataclasses.replace(recipe, loss=loss), target)
+        if target.backend.has_fast_bfloat16:
+            objective = dataclasses.replace(objective, dtype="bfloat16")
         rate = functools.partial(_rate, recipe.optimiser.learning_rate, steps)
         self._optimiser = setup.optimiser_at(recipe.optimiser, rate)
         step = functools.partial(_step_and_average, self._optimiser, objective)
-        self._step, self._rows = jax.jit(step, donate_argnums=1), recipe.batch.accumulate
+        self._step = jax.jit(step, donate_argnums=1)
+        self._rows, self._anchors = recipe.batch.accumulate, recipe.batch.anchors
         self._random = np.random.default_rng(steps)
         self._is_random, self.steps = is_new and not steps, steps
         self._cases: dict[str, list[Cases]] = collections.defaultdict(list)
+        self._new_cases: collections.Counter[str] = collections.Counter()
         own, entries = fitted_of(start), fitting.DEFAULT_ENTRIES
         if own.counts:
             self._fitted = fitting.with_networks(own.replace(counts=own.counts.grown(entries)))
@@ -103,17 +109,16 @@ class Student:
 
     def train(self, target: Target, traffic: Traffic) -> None:
         """Takes one step."""
-        batch = traffic.next_batch(self._rows, self._random)
+        batch = traffic.next_batch(self._rows, self._anchors, self._random)
         shares = traffic.token_shares(target.config.vocab_size)
         self._training = self._stepped(target, self._training, batch, shares + self._priority)
         self.steps, self._steps_since_start = self.steps + 1, self._steps_since_start + 1
         self._is_random = False
 
     def warm_up(self, target: Target, answer: Answer) -> None:
-        batch = batch_of([answer.pieces] * self._rows, self._random)
-        self._stepped(
-            target, self._stepped(target, None, batch, self._priority), batch, self._priority
-        )
+        batch = batch_of([answer.pieces] * self._rows, self._anchors, self._random)
+        first = self._stepped(target, None, batch, self._priority)
+        self._stepped(target, first, batch, self._priority)
 
     def _stepped(self, target: Target, both: Any, batch: Batch, counts: np.ndarray) -> Any:
         # The buffer may end with features that only the drafter in use reads.
@@ -145,12 +150,15 @@ class Student:
         """Keeps cases from an answer that it has not learnt, for one of the shapes' models."""
         kept = self._cases[model]
         kept.append(cases)
+        self._new_cases[model] += len(cases.label)
         while sum(len(each.label) for each in kept) > _MOST_CASES:
             del kept[0]
 
     def fit_shapes(self) -> None:
+        """Fits each of the shapes' models that has enough new cases."""
         for model, kept in self._cases.items():
-            if sum(len(each.label) for each in kept) >= _LEAST_CASES:
+            if self._new_cases[model] >= _LEAST_CASES:
+                del self._new_cases[model]
                 cases = jax.tree.map(lambda *x: np.concatenate(x), *kept)
                 self._fitted, _ = fitting.with_model(self._fitted, model, cases, rate=_FITTING_RATE)
 

@@ -44,8 +44,9 @@ def _text_of(answer: Answer, drafter: Drafter, layers: Sequence[int]) -> tuple[_
     (tokens, is_answer), features = answer.pieces[0].document, answer.pieces[0].features
     margins = (ROW_LENGTH - len(answer.earlier), ROW_LENGTH + DEEPEST_COPY - len(tokens))
     own = features[:, [layers.index(layer) for layer in drafter.config.feature_layers]]
-    count = min(len(answer.roots), _ROUNDS)
-    roots = answer.roots[np.arange(_ROUNDS) % count * len(answer.roots) // count]
+    began = answer.pieces[0].roots
+    count = min(len(began), _ROUNDS)
+    roots = began[np.arange(_ROUNDS) % count * len(began) // count]
     arrays: Any = (
         np.pad(np.append(answer.earlier, tokens), margins, constant_values=-1),
         np.pad(own, [(0, ROW_LENGTH - len(own)), (0, 0), (0, 0)]),

@@ -5,6 +5,7 @@ Code above `ops` takes these from a `Backend`, and never asks which device it is
 
 import dataclasses
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
@@ -92,6 +93,13 @@ class Backend:
     def has_free_tokens(self) -> bool:
         """Whether a few dozen tokens cost about as much as one, so that padding does not matter."""
         return self.free_tokens >= 64
+
+    @property
+    def has_fast_bfloat16(self) -> bool:
+        """Whether XLA's matmuls are faster in bfloat16 than in float32."""
+        processor = Path("/proc/cpuinfo")
+        is_native = processor.exists() and "avx512_bf16" in processor.read_text()
+        return self.dtype == "bfloat16" or is_native
 
     def max_nodes(self, target_bytes: int, rows: int) -> int:
         """The default limit on a tree whose size is chosen in each round.

@@ -144,7 +144,9 @@ def test_the_buffer_is_bounded_and_no_held_out_answer_is_trained_on(monkeypatch)
         assert sum(len(piece.features) for piece in buffer.pieces) <= 4000
         assert max(len(buffer.seen), len(buffer.uncounted)) <= 50
         if buffer.pieces:
-            assert np.max(buffer.next_batch(2, random).tokens) <= number - traffic.HELD_OUT_ANSWERS
+            assert (
+                np.max(buffer.next_batch(2, 64, random).tokens) <= number - traffic.HELD_OUT_ANSWERS
+            )
 
 
 def test_a_server_learns_while_it_is_idle(learnt, tmp_path):

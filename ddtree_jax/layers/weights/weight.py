@@ -156,6 +156,15 @@ def _jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Ar
     return _in_kernel(*primals), jax.jvp(lambda w, x: w.in_xla(x), primals, tangents)[1]
 
 
+def gather(stacked: Array, numbers: Array) -> Array:
+    """`stacked[numbers]`. FP8 is gathered as bytes, or XLA on a CPU would widen the whole stack."""
+    if stacked.dtype.itemsize > 1:
+        return stacked[numbers]
+    # The barrier keeps the view in the loop, where it is fused; outside, it would be a copy.
+    stacked, numbers = lax.optimization_barrier((stacked, numbers))
+    return stacked.view(jnp.uint8)[numbers].view(stacked.dtype)
+
+
 class Chosen(Weight):
     """A stack of experts' weights for the GPU kernel, with one chosen for each tile of tokens.
 
@@ -178,7 +187,7 @@ class Chosen(Weight):
         return _in_kernel(self.replace(kernel=self.stack.kernel), x)
 
     def in_xla(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
-        gathered = jax.tree.map(lambda stacked: stacked[self.numbers], self.stack)
+        gathered = jax.tree.map(lambda stacked: gather(stacked, self.numbers), self.stack)
         tiles = x.reshape(len(self.numbers), -1, x.shape[-1])
         sums = jax.vmap(type(gathered).in_xla)(gathered, tiles)
         return jnp.where(self.numbers[:, None, None] < 0, 0, sums).reshape(len(x), -1)
