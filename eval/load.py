@@ -1,4 +1,4 @@
-"""Throughput and latency through HTTP as the load grows, under EvalScope's load generator.
+"""Throughput and latency through HTTP in int8 as the load grows, under EvalScope's load generator.
 
 Run it on an idle machine. The servers that are compared take turns, one pass at a time, on the same
 prompts. No server sees a prompt twice, so none gains from its prefix cache.
@@ -11,13 +11,11 @@ import itertools
 import math
 import signal
 import sys
-import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 import tyro
-from interleaving import untrained
 from serving import measurements
 from serving.entrants import MODEL, Conversation, Direct, Generator, Server, Timing
 
@@ -35,11 +33,9 @@ Entrants = Mapping[str, Callable[[], Any]]  # a Server or a Direct
 _WARM_UP_TOKENS = 12
 _WARM_UPS = 16  # They fill the prefix cache, whose first use of memory is slow.
 _FIRST_TURN_TOKENS = 1000
-_PREFIX_BYTES = 2**28  # Seven servers share the memory.
+_PREFIX_BYTES = 2**28  # Several servers share the memory.
 _ATTEMPTS = 10
 _COMPILING_TOLERATED = 0.01  # of a pass's time
-# A fixed setting is dropped if it has at most this share of the best speed over the first passes.
-_HOPELESS, _FIRST_PASSES = 0.75, 3
 
 
 @dataclasses.dataclass
@@ -53,14 +49,13 @@ class Load:
         output: A JSON file, for `ddtree figures`. Passes that it holds are not run again.
         generator_python: The interpreter of an environment with `evalscope[perf]`. The default is
             this one.
-        parts: The comparisons to run. policies is plain decoding against each policy; llama is int8
-            against llama-server in Q8_0; direct is HTTP against a bare engine; reuse is a second
-            turn's first token, with and without the prefix cache.
+        parts: The comparisons to run. policies is the default against plain decoding and fixed
+            trees; llama is ours against llama-server in Q8_0; direct is HTTP against a bare engine;
+            reuse is a second turn's first token, with and without the prefix cache.
         concurrency: The numbers of users.
         passes: The number of passes with up to two users. More users get fewer, down to a third of
             this. The parts llama and reuse, whose gaps are wide, get a third as many.
-        budgets: The budgets of the fixed trees. The batch threshold rule uses the first.
-        threshold: The most users for whom that rule speculates.
+        budgets: The budgets of the fixed trees.
         max_new_tokens: The length of every completion.
         converter_python: The interpreter from which to create the environment of llama.cpp's
             converter.
@@ -72,8 +67,7 @@ class Load:
     parts: tuple[Part, ...] = ("policies", "llama", "direct", "reuse")
     concurrency: tuple[int, ...] = (1, 2, 4, 8, 16, 32)
     passes: int = 30
-    budgets: tuple[int, ...] = (3, 7)
-    threshold: int = 4
+    budgets: tuple[int, ...] = (2, 7)
     max_new_tokens: int = 64
     target: str = DEFAULT_TARGET
     drafter: str | None = None
@@ -82,12 +76,12 @@ class Load:
     def run(self) -> None:
         console.owns_process = True
         console.start_jax()
-        self._target = dd.load_target(self.target)
+        self._target = dd.load_target(self.target, weights="int8")
         self._questions = [row.prompt for row in read_prompts(self.prompts)]
         if not all(isinstance(question, str) for question in self._questions):
             raise InputError(f"{self.prompts} must hold a user's message in each row")
         settings = {"target": self.target, "drafter": self.drafter or "the default"}
-        settings |= {"data_set": Path(self.prompts).name}
+        settings |= {"weights": "int8", "data_set": Path(self.prompts).name}
         settings |= {"prompts": digest(self._questions), "tokens_in_an_answer": self.max_new_tokens}
         about = {"environment": environment(self._target), "settings": settings}
         self._ledger = measurements.Ledger(self.output, about)
@@ -102,41 +96,22 @@ class Load:
     def _ours(self, *flags: Any) -> Callable[[], Server]:
         """A function that returns a `ddtree serve` with these flags, and starts it on first use."""
         command = [sys.executable, "-m", "ddtree_jax", "serve", "--target", self.target]
-        command += ["--drafter", self.drafter] * (bool(self.drafter) and "--drafter" not in flags)
+        command += ["--drafter", self.drafter] * bool(self.drafter) + ["--weights", "int8"]
         command += ["--served-model-name", MODEL, "--batch-size", max(self.concurrency)]
-        command += ["--warm-up", "none", "--prefix-cache-bytes", _PREFIX_BYTES, *flags]
+        command += ["--prefix-cache-bytes", _PREFIX_BYTES, *flags]
         # A bare engine and llama-server reuse the template's system message too.
         command += ["--share-prefixes"]
         return functools.cache(lambda: Server(command, self._generator, self._stack))
 
     def _policies(self) -> None:
-        rule = ("--budget", self.budgets[0], "--disable-batch-threshold", self.threshold)
         flags = {
             measurements.PLAIN: ("--method", "plain"),
-            "chain": ("--method", "chain"),
             **{f"tree of {n}": ("--budget", n) for n in self.budgets},
-            f"threshold of {self.threshold}": rule,
             measurements.DEFAULT: (),
-            # The default shape's n-grams would make up for the random weights.
-            measurements.UNTRAINED: ("--drafter", self._untrained(), "--shape", "best-first"),
         }
-        behind: list[str] = []
+        entrants = {name: self._ours(*own) for name, own in flags.items()}
         for users in sorted(self.concurrency):
-            # Seven servers need over 24 GB for 32 users. So each race has new ones, and those
-            # that fewer users left far behind have their first passes apart.
-            for names, passes in ((behind, _FIRST_PASSES), (list(flags), None)):
-                with contextlib.ExitStack() as self._stack:
-                    entrants = {name: self._ours(*flags[name]) for name in names}
-                    self._race("policies", users, entrants, passes)
-            hopeful = self._hopeful("policies", users, list(flags))
-            behind = [name for name in flags if name not in hopeful]
-
-    def _untrained(self) -> str:
-        folder = self._stack.enter_context(tempfile.TemporaryDirectory())
-        dd.save_drafter(
-            untrained(self._target, dd.load_drafter(self.drafter, self._target)), folder
-        )
-        return folder
+            self._race("policies", users, entrants)
 
     def _llama(self) -> None:
         sys.path.append(str(Path(__file__).with_name("peers")))
@@ -147,7 +122,7 @@ class Load:
         command = [llama_build.program("llama-server"), "--threads", limits.CORES, "--offline"]
         command += ["--model", llama_models.gguf_file(self.target, "Q8_0", self.converter_python)]
         command += ["--samplers", "top_k", "--top-k", 1, "--log-disable", "--cache-ram", 0]
-        ours = self._ours("--weights", "int8")
+        ours = self._ours()
         for users in sorted(self.concurrency):
             slots = ["--parallel", users, "--ctx-size", users * (448 + self.max_new_tokens)]
             with contextlib.ExitStack() as stack:
@@ -194,18 +169,13 @@ class Load:
     def _passes(self, users: int) -> int:
         return math.ceil(self.passes * min(1, max(1 / 3, (2 / users) ** 0.5)))
 
-    def _race(self, part: Part, users: int, entrants: Entrants, most: int | None = None) -> None:
+    def _race(self, part: Part, users: int, entrants: Entrants) -> None:
         size, warm = max(2, users), set()
         # Each number of users has its own stretch of the file.
         first = sum(self._passes(n) * max(2, n) for n in self.concurrency if n < users)
-        for number in range(math.ceil(self._passes(users) / (3 if part == "llama" else 1)))[:most]:
-            names = list(entrants)
-            if number >= _FIRST_PASSES:
-                names = self._hopeful(part, users, names)
-            for name in warm - set(names):
-                entrants[name]().stop()  # The others need its memory.
+        for number in range(math.ceil(self._passes(users) / (3 if part == "llama" else 1))):
             asked = functools.partial(self._asked, first + number * size, size)
-            for name in names[:: -1 if number % 2 else 1]:
+            for name in list(entrants)[:: -1 if number % 2 else 1]:
                 if len(self._ledger.passes(part, users, name)) > number:
                     continue
                 entrant = entrants[name]()
@@ -219,14 +189,6 @@ class Load:
                 self._ledger.add(part, users, name, self._uncompiled(entrant, one_pass))
                 speed = self._ledger.speed(part, users, name).value
                 console.say(f"{part}, {users} user(s), pass {number + 1}: {name}, {speed:.0f}/s")
-
-    def _hopeful(self, part: Part, users: int, names: Sequence[str]) -> list[str]:
-        """The settings that get more passes: all but the fixed ones that are far behind."""
-        speeds = {
-            name: self._ledger.speed(part, users, name, _FIRST_PASSES).value for name in names
-        }
-        floor, optional = _HOPELESS * max(speeds.values()), ("chain", "tree", "threshold")
-        return [name for name in names if speeds[name] > floor or not name.startswith(optional)]
 
     def _uncompiled(
         self, entrant: Server | Direct, measure: Callable[[str], list[Timing]]

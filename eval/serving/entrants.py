@@ -114,9 +114,6 @@ class Server:
                     f"ended with {code}; if memory ran out, the same command goes on"
                 )
 
-    def stop(self) -> None:
-        self._process.running.kill()
-
     def answer(self, conversation: Conversation, limit: int) -> dict[str, str]:
         """Sends one untimed chat request, and returns the assistant's message."""
         asked = {"messages": conversation, "max_tokens": limit, "temperature": 0}

@@ -13,7 +13,7 @@ from ddtree_jax.evaluation.tables import frame, markdown
 from ddtree_jax.files import write_atomically
 from ddtree_jax.paper.runs import LOAD_VERSION
 
-DEFAULT, UNTRAINED, PLAIN = "default", "default, random drafter", "plain"
+DEFAULT, PLAIN = "default", "plain"
 INT8, DIRECT, REUSE, NO_REUSE = "int8", "Engine", "with reuse", "without reuse"
 
 _PASSES_FOR_AN_INTERVAL = 5
@@ -43,22 +43,19 @@ class Ledger:
         ]
         write_atomically(self._path, ",\n".join([head, *lists]) + "\n}\n")
 
-    def speed(self, part: str, users: int, method: str, passes: int | None = None) -> Estimate:
+    def speed(self, part: str, users: int, method: str) -> Estimate:
         """Output tokens a second, from the first request of each pass to its last token."""
-        own = self.passes(part, users, method)[:passes]
+        own = self.passes(part, users, method)
         seconds = [max(t.start + t.last_token for t in each) for each in own]
         estimate = ratio([[sum(t.tokens for t in each) for each in own]], [seconds])
         return estimate if len(own) >= _PASSES_FOR_AN_INTERVAL else Estimate(estimate.value)
 
     def tables(self) -> Iterator[str]:
         def fixed(speeds: Mapping[str, float]) -> list[float]:
-            return [x for name, x in speeds.items() if name.startswith((PLAIN, "chain", "tree"))]
+            return [x for name, x in speeds.items() if name != DEFAULT]
 
         ratios = {
-            "policies": {
-                "default over the best fixed": lambda s: s[DEFAULT] / max(fixed(s)),
-                "random drafter over plain": lambda s: s[UNTRAINED] / s[PLAIN],
-            },
+            "policies": {"default over the best fixed": lambda s: s[DEFAULT] / max(fixed(s))},
             "llama": {"over llama-server": lambda s: s[INT8] / max((s | {INT8: 0}).values())},
             "direct": {"HTTP over Engine": lambda s: s[DEFAULT] / s[DIRECT]},
         }

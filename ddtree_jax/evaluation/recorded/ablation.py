@@ -13,10 +13,9 @@ from ddtree_jax.evaluation import tables
 from ddtree_jax.evaluation.provenance import environment, models_identity
 from ddtree_jax.evaluation.recorded.recorder import SAMPLING
 from ddtree_jax.evaluation.recorded.replay import Budget, Outcome, Replay
-from ddtree_jax.evaluation.recorded.timing import Stopwatch
+from ddtree_jax.evaluation.recorded.timing import time_rounds
 from ddtree_jax.evaluation.statistics import Estimate, repeated_share
 from ddtree_jax.plots.charts import panel_title, short_names
-from ddtree_jax.progress import progress
 from ddtree_jax.tree import Oracle, Shape
 
 if TYPE_CHECKING:
@@ -257,16 +256,15 @@ def ablate_several(
         raise InputError("there are no shapes to compare; give at least one")
     first_drafter, first_shape = runs[0][0], runs[0][1].shape.name
     target, answers = replays[first_drafter].target, replays[first_drafter].recording.takes
-    plain, steps = None, {}
+    plain, seconds = None, {}
     if timed:
-        watch = Stopwatch(target, answers, batch_size=batch_size, attention=attention)
-        with progress("Timing rounds", len(runs)) as show:
-            for done, (name, outcome) in enumerate(runs):
-                show(done, outcome.shape.name)
-                if not isinstance(outcome.shape, Oracle):
-                    method = (replays[name].drafter, outcome.shape, outcome.budget)
-                    steps[done] = watch.in_plain_steps(*method)
-        plain = 1 / watch.plain_seconds
+        methods = {
+            number: (replays[name].drafter, outcome.shape, outcome.budget)
+            for number, (name, outcome) in enumerate(runs)
+            if not isinstance(outcome.shape, Oracle)
+        }
+        step, rounds = time_rounds(target, answers, list(methods.values()), batch_size, attention)
+        plain, seconds = 1 / step, dict(zip(methods, rounds, strict=True))
 
     typical = sorted(answers, key=lambda t: len(t.prompt_ids) + len(t.token_ids))[len(answers) // 2]
     repeated = repeated_share([answer.token_ids for answer in answers])
@@ -280,11 +278,11 @@ def ablate_several(
     settings = []
     for number, (name, outcome) in enumerate(runs):
         gains = gain(outcome, name, first_shape), gain(outcome, first_drafter, outcome.shape.name)
-        seconds = steps[number] / plain if plain and number in steps else None
-        settings.append(Setting(outcome, *gains, seconds, cell, name))
+        settings.append(Setting(outcome, *gains, seconds.get(number), cell, name))
     sampling = {key: typical.settings[key] for key in SAMPLING if key in typical.settings}
     sampling.pop("sample", None)  # It differs between the answers.
-    names = {"target": target.name, "drafter": ", ".join(replays), "data_set": dataset}
+    names = {"target": target.name, "drafter": ", ".join(replays)}
+    names["data_set"] = short_names([dataset])[dataset]
     about = {
         "environment": environment(target),
         "models": models_identity(target, replays[first_drafter].drafter),
