@@ -15,6 +15,12 @@ MAX_BUDGET = 1024
 # The drafter is credited with this many accepted tokens beyond its record. That record fades during
 # plain decoding, so a drafter that did not pay is tried again, in about one round of a hundred.
 _CREDIT = 2.0
+# A new engine gives more, which halves every so many steps, since `lookup` has nothing to copy at
+# the start of an answer.
+_FIRST_CREDIT, _HALVING_STEPS = 12.0, 32
+# Acceptance comes in bursts, so one poor answer says little about the next. A small record
+# therefore counts three times, up to this many more tokens. That gives a useless drafter nothing.
+_MOST_FOR_BURSTS = 4.0
 
 
 def check_budget(budget: int) -> int:
@@ -74,7 +80,10 @@ class Situation:
     def speed(self, budget: int) -> float:
         """The expected tokens per second for each sequence at this budget."""
         seen, rounds = self.acceptance, max(float(self.acceptance.rounds), 1e-9)
-        accepted = float(seen.accepted + _CREDIT) / rounds
+        record, first = float(seen.accepted), _FIRST_CREDIT * 0.5 ** (self.steps / _HALVING_STEPS)
+        # More rows are more evidence, and need less benefit of the doubt.
+        benefit = (first + min(2 * record, _MOST_FOR_BURSTS)) / max(self.live_rows, 1)
+        accepted = (record + _CREDIT + benefit) / rounds
         if not isinstance(budget, AtMost):  # Acceptance grows about as the logarithm of the nodes.
             accepted *= math.log1p(budget) / math.log1p(max(float(seen.nodes) / rounds, 1))
             accepted = min(accepted, budget)

@@ -20,6 +20,10 @@ def cpu(work):
     return 0.05 * (1 + 0.12 * work.tokens + (0.3 + 0.3 * work.drafted) * (work.drafted > 0))
 
 
+def lookup(work):
+    return 0.01 * (1 + 0.02 * work.tokens + 0.08 * (work.drafted > 0))
+
+
 def gpu(work):
     return 0.01 * (max(1, 0.6 + work.bucket / 250) + 0.15 * (work.drafted > 0) + 0 * work.tokens)
 
@@ -81,8 +85,16 @@ def test_a_drift_in_the_machines_speed_does_not_mislead_it(drafter, spells):
 def test_speculation_follows_the_drafter_as_it_fails_and_comes_back():
     chosen, _ = simulate(cpu, lambda step: USELESS if 100 <= step < 500 else GOOD, 1, steps=800)
     assert np.mean(chosen[:100] > 0) > 0.9
-    assert np.mean(chosen[150:500] > 0) < 0.06  # Such a step has only two rounds.
+    assert (
+        np.mean(chosen[150:500] > 0) < 0.1
+    )  # Such a step has only two rounds, so that is 3% of them.
     assert np.mean(chosen[700:] > 0) > 0.9
+
+
+def test_a_cheap_drafter_is_not_given_up_after_a_poor_start_or_one_poor_answer():
+    answers = [0.0, 0.5, 0.06, 0.5, 0.06, 0.5]  # The first is only a few rounds.
+    chosen, _ = simulate(lookup, lambda step: (2, answers[(step + 12) // 16]), 1, steps=84)
+    assert np.mean(chosen > 0) > 0.9
 
 
 @pytest.mark.parametrize("machine", [cpu, experts])
