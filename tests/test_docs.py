@@ -28,9 +28,15 @@ def each_page(having):
 @pytest.mark.slow
 @each_page("```python")
 def test_the_python_examples_run(page, monkeypatch, tmp_path):
-    target, drafter = cases.pair("qwen2-sliding-target")
-    target = target.replace(tokenizer=kit.tokenizer(small=True), stop_ids=(kit.STOP,))
-    monkeypatch.setattr(dd, "load_target", lambda *_: target, raising=False)
+    folder, load = cases.FIXTURES / "qwen2-sliding-target/target", dd.load_target
+    _, drafter = cases.pair("qwen2-sliding-target")
+
+    def load_target(*_, **options):
+        target = load(folder, dtype="float32", mesh=(1, 1), **options)
+        return target.replace(tokenizer=kit.tokenizer(small=True), stop_ids=(kit.STOP,))
+
+    monkeypatch.setattr(dd, "load_target", load_target, raising=False)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, name: folder / name)
     monkeypatch.setattr(dd, "load_drafter", lambda *_: drafter.with_block_size(3), raising=False)
     monkeypatch.chdir(tmp_path)
     names = {}

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from ddtree_jax.cpu import library
+from ddtree_jax.layers.weights.weight import gather
 from ddtree_jax.ops.matmul import layout, packed
 from tests.cpu.test_packed import FORMS, multiply, normal
 from tests.pallas.conditions import needs_cpu_kernels
@@ -97,3 +98,14 @@ def test_a_stack_can_be_differentiated_and_works_without_the_kernels(form, monke
     np.testing.assert_allclose(jax.jit(jax.grad(ours))(x), wanted, atol=1e-5 * wanted.max())
     monkeypatch.setattr(library, "is_ready", lambda: False)
     np.testing.assert_allclose(jax.jit(ours)(x), theirs(x), 1e-5)
+
+
+def test_a_loop_over_fp8_experts_widens_only_the_one_that_it_reads():
+    def total(stacked, numbers):
+        return jax.lax.map(lambda n: gather(stacked, n).astype(jnp.float32).sum(), numbers)
+
+    stacked, numbers = normal(64, 128, 128).astype(jnp.float8_e4m3fn), jnp.array([5, 63, 0])
+    compiled = jax.jit(total).lower(stacked, numbers).compile()
+    wanted = np.asarray(stacked).astype(float)[[5, 63, 0]].sum((1, 2))
+    np.testing.assert_allclose(compiled(stacked, numbers), wanted, rtol=1e-5)
+    assert compiled.memory_analysis().temp_size_in_bytes < 1.5 * stacked.nbytes

@@ -16,7 +16,7 @@ from ddtree_jax.cli import main
 from ddtree_jax.drafters.config import Metadata
 from ddtree_jax.drafters.tree_choice import prepare_shape
 from ddtree_jax.evaluation import Recording, Replay, record, sweep
-from ddtree_jax.evaluation.recorded import walks
+from ddtree_jax.evaluation.recorded import timing, walks
 from ddtree_jax.evaluation.recorded.likelihood import silent_network
 from ddtree_jax.evaluation.recorded.recording import RecordedAnswer
 from ddtree_jax.tree import NGram, NoiseAware, Oracle, as_shape, grow
@@ -176,6 +176,33 @@ def test_the_oracle_stops_short_where_that_saves_a_round():
     path = np.tile(np.arange(5), (6, 1))
     [walk] = walks.in_fewest_rounds([walks.Anchored(None, None, path, reach)], [6], 5)
     assert walk.lengths == [1, 5]
+
+
+@pytest.mark.parametrize(("free", "alternates"), [([8, 8, 8], True), ([8, 3, 8, 3], False)])
+def test_settings_are_timed_in_turns_as_far_as_memory_allows(monkeypatch, free, alternates):
+    turns = []
+
+    class Engine:
+        """Every step is 8 rounds, and a round takes a second for each token."""
+
+        unfinished, decode_seconds, compile_seconds = 2, 0, 0
+
+        def __init__(self, target, drafter, policy=None, **_):
+            self.budget = policy.budget if policy else 0
+            self.round_seconds = self.budget + 1
+
+        def step(self, _):
+            turns.append(self.budget)
+            self.decode_seconds += 8 * self.round_seconds
+
+    monkeypatch.setattr(timing, "Engine", Engine)
+    readings = iter(free)
+    monkeypatch.setattr(timing, "free_bytes", lambda _: next(readings))
+    target, drafter = pair(CASE)
+    methods = [(drafter, dd.BestFirst(), budget) for budget in (1, 2)]
+    assert timing.time_rounds(target, [], methods, 1, "auto") == (1, [2, 3])
+    runs = [budget for budget, _ in itertools.groupby(filter(None, turns))]
+    assert (len(runs) > 2) == alternates
 
 
 def test_one_call_sweeps_data_sets_temperatures_and_drafters(tmp_path):

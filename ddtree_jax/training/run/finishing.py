@@ -1,6 +1,7 @@
 """A run's last stage: fits the tree shapes of its best drafter, and measures the result."""
 
 import dataclasses
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -57,8 +58,9 @@ def finish(
     drafter = load_drafter(folder, target, kind=custom_kind(recipe.drafter))
     if prompts:
         has_time = deadline.has_time_for(_FITTING_TIME * report.seconds if report else 0.0)
+        prompts = prompts if has_time else {}
         try:
-            fitted, rounds = _fit(target, drafter, data, recipe, prompts if has_time else {})
+            fitted, rounds = _fit(target, drafter, data, recipe, prompts, deadline)
             with reserved(folder / SHAPES_FILE):
                 if not _is_unfitted(run):  # `ddtree fit` has been quicker.
                     rounds = None
@@ -114,7 +116,12 @@ def _with_corpus(drafter: Drafter, data: Data) -> Fitted:
 
 
 def _fit(
-    target: Target, drafter: Drafter, data: Data, recipe: Recipe, prompts: dict[int, list[int]]
+    target: Target,
+    drafter: Drafter,
+    data: Data,
+    recipe: Recipe,
+    prompts: dict[int, list[int]],
+    deadline: Deadline,
 ) -> tuple[Fitted, Rounds]:
     """The fitted shapes, and their rounds on the held-out answers.
 
@@ -131,7 +138,7 @@ def _fit(
         options: dict[str, Any] = {"max_new_tokens": limit, "temperature": temperature}
         return record(target, drafter, list(prompts.values()), **options).takes
 
-    start = _with_corpus(drafter, data)
+    started, start = time.monotonic(), _with_corpus(drafter, data)
     unfitted = rounds_of(start)
     if not prompts:
         log.info("There was no time to fit the shapes' weights; `ddtree fit` may improve them")
@@ -147,4 +154,8 @@ def _fit(
     if crossed.tau <= unfitted.tau:
         log.info("Counted the corpus's n-grams. Fitting the shapes' weights gained nothing")
         return start, unfitted
-    return fitting.refit(target, drafter, [*greedy, *answers(1.0)], start, log.info), crossed
+    # Sampling and fitting on the samples take about as long again.
+    sampled = answers(1.0) if deadline.has_time_for(time.monotonic() - started) else ()
+    if not sampled:
+        log.info("There was no time to fit the shapes for sampling; `ddtree fit` does that")
+    return fitting.refit(target, drafter, [*greedy, *sampled], start, log.info), crossed
