@@ -76,7 +76,14 @@ def check(target, compare):
     compare(np.concatenate([logits[tuple(np.array(places).T)], following]), wanted)
 
 
-@pytest.mark.parametrize("case", ["qwen2-sliding-target", "qwen3.5-hybrid", "glm5-indexer"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        "qwen2-sliding-target",
+        "qwen3.5-hybrid",
+        pytest.param("glm5-indexer", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_a_tree_a_plain_step_and_a_chunk_of_a_prompt_share_a_pass(case):
     check(cases.pair(case)[0], lambda *both: np.testing.assert_allclose(*both, atol=2e-4))
 

@@ -39,7 +39,7 @@ ANY_LENGTH, AT_A_CHUNK = [0, 72, 72, 84, 69], [0, 64, 64, 84, 64]
 @pytest.mark.parametrize(
     ("case", "drafter", "mesh", "cached"),
     [
-        pairs("qwen3", None, ANY_LENGTH, marks=()),
+        pairs("qwen3", None, ANY_LENGTH),
         pairs("qwen2-sliding-target", None, ANY_LENGTH, marks=()),
         pairs("qwen3.5-hybrid", None, AT_A_CHUNK, marks=()),
         # The second sample runs in the other part of the mesh, which has pages of its own.

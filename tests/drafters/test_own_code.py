@@ -53,13 +53,14 @@ def models(run):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.hub
 @pytest.mark.parametrize(
     ("script", "printed"),
     [
         ("medusa", "These are plain decoding's tokens."),
-        pytest.param("loss", "The loss went from", marks=pytest.mark.exhaustive),
-        pytest.param("shape", "| patient", marks=pytest.mark.exhaustive),
+        ("loss", "The loss went from"),
+        ("shape", "| patient"),
     ],
 )
 def test_each_example_runs_with_no_arguments(script, printed, tmp_path):

@@ -51,7 +51,7 @@ def test_a_path_scorers_tree_holds_the_best_paths_by_its_training_scores():
 
 @pytest.mark.parametrize(
     ("pair", "shape"),
-    [(markov, NoiseAware(5)), (lookup, dd.BestFirst(5))],
+    [(markov, NoiseAware(5)), pytest.param(lookup, dd.BestFirst(5), marks=pytest.mark.exhaustive)],
     ids=["markov", "lookup"],
 )
 def test_the_tokens_are_plain_decodings_and_replay_gives_the_rounds(pair, shape, tmp_path):
