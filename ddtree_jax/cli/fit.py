@@ -78,8 +78,6 @@ class Fit:
 
         prompts = [row.prompt for row in read_data_set(self.prompts, self.count, self.field)]
         target, drafter = self.models.load()
-        if self.shortlist and not drafter.metadata.shortlist:
-            raise InputError("this drafter has no shortlist; leave out --shortlist")
         corpus = list(read_documents(self.corpus, target)) if self.corpus else []
         recordings = [
             record(

@@ -106,8 +106,8 @@ class Drafter(struct.PyTreeNode, repr=False):
         kind: Its name in a checkpoint; the class's by default.
         frozen: The fields that training does not update. Any field that holds integers must be
             among them.
-        exact: Whether the engine and replay must use its weights as they are. On a CPU they
-            otherwise quantise them to int8, which cannot change the output.
+        exact: Whether the engine and replay must use its weights as they are. Otherwise they
+            quantise them to int8 where a kernel makes that faster, which cannot change the output.
         draft_head: If set, `read_out` uses it in the place of `head`.
         rematerialise: Whether to recompute its layers in the backward pass, to save memory.
     """

@@ -16,6 +16,9 @@ from ddtree_jax.targets.target import Target
 from ddtree_jax.tree import BestFirst, NGram, NoiseAware, Shape, Shortlist, as_shape
 from ddtree_jax.tree.names import parse_shape
 
+SHORTLIST_SHARE = 6
+"""A shortlist holds one in so many of the vocabulary's tokens."""
+
 _quantised: dict[tuple[int, int, bool], Drafter] = {}
 
 TreeChoice = Shape | Literal["auto"] | str | None
@@ -62,14 +65,33 @@ def prepare_shape(target: Target, drafter: Drafter, choice: Shape | str) -> tupl
     if isinstance(shape, NGram):
         fitted = shape.fitted or fitted_of(drafter)
         shape = shape.replace(fitted=replicate(fitted, target.mesh))
-    if uses_shortlist(shape) and not drafter.metadata.shortlist:
-        raise InputError("this drafter has no shortlist; use a shape without one")
     return for_drafting(target, drafter, uses_shortlist(shape)), shape
 
 
 def is_quantised(target: Target, drafter: Drafter) -> bool:
-    """Whether the drafter runs with int8 weights and an int8 head, as on the CPU kernels."""
-    return target.backend.packs_weights and not drafter.exact
+    """Whether the drafter runs with int8 weights and an int8 head."""
+    return not drafter.exact and conversion.gains_from_int8(target.backend, target.dtype)
+
+
+def quantised(target: Target, drafter: Drafter) -> Drafter:
+    with_head = drafter.replace(draft_head=drafter.draft_head or drafter.head(target))
+    return conversion.quantise_loaded(with_head, target.backend)
+
+
+def shortlist_of(target: Target, drafter: Drafter) -> tuple[int, ...]:
+    """The drafter's own shortlist, or else a guess at the most frequent tokens.
+
+    A BPE tokenizer numbers its tokens in the order of its merges, which is about their frequency
+    in its corpus. Special tokens, such as the end of a turn, often come last.
+    """
+    if drafter.metadata.shortlist:
+        return drafter.metadata.shortlist
+    size = target.config.vocab_size
+    special = target.tokenizer.native.get_added_tokens_decoder() if target.tokenizer else ()
+    first = [token for token in (*target.stop_ids, *special) if token < size]
+    chosen = list(dict.fromkeys([*first[: size // SHORTLIST_SHARE // 2], *range(size)]))
+    # Whole tiles of outputs, so that the GPU's matmul kernel can take the head.
+    return tuple(sorted(chosen[: -(-size // SHORTLIST_SHARE // 8) * 8]))
 
 
 def for_drafting(target: Target, drafter: Drafter, shortlist: bool = False) -> Drafter:
@@ -80,13 +102,12 @@ def for_drafting(target: Target, drafter: Drafter, shortlist: bool = False) -> D
     key = (id(drafter), id(target.output_head.linear), shortlist)
     if key in _quantised:
         return _quantised[key]
-    prepared = drafter.restricted(target, drafter.metadata.shortlist) if shortlist else drafter
+    prepared = drafter.restricted(target, shortlist_of(target, drafter)) if shortlist else drafter
     # These are static, so with them every new drafter would need programs of its own.
     bare = dataclasses.replace(drafter.metadata, shortlist=(), shapes=None)
     prepared = prepared.replace(metadata=bare)
     if is_quantised(target, drafter):
-        prepared = prepared.replace(draft_head=prepared.draft_head or prepared.head(target))
-        _quantised[key] = prepared = conversion.quantise_loaded(prepared, target.backend)
+        _quantised[key] = prepared = quantised(target, prepared)
         for source in (drafter, target.output_head.linear):
             weakref.finalize(source, _quantised.pop, key, None)
     return prepared

@@ -23,6 +23,7 @@ from ddtree_jax.layers.weights.packed import Packed
 from ddtree_jax.ops.attention.entry import tree_attention
 from ddtree_jax.ops.attention.mask import KeyValues
 from ddtree_jax.ops.backend import backend_for
+from ddtree_jax.ops.matmul.fused import Heads
 from ddtree_jax.ops.mesh import MODEL
 from ddtree_jax.pallas.tiling import PAGE_SIZE
 
@@ -190,16 +191,14 @@ class Attention(Mixer):
         self, x: Hidden, rotation: Rotation, norm: RmsNorm | None
     ) -> tuple[Array, None, KeyValues]:
         """Applies one norm and one rotation to all heads. The value heads keep their input."""
-        whole = self.projections.whole
-        joined = whole(x, norm=norm) if whole else jnp.concatenate(self.projections(x, norm), -1)
-        joined = turned = joined.reshape(*x.shape[:-1], -1, self.head_size)
-        head, ends = jnp.arange(joined.shape[-2])[:, None], (self.heads, self.heads + self.kv_heads)
-        if self.query_norm and self.key_norm:
-            weight = jnp.where(head < self.heads, self.query_norm.weight, self.key_norm.weight)
-            turned = self.key_norm.replace(weight=weight)(joined)
-        joined = jnp.moveaxis(
-            jnp.where(head < ends[1], rotation.elementwise(turned), joined), -2, 1
-        )
+        whole, ends = self.projections.whole, (self.heads, self.heads + self.kv_heads)
+        sizes = (self.heads, self.kv_heads, self.head_size)
+        heads = Heads(*rotation, self.query_norm, self.key_norm, *sizes)
+        if whole:
+            joined = whole(x, norm=norm, heads=heads)
+        else:
+            joined = heads(jnp.concatenate(self.projections(x, norm), -1))
+        joined = jnp.moveaxis(joined.reshape(*x.shape[:-1], -1, self.head_size), -2, 1)
         # A single row's queries, keys and values lie end to end, so a kernel reads them in place.
         joined = lax.optimization_barrier(joined) if len(x) == 1 else joined
         query, keys, values = jnp.split(joined, ends, axis=1)

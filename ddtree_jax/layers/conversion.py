@@ -9,12 +9,16 @@ from jax.typing import DTypeLike
 
 from ddtree_jax.layers.attention import Attention
 from ddtree_jax.layers.checkpoint import Checkpoint
+from ddtree_jax.layers.linear import join
 from ddtree_jax.layers.norm import RmsNorm
 from ddtree_jax.layers.skeleton import Model, each_part
 from ddtree_jax.layers.weights.packed import Packed
 from ddtree_jax.layers.weights.panels import in_panels
-from ddtree_jax.layers.weights.weight import Dense, Weight
+from ddtree_jax.layers.weights.weight import Dense, Weight, self_test_of
 from ddtree_jax.ops.backend import Backend
+from ddtree_jax.ops.mesh import MODEL
+from ddtree_jax.ops.self_tests import passed_result
+from ddtree_jax.pallas.matmul.formats import BFLOAT16, INT8
 
 _LEAST_ENTRIES = 2**15  # A model with no larger weight is not worth building the kernels for.
 
@@ -51,14 +55,36 @@ def convert(
     return _with_operations_of(backend, each_part(skeleton, Weight, converted))
 
 
-def quantise_loaded(model: Model, backend: Backend) -> Model:
-    """Quantises a loaded model's weights to int8 for the C++ kernels, unless they are already."""
+def gains_from_int8(backend: Backend, dtype: DTypeLike) -> bool:
+    """Whether a model runs faster with int8 weights. On a GPU this may start the self-tests."""
+    kernel = backend.kernel
+    if kernel is None or dtype != jnp.bfloat16:
+        return backend.packs_weights
+    if not kernel.needs_self_test:
+        return True
+    narrow, wide = (passed_result(self_test_of(x.name), kernel.gpu) for x in (INT8, BFLOAT16))
+    if not (narrow and narrow["most_tokens"]):
+        return False
+    return wide is None or bool(narrow["step"] < min(wide["step"], wide["xla_step"]))
 
-    def quantised(weight: Weight) -> Weight:
+
+def quantise_loaded(model: Model, backend: Backend) -> Model:
+    """Quantises a loaded model's weights to int8, wherever the back end's kernel can take that."""
+
+    def for_cpu(weight: Weight) -> Weight:
         is_int8 = any(x.dtype == jnp.int8 for x in jax.tree.leaves(weight))
         return weight if is_int8 else Packed.quantised(weight)
 
-    return _with_operations_of(backend, each_part(model, Weight, quantised))
+    def for_gpu(dense: Dense) -> Weight:
+        fits = dense.kernel and dense.kernel.fits(INT8, dense.shape)
+        return Packed.for_gpu_kernel(dense) if fits and not dense.never_quantised else dense
+
+    if backend.kernel is None:
+        return _with_operations_of(backend, each_part(model, Weight, for_cpu))
+    # A device's shard of a fused weight would not be its shard of each part.
+    return each_part(
+        join(model) if backend.kernel.mesh.shape[MODEL] == 1 else model, Dense, for_gpu
+    )
 
 
 def _with_operations_of(backend: Backend, model: Model) -> Model:

@@ -89,7 +89,7 @@ class Experts(struct.PyTreeNode, SkipsPadding):
         ):
             return _run_in_cpu_kernel(self.experts, chosen, x)
         in_xla = each_part(self.experts, Weight, lambda weight: weight.replace(kernel=None))
-        if all(linear.weight.kernel_serves(x.dtype) for linear in linears):
+        if all(linear.weight.tested_kernel(x.dtype) for linear in linears):
             size = kernel_tile(pairs, count)
             compute = functools.partial(_run_in_gpu_kernel, self.experts)
         elif 3 * pairs > count and x.shape[1] <= backend.tokens_for_every_expert:

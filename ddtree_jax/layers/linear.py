@@ -23,7 +23,8 @@ from ddtree_jax.layers.skeleton import (
     read_part,
     static,
 )
-from ddtree_jax.layers.weights.weight import Dense, FusedOps, Weight
+from ddtree_jax.layers.weights.weight import Dense, Weight
+from ddtree_jax.ops.matmul.fused import FusedOps, Heads
 
 
 class Linear(struct.PyTreeNode):
@@ -71,12 +72,14 @@ class Linear(struct.PyTreeNode):
         norm: RmsNorm | None = None,
         gated: bool = False,
         residual: Array | None = None,
+        heads: Heads | None = None,
     ) -> Float[Array, "*tokens outputs"]:
         """Computes `residual + self(norm(x))`.
 
         With `gated`, SwiGLU combines the two halves of the outputs before the residual is added.
+        `heads` is for attention's fused projection.
         """
-        return self.weight.apply(x, FusedOps(norm, self.bias, gated, residual), x.dtype)
+        return self.weight.apply(x, FusedOps(norm, self.bias, gated, residual, heads), x.dtype)
 
     def in_float32(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens outputs"]:
         return self.weight.apply(x, FusedOps(bias=self.bias), jnp.float32)
@@ -141,6 +144,8 @@ class Projections(struct.PyTreeNode):
 
     def joined(self) -> Self:
         first, *others = self.parts
+        if not others:
+            return self
         weight = first.weight.joined([part.weight for part in others])
         if weight is None or len({part.bias is None for part in self.parts}) > 1:
             return self
@@ -152,6 +157,6 @@ class Projections(struct.PyTreeNode):
 def join(skeleton: Model) -> Model:
     """Fuses the q, k and v projections, and the gate and up projections.
 
-    It works on a skeleton, so that no weight is ever held twice.
+    A target is fused as a skeleton, so that no weight is ever held twice.
     """
     return each_part(skeleton, Projections, Projections.joined)

@@ -25,17 +25,6 @@ class Rotation(NamedTuple):
         turned = times(first, cos) - times(second, sin), times(second, cos) + times(first, sin)
         return jnp.concatenate([*turned, rest], axis=-1).astype(x.dtype)
 
-    def elementwise(self, x: Float[Array, "*tokens heads head_size"]) -> Array:
-        """The same rotation with no concatenation, so that XLA can fuse it on a GPU."""
-        pairs = self.cos.shape[-1]
-        if x.shape[-1] % pairs:
-            return self(x)
-        cos, sin = self.cos[..., None, None, :], self.sin[..., None, None, :]
-        parts = x.reshape(*x.shape[:-1], -1, pairs)
-        part = jnp.arange(parts.shape[-2])[:, None]
-        turned = parts * cos + jnp.where(part == 0, -parts[..., 1:2, :], parts[..., :1, :]) * sin
-        return jnp.where(part < 2, turned, parts).reshape(x.shape).astype(x.dtype)
-
 
 @dataclasses.dataclass(frozen=True, order=True)
 class Rope:

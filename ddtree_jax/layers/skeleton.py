@@ -167,8 +167,10 @@ class Concatenation(Tensor):
         return zip(self.parts, jnp.split(array, ends[:-1], self.axis), strict=True)
 
 
-def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
-    first = parts[0]
+def concatenate(parts: Sequence[Any], axis: int) -> Any:
+    """Joins the declarations of a skeleton, or the arrays of a loaded model."""
+    if not isinstance(first := parts[0], Tensor):
+        return jnp.concatenate(parts, axis)
     axis %= len(first.shape)
     shape = _resized(first.shape, axis, sum(part.shape[axis] for part in parts))
     split = None if first.split == axis else first.split

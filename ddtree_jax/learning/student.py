@@ -13,6 +13,7 @@ import optax
 from ddtree_jax.drafters import Drafter
 from ddtree_jax.drafters.config import Metadata
 from ddtree_jax.drafters.fitted_file import fitted_bytes, fitted_of
+from ddtree_jax.drafters.tree_choice import SHORTLIST_SHARE
 from ddtree_jax.evaluation.recorded import fitting
 from ddtree_jax.evaluation.recorded.likelihood import Cases
 from ddtree_jax.learning.traffic import ROW_LENGTH, Answer, Traffic, batch_of
@@ -43,7 +44,7 @@ def new_student(target: Target) -> Drafter:
     mlp_size = -(-3 * target.config.hidden_size // 256) * 128
     drafter = setup.new_drafter(target, layers=2, causal=True, mlp_size=mlp_size)
     # Any tokens will do for now: the traffic chooses the real ones.
-    size = target.config.vocab_size // setup.SHORTLIST_SHARE
+    size = target.config.vocab_size // SHORTLIST_SHARE
     shortlist = tuple(range(size)) if size >= _SOFTMAX_KEPT else ()
     return drafter.replace(metadata=Metadata(True, shortlist, window=ROW_LENGTH))
 

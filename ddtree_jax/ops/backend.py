@@ -33,7 +33,7 @@ class Backend:
     Attributes:
         dtype: The default dtype of the arithmetic.
         matmul: The matmul with a dense weight.
-        kernel: The matmul with quantised weights and experts, on a GPU that can run it.
+        kernel: The matmul with its fused operations, on a GPU that can run it.
         split_heads: The kernel that splits the fused QKV projection into heads and applies RoPE, if
             there is one.
         allocate: Makes the arrays of the KV cache, whose contents do not matter.
@@ -41,8 +41,8 @@ class Backend:
             that can.
         attention: The implementation of attention that a target starts with.
         prefill_attention: The implementation for prefill; the target's own if None.
-        packs_weights: Whether weights are laid out for the C++ matmul, which also runs drafters in
-            int8. Each token then has the same bits in any tree or batch.
+        packs_weights: Whether weights are laid out for the C++ matmul. Each token then has
+            the same bits in any tree or batch.
         skips_padding: Whether a forward pass takes the time of its live tokens, however many more
             it was compiled for.
         quantises_inputs: Whether XLA quantises the inputs of an int8 weight. On an accelerator, a

@@ -14,18 +14,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
+from ddtree_jax.pallas.pieces import TOKENS, by_token, in_float32
 from ddtree_jax.pallas.softmax import across
 from ddtree_jax.pallas.tiling import ceil_div
 
-NODES_AT_ONCE = 16
+NODES_AT_ONCE = TOKENS
 _GRID = ("row", "head", "nodes")
-# Eight threads take 16 bytes each of a node's output, and a warp takes four nodes.
-_LAYOUT = plgpu.Layout.TILED(
-    plgpu.Tiling(((NODES_AT_ONCE, 64), (4, 64), (8,))),
-    warp_dims=(-5,),
-    lane_dims=(-3, -2),
-    vector_dim=-1,
-)
+_LAYOUT = by_token(64)
 
 
 def _thread_block(outputs: Any, log_totals: Any, sinks: Any, merged: Any, tile: Any) -> None:
@@ -36,8 +31,7 @@ def _thread_block(outputs: Any, log_totals: Any, sinks: Any, merged: Any, tile: 
     queries = pl.ds(lax.rem(head, group) * nodes + first, NODES_AT_ONCE)
 
     def load(ref: Any, split: int, layout: Any) -> Array:
-        part = ref.at[split, row, lax.div(head, group), queries]
-        return plgpu.load(part, layout=layout, optimized=False).astype(jnp.float32)
+        return in_float32(ref.at[split, row, lax.div(head, group), queries], layout)
 
     logs = [load(log_totals, split, _LAYOUT.reduce(1)) for split in range(splits)]
     if sinks is not None:

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-_XLA_THREADS = 8
+_XLA_THREADS = 32  # more than the warpgroups of the largest cluster
 _LOCK = threading.Lock()
 
 

@@ -24,6 +24,7 @@ from ddtree_jax.drafters.kinds import (
     read_settings,
 )
 from ddtree_jax.drafters.loading import load_drafter, needs_a_kind, read_config
+from ddtree_jax.drafters.tree_choice import SHORTLIST_SHARE
 from ddtree_jax.errors import InputError
 from ddtree_jax.files.code import load_named
 from ddtree_jax.layers.config import reading
@@ -36,8 +37,7 @@ from ddtree_jax.training.recipe import LossRecipe, OptimiserRecipe, Recipe
 from ddtree_jax.training.scoring.losses import Decayed, DPace, Loss, MostlyL1
 from ddtree_jax.training.step import Objective, TrainState, train_step, with_features
 
-# A shortlist is a sixth of the vocabulary, and must cover this much of the corpus.
-SHORTLIST_SHARE, _SHORTLIST_COVERAGE = 6, 0.95
+_SHORTLIST_COVERAGE = 0.95  # A shortlist must cover this much of the corpus.
 # The drafter's context window is this quantile of the documents' lengths. The few longer documents
 # are too rare to teach it such distances.
 _WINDOW_QUANTILE = 0.99

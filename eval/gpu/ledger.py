@@ -94,6 +94,7 @@ def compile_round(device: Any, case: Case, depth: int) -> Compiled:
     if case.tokens:
         sizing = Sizing(np.ones(case.tokens + 1, np.float32), Acceptance.empty())
         state = state.replace(sizing=sizing)
+    pair = (target, models.as_run(target, drafter) if case.budget else None)
     with tempfile.TemporaryDirectory() as folder, jax.default_device(device):
         lowered = jax.jit(loop.run, donate_argnames="state").lower(*pair, state, shape)
         text = lowered.compile({"xla_dump_to": folder}).as_text()

@@ -73,6 +73,10 @@ def _is_attention(launch: Launch) -> bool:
     return "tree_attention" in launch.origin and any(read.held for read in launch.reads)
 
 
+def _is_our_matmul(launch: Launch) -> bool:
+    return launch.kind == "kernel" and "/matmul_" in launch.origin
+
+
 def _bytes_read(launch: Launch, read: Read, load: Load) -> float:
     if launch.kind == "kernel" and read.held:
         if _is_attention(launch):
@@ -86,9 +90,9 @@ def _arithmetic_seconds(launch: Launch, load: Load, rates: Rates) -> float:
     flops, share = launch.flops, _MATMUL_SHARE
     if _is_attention(launch):
         flops, share = 4 * math.prod(launch.signature[0].shape) * load.context, _ATTENTION_SHARE
-    elif launch.kind == "kernel" and "/matmul_" in launch.origin:
-        tokens, sums = launch.signature
-        flops = 2 * math.prod(tokens.shape) * sums.shape[-1]
+    elif _is_our_matmul(launch):
+        inputs, weights = (read.array for read in launch.reads[:2])
+        flops = 2 * math.prod(inputs.shape) * weights.shape[-2]
     return flops / (share * rates.arithmetic)
 
 
@@ -97,6 +101,8 @@ def costs_of(launch: Launch, load: Load, rates: Rates) -> Costs:
     if launch.kind == "wait":
         return Costs(waits=1, seconds=_WAIT_SECONDS) * launch.times
     reads = [(_bytes_read(launch, read, load), read.held) for read in launch.reads]
+    if _is_our_matmul(launch):  # It reads back the parts of its sums, which follow its output.
+        reads.append((launch.written - launch.signature[1].bytes, False))
     memory = _MEMORY_SHARE * rates.memory
     moving = sum(
         size / (memory if held or size > _L2_BYTES else max(memory, _L2_RATE))

@@ -14,6 +14,7 @@ from ddtree_jax.decode.state import State, Status
 from ddtree_jax.drafters import Drafter
 from ddtree_jax.drafters.dflash.config import default_feature_layers
 from ddtree_jax.drafters.kinds import declare, parse_config
+from ddtree_jax.drafters.tree_choice import is_quantised, quantised
 from ddtree_jax.layers.cache import Cache, each_cache
 from ddtree_jax.layers.kv_cache import ByHead
 from ddtree_jax.layers.skeleton import Scope, Tensor, abstract
@@ -136,6 +137,17 @@ def abstract_pair(
 ) -> tuple[Target, Drafter]:
     """A target and a drafter with shapes but no weights: enough to compile for any mesh."""
     return abstract(skeletons(config, mesh, attention, drafter_layers), mesh, DTYPE)
+
+
+def as_run(target: Target, drafter: Drafter) -> Drafter:
+    """An abstract drafter on one device, in the form in which an engine runs it."""
+    if not is_quantised(target, drafter):
+        return drafter
+    placed: Drafter = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding(target.mesh, ())),
+        jax.eval_shape(quantised, target, drafter),
+    )
+    return placed
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "dtype"))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import ddtree_jax as dd
+from ddtree_jax.drafters.tree_choice import prepare_shape
 from ddtree_jax.engine import runner
 from ddtree_jax.training import Recipe
 from ddtree_jax.training.setup import with_shortlist
@@ -162,5 +163,9 @@ def test_a_shortlist_is_the_default_and_only_its_tokens_are_drafted(tmp_path):
     options = {"policy": dd.FixedBudget(6), "max_new_tokens": 6}
     [reply] = dd.generate(target, listed.with_block_size(3), [[0]], **options)
     assert (reply.shape, reply.token_ids, reply.rounds) == ("shortlist", [*range(1, 7)], [3, 1, 1])
-    with pytest.raises(dd.InputError, match="no shortlist"):
-        dd.Engine(target, drafter, tree=Shortlist())
+
+
+def test_a_drafter_with_no_shortlist_gets_the_lowest_ids_and_the_stop_tokens():
+    target, drafter = toys.pair()
+    prepared, _ = prepare_shape(target.replace(stop_ids=(30,)), drafter, Shortlist())
+    assert prepared.draft_head.vocabulary.tolist() == [*range(7), 30]

@@ -13,6 +13,7 @@ from ddtree_jax.layers.attention import KeyValueCache
 from ddtree_jax.layers.cache import AcceptedPath
 from ddtree_jax.layers.rope import Rope
 from ddtree_jax.ops import append, backend
+from ddtree_jax.ops.matmul.fused import Heads
 from ddtree_jax.ops.matmul.xla import gpu_xla_matmul
 from ddtree_jax.pallas import KeyValues
 from ddtree_jax.tree import growth, ngrams, top_k
@@ -51,7 +52,9 @@ def test_one_row_gives_the_reference_tokens(case, shape, monkeypatch):
 def test_both_forms_of_rotation_agree(size):
     rotation = Rope((1.0, 0.3, 0.1, 0.01), 1.1).at(jnp.arange(5))
     x = np.random.default_rng(0).normal(size=(5, 3, size)).astype("f")
-    np.testing.assert_allclose(rotation.elementwise(x), rotation(x), atol=1e-6)
+    found = Heads(*rotation, None, None, 1, 1, size)(x.reshape(5, -1)).reshape(x.shape)
+    np.testing.assert_allclose(found[:, :2], rotation(x[:, :2]), atol=1e-6)
+    np.testing.assert_array_equal(found[:, 2], x[:, 2])
 
 
 @pytest.fixture

@@ -21,25 +21,35 @@ from tests.pallas.conditions import needs_compiler
 
 BUILDS = {
     "H100": ("sm_90a", "wgmma.mma"),
-    "B200": ("sm_100a", "mma.sync"),
+    "B200": ("sm_100a", "tcgen05.mma"),
     "RTX_PRO_6000": ("sm_120a", "mma.sync"),
 }
 MATRIX, EXPERTS = (5120, 17_408), (128, 2048, 768)
-QUICK = [("nvfp4", MATRIX, 64), ("block-fp8", EXPERTS, 8)]
-ALL = [(name, shape, size) for name in FORMATS for shape in (MATRIX, EXPERTS) for size in TILES]
+QUICK = [
+    ("bfloat16", MATRIX, 64, "heads"),
+    ("nvfp4", MATRIX, 64, "gated"),
+    ("int8", EXPERTS, 16, "none"),
+]
+ALL = [
+    (name, shape, size, fusion)
+    for name in FORMATS
+    for size in TILES
+    for shape, fusion in [(EXPERTS, "gated"), *((MATRIX, x) for x in kernel_check.FUSIONS[1:])]
+]
 
 
-def report(device, format, shape, tokens):
+def report(device, format, shape, tokens, fusion):
     from tests.pallas.absent_gpu import output_to
 
     weight = jax.eval_shape(lambda: kernel_check.random_weight(format, tuple(shape)))
     stored = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(weight))
     if len(shape) == 3:
         weight, tokens = Chosen(weight, jnp.arange(8)), 8 * tokens
+    fused = kernel_check.random_fusion(fusion, tokens, weight)
     placement = jax.NamedSharding(jax.sharding.Mesh([device], "device"), jax.P())
     operands = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placement),
-        (weight, jax.ShapeDtypeStruct((tokens, shape[-1]), jnp.bfloat16)),
+        (weight, jax.ShapeDtypeStruct((tokens, shape[-1]), jnp.bfloat16), fused),
     )
     with tempfile.TemporaryFile("w+") as file:
         with output_to(file), jax.default_device(device):
@@ -52,9 +62,11 @@ def report(device, format, shape, tokens):
         dumps = file.read()
     return {
         "targets": sorted(set(re.findall(r"^\.target (\w+)", dumps, re.MULTILINE))),
-        "matmuls": sorted(set(re.findall(r"\b(wgmma\.mma|mma\.sync)", dumps))),
+        "matmuls": sorted(set(re.findall(r"\b(tcgen05\.mma|wgmma\.mma|mma\.sync)", dumps))),
         "registers": int(re.search(r"Used (\d+) registers", dumps)[1]),
         "spilled_bytes": int(re.search(r"(\d+) bytes spill", dumps)[1]),
+        "shared_bytes": int(re.search(r"smem_scratch_bytes=(\d+)", dumps)[1]),
+        "overlaps": "griddepcontrol.wait" in dumps,
         "serialised": "instructions are serialized" in dumps,
         "temporary_share": compiled.memory_analysis().temp_size_in_bytes / stored,
     }
@@ -64,7 +76,7 @@ def report(device, format, shape, tokens):
 @pytest.mark.parametrize(
     ("gpu", "cases"),
     [
-        *(pytest.param(gpu, QUICK, id=gpu) for gpu in ("H100", "RTX_PRO_6000")),
+        *(pytest.param(gpu, QUICK, id=gpu) for gpu in BUILDS),
         *(pytest.param(gpu, ALL, id=f"{gpu}-all", marks=pytest.mark.exhaustive) for gpu in BUILDS),
     ],
 )
@@ -73,7 +85,9 @@ def test_it_compiles_with_no_spills_and_no_copy_of_the_weight(gpu, cases):
     done = subprocess.run(
         [sys.executable, "-m", __name__, gpu, json.dumps(cases)],
         cwd=Path(__file__).parents[2],
-        env=os.environ | settings | {"MOSAIC_GPU_DUMP_PTX": "1", "MOSAIC_GPU_DUMP_PTXAS": "1"},
+        env=os.environ
+        | settings
+        | {f"MOSAIC_GPU_DUMP_{name}": "1" for name in ("PTX", "PTXAS", "RESOURCES")},
         capture_output=True,
         text=True,
     )
@@ -84,6 +98,8 @@ def test_it_compiles_with_no_spills_and_no_copy_of_the_weight(gpu, cases):
         found = json.loads(line)
         assert (found["targets"], found["matmuls"]) == ([target], [matmul])
         assert found["spilled_bytes"] == 0
+        assert found["shared_bytes"] <= getattr(gpus, gpu).shared_bytes
+        assert found["overlaps"]
         assert not found["serialised"]
         assert found["temporary_share"] < 1  # The parts of the sums, but no weight.
 

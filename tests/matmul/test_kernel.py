@@ -1,6 +1,8 @@
 """The matmul kernel against float32 matmuls: on a GPU if there is one, or else interpreted."""
 
+import dataclasses
 import functools
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +11,10 @@ import pytest
 
 from ddtree_jax.layers.weights import kernel_check
 from ddtree_jax.layers.weights.weight import Chosen
+from ddtree_jax.ops.matmul.fused import FusedOps
 from ddtree_jax.ops.self_tests import MOST_ERROR
 from ddtree_jax.pallas import gpus
-from ddtree_jax.pallas.matmul.formats import FORMATS, NVFP4, Codes
+from ddtree_jax.pallas.matmul.formats import FORMATS, Codes
 from ddtree_jax.pallas.matmul.tiling import TILES, Tiling, for_matrix, for_stack
 from ddtree_jax.pallas.worker import call_in_worker
 from tests.pallas.conditions import GPU, needs_kernels, needs_no_gpu, slow_without_gpu
@@ -20,8 +23,20 @@ pytestmark = needs_kernels
 GPUS = [gpus.H100, gpus.B200, gpus.RTX_PRO_6000]
 
 
-def multiply(weight, x):
-    return jax.jit(kernel_check.through(kernel_check.local_kernel()))(weight, x)
+DECODED = {name: format for name, format in FORMATS.items() if format.decode}
+on_each_gpu = pytest.mark.parametrize("gpu", [GPU] if GPU else GPUS, ids=lambda gpu: gpu.name)
+
+
+def multiply(weight, x, *fused, gpu=gpus.H100):
+    """The interpreter imitates `gpu`, with four multiprocessors, so that it splits small sums."""
+    kernel = kernel_check.local_kernel()
+    if kernel.interpreted:
+        kernel = dataclasses.replace(kernel, gpu=gpu._replace(multiprocessors=4))
+    return jax.jit(kernel_check.through(kernel))(weight, x, *fused)
+
+
+def quick_only(*cases, quick):
+    return [pytest.param(*case, marks=() if case in quick else slow_without_gpu) for case in cases]
 
 
 def decoded(format, codes, scales=0):
@@ -33,12 +48,11 @@ def decoded(format, codes, scales=0):
     return halves.swapaxes(1, 2).reshape(len(codes), -1).astype(np.float64) * FORMATS[format].gain
 
 
-@pytest.mark.parametrize(("format", "dtype"), [("int8", np.int8), ("fp8", jnp.float8_e4m3fn)])
-def test_every_byte_is_decoded_exactly_in_every_place(format, dtype):
+def test_every_fp8_byte_is_decoded_exactly_in_every_place():
     codes = (np.arange(256)[:, None] + [0, 67, 130, 201]).astype(np.uint8)
-    expected = codes.view(dtype).astype(np.float64)
+    expected = codes.view(jnp.float8_e4m3fn).astype(np.float64)
     is_number = np.isfinite(expected)
-    np.testing.assert_array_equal(decoded(format, jnp.array(codes))[is_number], expected[is_number])
+    np.testing.assert_array_equal(decoded("fp8", jnp.array(codes))[is_number], expected[is_number])
 
 
 def test_every_nvfp4_code_is_decoded_exactly_with_every_scale():
@@ -72,37 +86,61 @@ def test_a_block_scale_costs_only_one_rounding():
     np.testing.assert_allclose(found, codes.view(jnp.float8_e4m3fn) * scales, rtol=2**-8 + 2**-14)
 
 
-@pytest.mark.parametrize(
-    "format",
-    [pytest.param(name, marks=() if name == "block-fp8" else slow_without_gpu) for name in FORMATS],
-)
-def test_a_matrix(format):
+@on_each_gpu
+@pytest.mark.parametrize("format", quick_only(*zip(FORMATS), quick=[("block-fp8",)]))
+def test_a_matrix(format, gpu):
     weight = kernel_check.random_weight(format, (72, 7 * FORMATS[format].step))
     x = kernel_check.random_inputs(3, weight.shape[1])
     most = MOST_ERROR / 2 if format in ("block-fp8", "int4") else 1e-4  # They round their weights.
-    assert kernel_check.relative_error(multiply(weight, x), weight, x) < most
+    assert kernel_check.relative_error(multiply(weight, x, gpu=gpu), weight, x) < most
+
+
+FUSED = [
+    ("bfloat16", "heads", 384, 128, gpus.H100),
+    ("int8", "gated", 256, 0, gpus.B200),
+    ("bfloat16", "residual", 136, 0, gpus.RTX_PRO_6000),
+    ("bfloat16", "heads", 192, 64, gpus.B200),
+    ("nvfp4", "gated", 128, 0, gpus.RTX_PRO_6000),
+    ("fp8", "heads", 384, 128, gpus.B200),
+    ("int8", "residual", 72, 0, gpus.H100),
+    ("int8", "gated", 80, 0, gpus.H100),  # XLA does these two epilogues.
+    ("int8", "heads", 96, 32, gpus.RTX_PRO_6000),
+]
 
 
 @pytest.mark.parametrize(
-    "format",
-    [pytest.param(name, marks=() if name == "int8" else slow_without_gpu) for name in FORMATS],
+    ("format", "fusion", "outputs", "head_size", "gpu"), quick_only(*FUSED, quick=FUSED[:3])
 )
-def test_a_stack(format):
+def test_fused_operations(format, fusion, outputs, head_size, gpu):
+    weight = kernel_check.random_weight(format, (outputs, 9 * FORMATS[format].step))
+    x = 5 * kernel_check.random_inputs(21, weight.shape[1])
+    fused = kernel_check.random_fusion(fusion, len(x), weight, head_size)
+    found = multiply(weight, x, fused, gpu=gpu)
+    assert kernel_check.relative_error(found, weight, x, fused) < MOST_ERROR * 2 / 3
+
+
+@on_each_gpu
+@pytest.mark.parametrize("format", quick_only(*zip(FORMATS), quick=[("int8",)]))
+def test_a_stack(format, gpu):
     stack = kernel_check.random_weight(format, (3, 16, 2 * FORMATS[format].step))
     weight, x = (
         Chosen(stack, jnp.array([2, -1, 0])),
-        kernel_check.random_inputs(24, stack.shape[-1]),
+        kernel_check.random_inputs(48, stack.shape[-1]),
     )
-    assert kernel_check.relative_error(multiply(weight, x), weight, x) < MOST_ERROR / 2
+    assert kernel_check.relative_error(multiply(weight, x, gpu=gpu), weight, x) < MOST_ERROR / 2
 
 
-@pytest.mark.skipif(GPU is None, reason="the interpreter sums in the order that XLA chooses")
-def test_a_token_has_the_same_bits_in_any_company():
-    weight = kernel_check.random_weight("nvfp4", (200, 5 * NVFP4.step))
-    x = kernel_check.random_inputs(70, weight.shape[1])
-    among_many = multiply(weight, x)
-    for tokens in (1, 20):
-        np.testing.assert_array_equal(multiply(weight, x[-tokens:]), among_many[-tokens:])
+@pytest.mark.parametrize("format", quick_only(("bfloat16",), ("nvfp4",), quick=[("bfloat16",)]))
+def test_a_token_has_the_same_bits_in_any_company(format):
+    weight = kernel_check.random_weight(format, (128, 9 * FORMATS[format].step))
+    x = kernel_check.random_inputs(40, weight.shape[1])
+    # The result stays in float32, where any other order of a sum would show.
+    norm = kernel_check.random_fusion("gated", 0, weight).norm if format == "bfloat16" else None
+    kernel = kernel_check.local_kernel()
+    if kernel.interpreted:
+        kernel = dataclasses.replace(kernel, gpu=gpus.H100._replace(multiprocessors=4))
+    run = jax.jit(lambda x: kernel(x, weight.coded(), FusedOps(norm, gated=True), jnp.float32))
+    np.testing.assert_array_equal(run(x[-3:]), run(x)[-3:])
 
 
 def by_thread(layout, shape):
@@ -114,32 +152,39 @@ def by_thread(layout, shape):
     return np.moveaxis(tiled, threads, range(len(threads))).reshape(128, -1)
 
 
-@pytest.mark.parametrize("wgmma", [False, True])
-@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
-def test_a_thread_decodes_the_weights_that_its_registers_stand_for(format, wgmma):
+@pytest.mark.parametrize("instruction", ["mma", "wgmma", "tcgen05"])
+@pytest.mark.parametrize("format", DECODED.values(), ids=DECODED)
+def test_a_thread_decodes_the_weights_that_its_registers_stand_for(format, instruction):
     """The premise of `registers`, which the interpreter skips and any compiler accepts."""
-    from ddtree_jax.pallas.matmul import kernel, registers
+    from ddtree_jax.pallas.matmul import in_registers, in_tensor_memory, kernel, registers
 
-    values, scales = jax.eval_shape(
-        lambda: kernel_check.random_weight(format.name, (64, format.step)).coded().codes
+    has_whole_row = instruction == "tcgen05"
+    rows, shares = (128, 4) if has_whole_row else (64, 2)
+    left = (
+        in_tensor_memory.ROW_PER_THREAD if has_whole_row else in_registers.layouts(instruction)[0]
     )
-    first = by_thread(registers._by_quarters(values, 128), values.shape)
+    values, scales = jax.eval_shape(
+        lambda: kernel_check.random_weight(format.name, (rows, format.step)).coded().codes
+    )
+    first = by_thread(registers._as_loaded(values, 128, left), values.shape)
     per_element = format.step // values.shape[1]
-    held = (first[..., None] * per_element + np.arange(per_element)).reshape(128, 2, 8, 2, -1)
-    in_registers = held.transpose(0, 2, 4, 1, 3).reshape(128, -1)  # word, pair, row, half
+    held = (first[..., None] * per_element + np.arange(per_element)).reshape(128, shares, 8, 2, -1)
+    # From share, word, half and pair, to the order in which `decoded` lists the pairs.
+    in_registers = held.transpose((0, 1, 2, 4, 3) if has_whole_row else (0, 2, 4, 1, 3))
 
-    left, _ = registers._layouts(Tiling(8, 1, 1, 1, wgmma))
-    row, column = np.divmod(by_thread(left, (64, format.step)), format.step)
-    [order] = kernel._in_decoded_order(np.arange(format.step)[None], format)
-    np.testing.assert_array_equal(in_registers, row * format.step + order[column])
-    if scales is not None:  # Each of four neighbours has its own word of both rows' scales.
-        first = by_thread(registers._by_quarters(scales, 16), scales.shape).reshape(128, 2, -1)
+    row, column = np.divmod(by_thread(left, (rows, format.step)), format.step)
+    [order] = kernel.in_decoded_order(np.arange(format.step)[None], format, instruction)
+    np.testing.assert_array_equal(in_registers.reshape(128, -1), row * format.step + order[column])
+    if scales is not None:  # Each share has its own word of its row's scales.
+        layout = registers._as_loaded(scales, 16, left)
+        first = by_thread(layout, scales.shape).reshape(128, shares, -1)[..., 0]
         words = 4 * row[:, [0, 2]] + np.arange(128)[:, None] % 4
-        np.testing.assert_array_equal(first[..., 0] * scales.dtype.itemsize, 4 * words)
+        words = 4 * row[:, :1] + np.arange(4) if has_whole_row else words
+        np.testing.assert_array_equal(first * scales.dtype.itemsize, 4 * words)
 
 
-def multiply_without(dropped):
-    """For the worker. Two blocks share three panels of three steps, through two stages."""
+def multiply_without(instruction, dropped):
+    """For the worker. A cluster of two shares eleven steps, through two stages each."""
     from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call as interpreter
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -148,43 +193,55 @@ def multiply_without(dropped):
     wait, waits = plgpu.barrier_wait, []
 
     def wait_unless_dropped(barrier):
-        if len(waits) != dropped:
+        caller = sys._getframe(1)
+        if (place := (caller.f_code.co_filename, caller.f_lineno)) not in waits:
+            waits.append(place)
+        if waits.index(place) != dropped:
             wait(barrier)
-        waits.append(barrier)
 
     weight, x = (
-        kernel_check.random_weight("nvfp4", (264, 3 * 256)),
-        kernel_check.random_inputs(8, 3 * 256),
+        kernel_check.random_weight("int8", (128, 1408)),
+        kernel_check.random_inputs(32, 1408),
     )
+    fused = kernel_check.random_fusion("residual", len(x), weight)
+    fused = fused.replace(norm=kernel_check.random_fusion("gated", 0, weight).norm)
     matmul = functools.partial(
         kernel_matmul,
-        format=NVFP4,
-        tiling=Tiling(tokens=8, warpgroups=2, steps=5, stages=2, wgmma=False),
+        dtype=jnp.bfloat16,
+        format=FORMATS["int8"],
+        tiling=Tiling(tokens=32, splits=2, stages=2, instruction=instruction),
         interpret=plgpu.InterpretGPUParams(detect_races=True),
     )
     interpreter.reset_gpu_interpret_mode_state()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plgpu, "barrier_wait", wait_unless_dropped)
-        sums = jax.jit(matmul)(x, Codes(weight.codes[None], weight.scales[None]), None)
-    error = kernel_check.relative_error(sums * weight.factor, weight, x)
+        values, scales = weight.stored.values[None], weight.stored.scales[None]
+        found = jax.jit(matmul)(x, Codes(values), scales, None, fused)
+    error = kernel_check.relative_error(found, weight, x, fused)
     if interpreter.get_races().races_found:  # jax 0.11.2 only records it.
         raise RuntimeError("RACE DETECTED")
     return len(waits), error
 
 
-@needs_no_gpu
-def test_blocks_that_cross_panels_and_reuse_stages_have_no_race():
-    waits, error = call_in_worker(multiply_without, None)
-    assert waits == 2
-    assert error < 1e-4
+WAITS = {"mma": 5, "tcgen05": 7}
 
 
 @needs_no_gpu
-@slow_without_gpu
-@pytest.mark.parametrize("wait", range(2))
-def test_a_missing_wait_is_noticed(wait):
-    with pytest.raises(RuntimeError, match=r"RACE DETECTED|(?i:barrier.*phase|phase.*barrier)"):
-        call_in_worker(multiply_without, wait)
+@pytest.mark.parametrize("instruction", WAITS)
+def test_a_cluster_that_reuses_its_stages_has_no_race(instruction):
+    waits, error = call_in_worker(multiply_without, instruction, None)
+    assert waits == WAITS[instruction]
+    assert error < MOST_ERROR / 2
+
+
+@needs_no_gpu
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("instruction", "wait"), [(name, n) for name, count in WAITS.items() for n in range(count)]
+)
+def test_a_missing_wait_is_noticed(instruction, wait):
+    with pytest.raises(RuntimeError, match=r"RACE DETECTED|(?i:barrier)"):
+        call_in_worker(multiply_without, instruction, wait)
 
 
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.name)
@@ -192,24 +249,22 @@ def test_tilings_fit_the_gpu_and_split_sums_alike_for_any_number_of_tokens(gpu):
     for format in FORMATS.values():
         for outputs, inputs in [(48, 5120), (34_816, 5120), (5120, 17_408), (2048, 256)]:
             single = [for_matrix(format, n, outputs, inputs, gpu) for n in (1, 9, 64, 65, 1024)]
-            stacked = [for_stack(format, size, inputs, gpu) for size in TILES]
-            assert len({(tiling.panel, tiling.steps) for tiling in single}) == 1
-            assert {tiling.steps for tiling in stacked} == {inputs // format.step}
+            stacked = [for_stack(format, size, gpu) for size in TILES]
+            assert len({tiling.splits for tiling in single}) == 1
+            assert single[0].splits <= inputs // format.step
+            assert {tiling.splits for tiling in stacked} == {1}
             for tiling in single + stacked:
-                assert tiling.stages * tiling.stage_bytes(format) + 2048 <= gpu.shared_bytes
-                assert tiling.stages >= min(2, tiling.steps)
+                assert tiling.stages * tiling.stage_bytes(format) + 20_480 <= gpu.shared_bytes
+                assert tiling.stages >= 2
 
 
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.name)
 def test_the_self_test_goes_round_every_ring_more_than_twice_with_every_tile(gpu):
     for format in FORMATS.values():
-        inputs = kernel_check._SINGLE_STEPS * format.step
-        single = [
-            for_matrix(format, n, kernel_check._OUTPUTS, inputs, gpu) for n in kernel_check._TOKENS
-        ]
-        stacked = [
-            for_stack(format, n, kernel_check._STACK_STEPS * format.step, gpu) for n in TILES
-        ]
-        assert all(tiling.steps > 2 * tiling.stages for tiling in single + stacked)
-        in_use = {for_matrix(format, n, 5120, inputs, gpu).tokens for n in range(1, 300)}
+        sizes = (kernel_check._OUTPUTS, kernel_check._SINGLE_STEPS * format.step)
+        single = [for_matrix(format, n, *sizes, gpu) for n, _ in kernel_check._CHECKS]
+        assert all(kernel_check._SINGLE_STEPS // x.splits > 2 * x.stages for x in single)
+        assert all(x.splits > 1 for x in single)
+        assert all(2 * for_stack(format, n, gpu).stages < kernel_check._STACK_STEPS for n in TILES)
+        in_use = {for_matrix(format, n, *sizes, gpu).tokens for n in range(1, 300)}
         assert {tiling.tokens for tiling in single} == in_use

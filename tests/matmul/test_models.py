@@ -13,16 +13,20 @@ import safetensors.numpy
 
 import ddtree_jax as dd
 from ddtree_jax.drafters.dflash import format_1
+from ddtree_jax.drafters.tree_choice import for_drafting, is_quantised
+from ddtree_jax.layers import conversion
 from ddtree_jax.layers.experts import Experts
 from ddtree_jax.layers.linear import Linear
 from ddtree_jax.layers.skeleton import Scope, abstract, initialise
 from ddtree_jax.layers.weights import kernel_check
+from ddtree_jax.layers.weights.weight import Chosen
 from ddtree_jax.ops import backend, self_tests
 from ddtree_jax.ops.matmul import gpu_kernel
 from ddtree_jax.ops.mesh import make_mesh
 from ddtree_jax.pallas import gpus
 from ddtree_jax.targets.qwen3_moe import qwen_experts
 from ddtree_jax.targets.registry import declare_target
+from eval.gpu import models
 from tests import cases
 from tests.pallas.conditions import needs_kernels, needs_no_gpu
 
@@ -215,7 +219,7 @@ def test_experts_in_the_kernel_can_be_differentiated(tokens, monkeypatch):
         return jax.jit(jax.grad(loss, (0, 1), has_aux=True))
 
     program = with_gradients(Experts.__call__)
-    assert "pure_callback" in str(jax.make_jaxpr(program)(layer, x))
+    assert "pure_callback" in str(jax.make_jaxpr(Experts.__call__)(layer, x))
     found, expected = program(layer, x), with_gradients(one_expert_at_a_time)(layer, x)
     for ours, theirs in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
         ours, theirs = np.asarray(ours, "f"), np.asarray(theirs, "f")
@@ -242,3 +246,73 @@ def test_what_the_kernel_cannot_take_goes_to_xla(shape, dtype):
     x = kernel_check.random_inputs(1, shape[1]).astype(dtype)
     assert "pure_callback" not in str(jax.make_jaxpr(weight.multiply)(x))
     assert kernel_check.relative_error(weight.multiply(x), weight, x) < 0.01
+
+
+@pytest.mark.parametrize(("most_tokens", "uses_kernel"), [(0, False), (2, False), (256, True)])
+def test_a_matrix_takes_the_kernel_only_where_its_self_test_was_faster(
+    most_tokens, uses_kernel, monkeypatch
+):
+    result = {"error": 0, "repeatable": True, "most_tokens": most_tokens, "overlap": False}
+    monkeypatch.setattr(self_tests, "passed_result", lambda *_: result)
+    kernel = dataclasses.replace(interpreted((1, 1)), needs_self_test=True)
+    stack = kernel_check.random_weight("bfloat16", (2, 8, 64)).replace(kernel=kernel)
+    x = kernel_check.random_inputs(16, 64)
+    single, experts = jax.tree.map(lambda x: x[0], stack), Chosen(stack, jnp.array([1]))
+    assert ("pure_callback" in str(jax.make_jaxpr(single.multiply)(x))) == uses_kernel
+    assert "pure_callback" in str(jax.make_jaxpr(experts.multiply)(x))
+
+
+DENSE = models.TINY | {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2}
+
+
+def as_on_a_gpu(patch, config=DENSE):
+    as_backend(patch, kernel=interpreted((1, 1)), joins_heads=True)
+    return models.random_pair(config)
+
+
+def test_a_dense_layer_is_four_kernels_and_gives_the_logits_that_xla_does(monkeypatch):
+    as_backend(monkeypatch)
+    (plain, _), (target, _) = models.random_pair(DENSE), as_on_a_gpu(monkeypatch)
+    tokens = np.arange(6).reshape(2, 3)
+    program = str(jax.make_jaxpr(cases.forward)(target, tokens))
+    assert program.count("pure_callback") == 4 + 1  # and the head
+    assert (program.count("rsqrt"), program.count("logistic")) == (1, 0)  # only the final norm
+    found, expected = (np.asarray(cases.forward(each, tokens)[0]) for each in (target, plain))
+    np.testing.assert_allclose(found, expected, atol=0.03 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("shortlist", [False, True])
+def test_a_drafter_runs_in_int8_with_fused_projections(shortlist, monkeypatch):
+    target, drafter = as_on_a_gpu(monkeypatch)
+    light = for_drafting(target, drafter, shortlist)
+    matrices = [x for x in jax.tree.leaves(light) if x.ndim == 2]
+    assert [x.dtype for x in matrices] == [jnp.int8] * (1 + 4 + 1)  # fc, one layer and the head
+    assert light.draft_head.size == (24 if shortlist else 128)
+    joined, parts = (each.layers[0].mlp.gate_and_up.parts for each in (light, drafter))
+    exact = np.concatenate([part.weight.matrix("f") for part in parts])
+    np.testing.assert_allclose(joined[0].weight.matrix("f"), exact, atol=np.abs(exact).max() / 250)
+    assert not is_quantised(target, drafter.replace(exact=True))
+
+
+@pytest.mark.parametrize(("step", "gains"), [(1.0, True), (3.0, False)])
+def test_a_drafter_stays_in_bfloat16_unless_int8_was_faster(step, gains, monkeypatch):
+    results = {
+        "int8 matmul": {"most_tokens": 256, "step": step},
+        "bfloat16 matmul": {"step": 4.0, "xla_step": 2.0},
+    }
+    monkeypatch.setattr(conversion, "passed_result", lambda test, _: results[test.subject])
+    kernel = dataclasses.replace(interpreted((1, 1)), needs_self_test=True)
+    cuda = dataclasses.replace(backend.CUDA, kernel=kernel)
+    assert conversion.gains_from_int8(cuda, jnp.bfloat16) == gains
+    assert not conversion.gains_from_int8(cuda, jnp.float32)
+
+
+@pytest.mark.exhaustive
+def test_the_self_test_rehearses(monkeypatch):
+    sizes = {"_OUTPUTS": 384, "_SINGLE_STEPS": 2, "_STACK_STEPS": 1, "_REPEATS": 2, "TILES": (16,)}
+    sizes |= {"_HIDDEN": 128, "_MLP_SIZE": 128, "_TIMED_LAYERS": 1, "_TIMED_TOKENS": (2, 16, 32)}
+    for name, value in sizes.items():
+        monkeypatch.setattr(kernel_check, name, value)
+    result = kernel_check.try_kernel("int8")
+    assert self_tests._fault(json.loads(json.dumps(result))) is None
+    assert kernel_check.local_kernel().as_measured(result).most_tokens == 0  # XLA is faster here.

@@ -1,6 +1,8 @@
 """The self-test of the GPU matmul kernel, and random weights in each of its formats."""
 
+import dataclasses
 import functools
+import timeit
 from collections.abc import Callable
 from typing import Any
 
@@ -15,20 +17,30 @@ from ddtree_jax.layers.weights.fp8 import Fp8
 from ddtree_jax.layers.weights.nvfp4 import GROUP, Nvfp4
 from ddtree_jax.layers.weights.packed import Packed
 from ddtree_jax.layers.weights.weight import Chosen, Dense, Weight
+from ddtree_jax.ops.matmul.fused import FusedOps, Heads
 from ddtree_jax.ops.matmul.gpu_kernel import Kernel, kernel_for
 from ddtree_jax.ops.matmul.layout import PackedWeight
-from ddtree_jax.ops.matmul.xla import einsum
+from ddtree_jax.ops.matmul.xla import einsum, gpu_xla_matmul
 from ddtree_jax.ops.mesh import DATA, MODEL
+from ddtree_jax.ops.norm import Norm
+from ddtree_jax.ops.self_tests import MOST_ERROR
 from ddtree_jax.pallas import gpus
 from ddtree_jax.pallas.matmul.formats import BLOCK_FP8, FORMATS
 from ddtree_jax.pallas.matmul.tiling import TILES
 
-Multiply = Callable[[Weight, Array], Array]
+Multiply = Callable[..., Array]
 
-_TOKENS = (1, 16, 32, 64, 200)
-_OUTPUTS, _FEW_OUTPUTS, _EXPERTS = 8200, 48, 4
-_SINGLE_STEPS, _STACK_STEPS = 75, 18
+FUSIONS = ("none", "gated", "residual", "heads")
+# Each tile of tokens, with the fused operations that it is checked with.
+_CHECKS = ((2, "heads"), (16, "gated"), (24, "residual"), (64, "heads"), (200, "gated"))
+_OUTPUTS, _FEW_OUTPUTS, _EXPERTS = 4096, 48, 4
+_SINGLE_STEPS, _STACK_STEPS = 110, 18
 _REPEATS = 4
+# Qwen3-8B's MLP is timed for a plain step, a tree and a chunk of a prompt.
+_HIDDEN, _MLP_SIZE, _TIMED_LAYERS, _TIMED_TOKENS = 4096, 12_288, 8, (2, 64, 512)
+# A prefill may take this much longer than in XLA, so that a token has the same bits in any batch.
+_PRICE_OF_THE_SAME_BITS = 1.1
+_PLAIN = FusedOps()
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -80,6 +92,28 @@ def random_inputs(tokens: int, inputs: int) -> Array:
     return jnp.asarray(values.astype(jnp.bfloat16))
 
 
+def random_fusion(name: str, tokens: int, weight: Weight, head_size: int = 128) -> FusedOps:
+    """One of `FUSIONS`: what a layer fuses into one of its matmuls, with random operands."""
+    random, (outputs, inputs) = np.random.default_rng(1), weight.shape
+
+    def normal(*shape: int) -> Array:
+        return jnp.asarray(random.standard_normal(shape, np.float32).astype(jnp.bfloat16))
+
+    def norm(size: int) -> Norm:
+        return Norm(normal(size) / 4, 1e-6, offset=1.0)
+
+    if name == "gated":
+        return FusedOps(norm(inputs), gated=True)
+    if name == "residual":
+        return FusedOps(residual=normal(tokens, outputs))
+    if name == "heads":
+        norms, bias = (norm(inputs), norm(head_size), norm(head_size)), normal(outputs)
+        angles, third = normal(tokens, head_size // 2).astype("f"), outputs // head_size // 3
+        heads = Heads(jnp.cos(angles), jnp.sin(angles), *norms[1:], third, third, head_size)
+        return FusedOps(norms[0], bias, heads=heads)
+    return _PLAIN
+
+
 def local_kernel() -> Kernel:
     """The kernel on this process's GPU, or else in the interpreter, with no self-test first."""
     mesh = jax.sharding.Mesh(np.array([[gpus.current_device()]]), (DATA, MODEL))
@@ -88,11 +122,21 @@ def local_kernel() -> Kernel:
     return Kernel(mesh, gpus.H100._replace(multiprocessors=1), interpreted=True)
 
 
+def _result_type(fused: FusedOps) -> Any:
+    return jnp.bfloat16 if jax.tree.leaves(fused) else jnp.float32
+
+
 def through(kernel: Kernel) -> Multiply:
-    def multiply(weight: Any, x: Array) -> Array:
-        return kernel(x, weight.coded())
+    """A matmul in the kernel. With fused operations its result is bfloat16, as in a layer."""
+
+    def multiply(weight: Any, x: Array, fused: FusedOps = _PLAIN) -> Array:
+        return kernel(x, weight.coded(), fused, _result_type(fused))
 
     return multiply
+
+
+def through_xla(weight: Weight, x: Array, fused: FusedOps = _PLAIN) -> Array:
+    return weight.replace(matmul=gpu_xla_matmul).apply(x, fused, _result_type(fused))
 
 
 def _in_float32(weight: Weight, x: Array) -> Array:
@@ -104,37 +148,91 @@ def _in_float32(weight: Weight, x: Array) -> Array:
 
         tiles = x.reshape(len(weight.numbers), -1, x.shape[-1])
         return lax.map(one_tile, (weight.numbers, tiles)).reshape(len(x), -1)
-    return einsum("ti,oi->to", x.astype(jnp.float32), weight.matrix(jnp.float32))
+    return einsum("ti,oi->to", x, weight.matrix(jnp.float32))
 
 
 # Autotuning the reference would take longer than all the rest of the self-test.
-_reference = jax.jit(_in_float32, compiler_options={"xla_gpu_autotune_level": 0})
+@functools.partial(jax.jit, compiler_options={"xla_gpu_autotune_level": 0})
+def _reference(weight: Weight, x: Array, fused: FusedOps) -> Array:
+    return fused.finish(_in_float32(weight, fused.start(x.astype(jnp.float32))), jnp.float32)
 
 
-def relative_error(output: Any, weight: Weight, x: Array) -> float:
-    """The largest difference from the float32 matmul, divided by its entries' RMS."""
-    found, expected = np.asarray(output), np.asarray(_reference(weight, x))
-    worst = float(np.abs(found - expected).max() / np.sqrt(np.mean(expected[expected != 0] ** 2)))
+def relative_error(output: Any, weight: Weight, x: Array, fused: FusedOps = _PLAIN) -> float:
+    """The largest difference from a float32 result, over its size plus the RMS of all results."""
+    found, expected = np.asarray(output, np.float32), np.asarray(_reference(weight, x, fused))
+    usual = np.sqrt(np.mean(expected[expected != 0] ** 2))
+    worst = float((np.abs(found - expected) / (np.abs(expected) + usual)).max())
     return worst if np.isfinite(worst) else np.inf
 
 
+def mlps(multiply: Multiply, up: Weight, down: Weight, norm: Norm, x: Array) -> Array:
+    """Several MLP layers in a row, as the kernel is timed. Their weights are far larger than L2."""
+    for _ in range(_TIMED_LAYERS):
+        x = multiply(down, multiply(up, x, FusedOps(norm, gated=True)), FusedOps(residual=x))
+    return x
+
+
+def _timings(format: str, kernel: Kernel) -> dict[str, Any]:
+    """Times the kernel against XLA, and returns the settings of `Kernel` that follow from that."""
+    sizes = ((2 * _MLP_SIZE, _HIDDEN), (_HIDDEN, _MLP_SIZE))
+    weights = [random_weight(format, shape) for shape in sizes]
+    norm = Norm(jnp.ones(_HIDDEN, jnp.bfloat16), 1e-6)
+
+    def seconds(multiply: Multiply, tokens: int) -> float:
+        run, x = jax.jit(functools.partial(mlps, multiply)), random_inputs(tokens, _HIDDEN)
+        return min(
+            timeit.repeat(lambda: run(*weights, norm, x).block_until_ready(), number=1, repeat=9)
+        )
+
+    step, tree, chunk = _TIMED_TOKENS
+    ours = {tokens: seconds(through(kernel), tokens) for tokens in _TIMED_TOKENS}
+    theirs = {tokens: seconds(through_xla, tokens) for tokens in _TIMED_TOKENS}
+    most_tokens = kernel.most_tokens
+    if ours[chunk] > _PRICE_OF_THE_SAME_BITS * theirs[chunk]:
+        most_tokens = chunk // 2
+    if ours[step] > theirs[step] or ours[tree] > theirs[tree]:
+        most_tokens = 0
+    return {"most_tokens": most_tokens, "step": ours[step], "xla_step": theirs[step]}
+
+
+def _overlap_pays(kernel: Kernel, format: str) -> bool:
+    """Whether small layers are faster, with the same bits, if each launch starts in the last."""
+    size, results = 8 * FORMATS[format].step, []
+    weights = [random_weight(format, shape) for shape in ((2 * size, size), (size, size))]
+    operands = (*weights, Norm(jnp.ones(size, jnp.bfloat16), 1e-6), random_inputs(16, size))
+    for each in (kernel, dataclasses.replace(kernel, overlap=True)):
+        run = functools.partial(jax.jit(functools.partial(mlps, through(each))), *operands)
+        bits = {np.asarray(run()).tobytes() for _ in range(_REPEATS)}
+        times = timeit.repeat(
+            lambda run=run: jax.block_until_ready([run() for _ in range(8)]), number=1
+        )
+        results.append((bits, min(times)))
+    (usual, before), (found, after) = results
+    return found == usual and after < before
+
+
 def try_kernel(format: str) -> dict[str, Any]:
-    """Runs the self-test: every tile size, on a matrix and on a stack of experts."""
-    kernel, step = local_kernel(), FORMATS[format].step
+    """Runs the self-test: every tile size, on a matrix and on a stack of experts; then timings.
+
+    A kernel that is right but slower than XLA still serves experts, which XLA would copy.
+    """
+    kernel, step = dataclasses.replace(local_kernel(), overlap=False), FORMATS[format].step
     multiply = jax.jit(through(kernel))
-    # The outputs end inside a panel, and each thread block wraps around its ring buffer more than
-    # twice.
+    # Each thread block wraps around its ring buffer more than twice.
     single = random_weight(format, (_OUTPUTS, _SINGLE_STEPS * step))
-    stack = random_weight(format, (_EXPERTS, _OUTPUTS // 8 + 7, _STACK_STEPS * step))
+    stack = random_weight(format, (_EXPERTS, _OUTPUTS // 4 + 8, _STACK_STEPS * step))
     numbers = jnp.array([2, 2, -1, 0, 3, 1, -1, 3] * 4)
-    cases = [(single, tokens) for tokens in _TOKENS]
-    cases += [(random_weight(format, (_FEW_OUTPUTS, _STACK_STEPS * step)), 3)]
-    cases += [(Chosen(stack, numbers), len(numbers) * size) for size in TILES]
+    cases = [(single, tokens, random_fusion(name, tokens, single)) for tokens, name in _CHECKS]
+    cases += [(random_weight(format, (_FEW_OUTPUTS, _STACK_STEPS * step)), 3, _PLAIN)]
+    cases += [(Chosen(stack, numbers), len(numbers) * size, _PLAIN) for size in TILES]
     error, repeatable = 0.0, True
-    for weight, tokens in cases:
+    for weight, tokens, fused in cases:
         x = random_inputs(tokens, weight.shape[1])
-        first, *others = (np.asarray(multiply(weight, x)) for _ in range(_REPEATS))
-        error = max(error, relative_error(first, weight, x))
+        first, *others = (np.asarray(multiply(weight, x, fused)) for _ in range(_REPEATS))
+        error = max(error, relative_error(first, weight, x, fused))
         repeatable &= all(np.array_equal(first, other) for other in others)
-    # Nothing is timed: XLA copies experts and group-quantised weights, so it moves far more bytes.
-    return {"error": error, "repeatable": repeatable}
+    result = {"error": error, "repeatable": repeatable}
+    if error > MOST_ERROR or not repeatable:
+        return result
+    kernel = dataclasses.replace(kernel, overlap=_overlap_pays(kernel, format))
+    return result | {"overlap": kernel.overlap} | _timings(format, kernel)

@@ -14,10 +14,11 @@ from jaxtyping import Array, Float, Int
 from ddtree_jax.errors import InputError
 from ddtree_jax.layers.padding import SkipsPadding
 from ddtree_jax.layers.skeleton import Index, Source, Tensor, static
-from ddtree_jax.layers.weights.weight import Dense, FusedOps, Weight
+from ddtree_jax.layers.weights.weight import Dense, Weight
 from ddtree_jax.ops.backend import Backend
 from ddtree_jax.ops.flat import Flat
 from ddtree_jax.ops.matmul import layout, packed
+from ddtree_jax.ops.matmul.fused import FusedOps
 from ddtree_jax.ops.matmul.gpu_kernel import Coded
 from ddtree_jax.ops.matmul.layout import PackedWeight
 from ddtree_jax.pallas.matmul.formats import INT8, Codes
@@ -62,6 +63,12 @@ class Packed(Weight, SkipsPadding):
         stored = jax.device_put(layout.quantise(np.asarray(whole)), first.sharding)
         return cls(stored, matmul=weight.matmul)
 
+    @classmethod
+    def for_gpu_kernel(cls, dense: Dense) -> Self:
+        """Quantises a loaded weight to int8, on its own devices."""
+        stored = PackedWeight(*_quantise(dense.values), *dense.shape[-2:], in_panels=False)
+        return cls(stored, in_integers=False, matmul=dense.matmul, kernel=dense.kernel)
+
     @property
     def shape(self) -> tuple[int, ...]:
         return self.stored.shape
@@ -80,9 +87,7 @@ class Packed(Weight, SkipsPadding):
     def in_xla(self, x: Array) -> Array:
         return packed.multiply(x, self.stored, in_integers=self.in_integers)
 
-    def apply(self, x: Array, fused: FusedOps, dtype: DTypeLike) -> Array:
-        if self.kernel_serves(x.dtype):
-            return super().apply(x, fused, dtype)
+    def without_gpu_kernel(self, x: Array, fused: FusedOps, dtype: DTypeLike) -> Array:
         multiply = functools.partial(
             packed.multiply,
             x,
@@ -92,9 +97,9 @@ class Packed(Weight, SkipsPadding):
             live=self.live,
             chosen=self.chosen,
         )
-        if fused.bias is None:
+        if fused.bias is None and fused.heads is None:
             return multiply(gated=fused.gated, residual=fused.residual, dtype=dtype)
-        return packed.finish(multiply() + fused.bias, fused.gated, dtype, fused.residual)
+        return fused.finish(multiply(), dtype)
 
     def take(self, outputs: Int[Array, " kept"]) -> Weight:
         dtype = jnp.bfloat16 if self.stored.values.dtype == jnp.bfloat16 else jnp.float32
@@ -102,6 +107,13 @@ class Packed(Weight, SkipsPadding):
 
     def span(self, first: Int[Array, ""] | int, size: int) -> Weight:
         return self.take(first + jnp.arange(size))
+
+
+@jax.jit
+def _quantise(matrix: Float[Array, "*outputs inputs"]) -> tuple[Array, Float[Array, " *outputs"]]:
+    scales = jnp.abs(matrix).max(-1).astype(jnp.float32) / layout.LEVELS
+    units = jnp.maximum(scales, jnp.finfo(jnp.float32).tiny)[..., None]
+    return jnp.round(matrix / units).astype(jnp.int8), scales
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

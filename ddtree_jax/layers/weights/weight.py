@@ -1,6 +1,8 @@
 """The `Weight` protocol that every format implements, and the dense weight."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -11,40 +13,13 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from ddtree_jax.layers.norm import RmsNorm
 from ddtree_jax.layers.skeleton import Scope, concatenate, static
 from ddtree_jax.ops import self_tests
 from ddtree_jax.ops.backend import Backend, backend_for
+from ddtree_jax.ops.matmul.fused import FusedOps
 from ddtree_jax.ops.matmul.gpu_kernel import Coded, Kernel
-from ddtree_jax.ops.matmul.xla import Matmul, xla_matmul
+from ddtree_jax.ops.matmul.xla import Matmul, jvp_where_varying, xla_matmul
 from ddtree_jax.pallas.matmul import formats
-
-# An estimate. With more tokens, the arithmetic outweighs the cost of dequantising the weight for
-# XLA's own matmul.
-_MOST_TOKENS_IN_KERNEL = 1024
-
-
-class FusedOps(NamedTuple):
-    """The fused prologue and epilogue of a matmul: the norm before it, and the rest after it.
-
-    They are applied in the order of the fields. A kernel may do them all in one call.
-
-    Attributes:
-        gated: Whether to apply SwiGLU: the SiLU of the first half of the outputs, times the second
-            half.
-    """
-
-    norm: RmsNorm | None = None
-    bias: Float[Array, " outputs"] | None = None
-    gated: bool = False
-    residual: Array | None = None
-
-    def finish(self, sums: Array, dtype: DTypeLike) -> Array:
-        result = (sums if self.bias is None else sums + self.bias).astype(dtype)
-        if self.gated:
-            gate, up = jnp.split(result, 2, axis=-1)
-            result = jax.nn.silu(gate) * up
-        return result if self.residual is None else self.residual + result
 
 
 class GroupedCodes(NamedTuple):
@@ -99,24 +74,27 @@ class Weight(struct.PyTreeNode):
         """The same declarations as the C++ kernel takes them, or None if it cannot decode them."""
         return None
 
-    def kernel_serves(self, dtype: DTypeLike) -> bool:
-        """Whether the GPU kernel can multiply it by inputs of `dtype`. May start a self-test."""
+    def tested_kernel(self, dtype: DTypeLike) -> Kernel | None:
+        """The GPU kernel, if it can multiply this by inputs of `dtype`. May start a self-test."""
         kernel, coded = self.kernel, self.kernel and self.coded()
         if not (
             kernel and coded and dtype == jnp.bfloat16 and kernel.fits(coded.format, coded.shape)
         ):
-            return False
-        name = coded.format.name
-        self_test = self_tests.SelfTest(
-            f"{name} matmul", f"{__package__}.kernel_check:try_kernel", (name,)
-        )
-        return not kernel.needs_self_test or self_tests.passes(self_test, kernel.gpu)
+            return None
+        if not kernel.needs_self_test:
+            return kernel
+        result = self_tests.passed_result(self_test_of(coded.format.name), kernel.gpu)
+        return kernel.as_measured(result) if result else None
 
     def multiply(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
         """Computes `x @ matrix.T` in float32."""
-        if len(x) <= _MOST_TOKENS_IN_KERNEL and self.kernel_serves(x.dtype):
-            return _in_kernel(self, x)
+        if kernel := self._kernel_for(x):
+            return _in_kernel(kernel, jnp.float32, self, x, FusedOps())
         return self.in_xla(x)
+
+    def _kernel_for(self, x: Array) -> Kernel | None:
+        kernel = self.tested_kernel(x.dtype)
+        return kernel if kernel and math.prod(x.shape[:-1]) <= kernel.most_tokens else None
 
     def in_xla(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
         # The barrier ties the weight to the input, or XLA would dequantise every weight before the
@@ -125,9 +103,14 @@ class Weight(struct.PyTreeNode):
         return self.matmul(x, weight.matrix(x.dtype))
 
     def apply(self, x: Float[Array, "*tokens inputs"], fused: FusedOps, dtype: DTypeLike) -> Array:
-        x = fused.norm(x) if fused.norm else x
-        sums = self.multiply(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
-        return fused.finish(sums, dtype)
+        """The matmul with its fused operations, rounded to `dtype`."""
+        if kernel := self._kernel_for(x):
+            return _in_kernel(kernel, dtype, self, x, fused)
+        return self.without_gpu_kernel(x, fused, dtype)
+
+    def without_gpu_kernel(self, x: Array, fused: FusedOps, dtype: DTypeLike) -> Array:
+        sums = self.multiply(fused.start(x).reshape(-1, x.shape[-1]))
+        return fused.finish(sums.reshape(*x.shape[:-1], -1), dtype, in_float32=False)
 
     def take(self, outputs: Int[Array, " kept"]) -> "Weight":
         taken: Weight = jax.tree.map(lambda x: x[outputs] if x.ndim else x, self)
@@ -145,15 +128,25 @@ class Weight(struct.PyTreeNode):
         return None
 
 
-@jax.custom_jvp
-def _in_kernel(weight: Any, x: Array) -> Array:
-    sums: Array = weight.kernel(x, weight.coded())
-    return sums
+def self_test_of(format: str) -> self_tests.SelfTest:
+    function = f"{__package__}.kernel_check:try_kernel"
+    return self_tests.SelfTest(f"{format} matmul", function, (format,))
 
 
-@_in_kernel.defjvp
-def _jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
-    return _in_kernel(*primals), jax.jvp(lambda w, x: w.in_xla(x), primals, tangents)[1]
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _in_kernel(kernel: Kernel, dtype: DTypeLike, weight: Any, x: Array, fused: FusedOps) -> Array:
+    return kernel(x, weight.coded(), fused, dtype)
+
+
+@functools.partial(_in_kernel.defjvp, symbolic_zeros=True)
+def _jvp(kernel: Kernel, dtype: DTypeLike, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Under a derivative XLA computes the result too, since it needs the same intermediates."""
+
+    def in_xla(weight: Weight, x: Array, fused: FusedOps) -> Array:
+        sums = weight.in_xla(fused.start(x).reshape(-1, x.shape[-1]))
+        return fused.finish(sums.reshape(*x.shape[:-1], -1), dtype, in_float32=False)
+
+    return jvp_where_varying(in_xla, primals, tangents)
 
 
 def gather(stacked: Array, numbers: Array) -> Array:
@@ -183,8 +176,9 @@ class Chosen(Weight):
         coded = self.stack.coded()
         return coded and coded.replace(chosen=self.numbers)
 
-    def multiply(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
-        return _in_kernel(self.replace(kernel=self.stack.kernel), x)
+    def _kernel_for(self, x: Array) -> Kernel | None:
+        """The kernel at any size and speed, since XLA would copy the experts."""
+        return self.stack.tested_kernel(x.dtype)
 
     def in_xla(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
         gathered = jax.tree.map(lambda stacked: gather(stacked, self.numbers), self.stack)
@@ -195,8 +189,6 @@ class Chosen(Weight):
 
 class Dense(Weight):
     """A weight that is not quantised.
-
-    Its `kernel` is set only in a stack of experts, since XLA is as fast on a single matrix.
 
     Attributes:
         values: The matrix, whose dtype may be narrower than that of the arithmetic.
@@ -209,7 +201,7 @@ class Dense(Weight):
     @classmethod
     def declare(cls, scope: Scope, outputs: int, inputs: int, split: int | None) -> Self:
         values = scope.tensor("weight", outputs, inputs, split=split)
-        return cls(values, matmul=backend_for(scope.mesh).matmul)
+        return cls(values).on(backend_for(scope.mesh), split)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from ddtree_jax.cpu import library
 from ddtree_jax.errors import InputError
+from ddtree_jax.ops.matmul.fused import FusedOps
 from ddtree_jax.ops.matmul.layout import CODINGS, GROUP, LEVELS, PANEL, PackedWeight, describe
+from ddtree_jax.ops.matmul.xla import jvp_where_varying
 from ddtree_jax.ops.norm import Norm, normalise_in_xla
-from ddtree_jax.ops.same_bits import sigmoid, sum_in_pairs, times
+from ddtree_jax.ops.same_bits import sum_in_pairs
 
 _LEAST_PEAK = 1e-30  # a floor on a group's maximum, so that a group of zeros has a scale too
 _TOKENS_AT_A_TIME = 32  # in XLA, which keeps a sum for each group, token and output
@@ -82,7 +83,7 @@ def _multiply(
         return _in_xla(matmul, gated, dtype, x, norm, residual, weight, chosen)
     if gated and weight.outputs % (2 * PANEL):  # the halves do not start a panel each
         sums = _in_kernel(False, jnp.float32, x, norm, None, weight, chosen, live)
-        return finish(sums, True, dtype, residual)
+        return FusedOps(gated=True, residual=residual).finish(sums, dtype)
     return _in_kernel(gated, dtype, x, norm, residual, weight, chosen, live)
 
 
@@ -94,15 +95,8 @@ def _jvp(
     primals: tuple[Any, ...],
     tangents: tuple[Any, ...],
 ) -> tuple[Array, Array]:
-    """Differentiates only by the operands that vary, so a frozen weight costs no second matmul."""
-    (leaves, structure), changes = jax.tree.flatten(primals), jax.tree.leaves(tangents)
-    varying = {n: x for n, x in enumerate(changes) if not isinstance(x, SymbolicZero)}
-
-    def smooth(varied: dict[int, Array]) -> Array:
-        operands = (dict(enumerate(leaves)) | varied).values()
-        return _in_xla(_float_matmul, gated, dtype, *jax.tree.unflatten(structure, operands)[:-1])
-
-    _, change = jax.jvp(smooth, ({n: leaves[n] for n in varying},), (varying,))
+    smooth = functools.partial(_in_xla, _float_matmul, gated, dtype)
+    _, change = jvp_where_varying(smooth, primals[:-1], tangents[:-1])
     return _multiply(gated, dtype, in_integers, *primals), change
 
 
@@ -160,23 +154,16 @@ def _in_xla(
     weight: PackedWeight,
     chosen: Array | None,
 ) -> Array:
+    fused = FusedOps(gated=gated, residual=residual)
     x = x if norm is None else normalise_in_xla(x, norm)
     if chosen is None:
-        return finish(matmul(x, weight), gated, dtype, residual)
+        return fused.finish(matmul(x, weight), dtype)
 
     def with_its_expert(row: tuple[Array, Array]) -> Array:
         return matmul(row[0][None], jax.tree.map(lambda each: jnp.asarray(each)[row[1]], weight))[0]
 
     sums = lax.map(jax.checkpoint(with_its_expert), (x.repeat(len(chosen) // len(x), 0), chosen))
-    return finish(sums, gated, dtype, residual)
-
-
-def finish(sums: Array, gated: bool, dtype: DTypeLike, residual: Array | None) -> Array:
-    """The kernel's epilogue, in XLA."""
-    if gated:
-        gate, up = jnp.split(sums, 2, axis=-1)
-        sums = times(gate * sigmoid(gate), up)
-    return (sums if residual is None else sums + residual.astype(jnp.float32)).astype(dtype)
+    return fused.finish(sums, dtype)
 
 
 def _behind_barrier(x: Array, weight: PackedWeight) -> tuple[Array, PackedWeight]:

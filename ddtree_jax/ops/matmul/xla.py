@@ -1,9 +1,12 @@
 """Dense matmuls, `x @ matrix.T` summed in float32. Each back end names the one that suits it."""
 
 from collections.abc import Callable
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
 Matmul = Callable[
@@ -54,3 +57,19 @@ def cpu_xla_matmul(x: Array, matrix: Array) -> Array:
     # The barriers keep the compiler from folding the transposes back in.
     columns = lax.optimization_barrier(jnp.pad(x.T, [(0, 0), (0, padding)]))
     return lax.optimization_barrier(einsum("oi,it->ot", matrix, columns)).T[: len(x)]
+
+
+def jvp_where_varying(
+    function: Callable[..., Array], primals: tuple[Any, ...], tangents: tuple[Any, ...]
+) -> tuple[Array, Array]:
+    """`jax.jvp` for a rule that takes symbolic zeros, so a frozen weight costs no second matmul."""
+    (leaves, structure), changes = jax.tree.flatten(primals), jax.tree.leaves(tangents)
+    varying = {n: x for n, x in enumerate(changes) if not isinstance(x, SymbolicZero)}
+
+    def of_varying(varied: dict[int, Array]) -> Array:
+        return function(*jax.tree.unflatten(structure, (dict(enumerate(leaves)) | varied).values()))
+
+    result: tuple[Array, Array] = jax.jvp(
+        of_varying, ({n: leaves[n] for n in varying},), (varying,)
+    )
+    return result

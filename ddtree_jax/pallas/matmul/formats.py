@@ -16,6 +16,9 @@ STEP_BYTES = 128
 SCALE_BYTES = 16
 """How many bytes of each output's scales one copy moves, which is the least that TMA can."""
 
+CHUNK = 64
+"""How many inputs are decoded at a time, while the tensor core takes the last ones."""
+
 Word = Any
 """An int32: a register on a GPU, and an array in the interpreter."""
 Fma = Callable[[Word, Word, Word], Word]
@@ -28,7 +31,8 @@ class Format(NamedTuple):
     Attributes:
         bits: The bits of one weight.
         decode: Given a word, its place among the eight of a thread's step, that thread's word of
-            scales and an `Fma`, returns the word's pairs.
+            scales and an `Fma`, returns the word's pairs. None for a dtype that the GPU converts
+            itself, whose inputs are not reordered.
         scale_steps: For how many steps `SCALE_BYTES` of scales last; 0 if the format has no group
             scales.
         gain: What the sums must be multiplied by.
@@ -36,7 +40,7 @@ class Format(NamedTuple):
 
     name: str
     bits: int
-    decode: Callable[[Word, int, Word, Fma], list[Word]]
+    decode: Callable[[Word, int, Word, Fma], list[Word]] | None = None
     scale_steps: int = 0
     gain: float = 1.0
 
@@ -75,22 +79,6 @@ def _power_of_two(exponent: int) -> int:
 
 
 _MINUS_ONE, _MINUS_136 = _twice(0xBF80), _twice(0xC308)
-
-
-def _bfloat16(word: Word, place: int, scales: Word, fma: Fma) -> list[Word]:
-    return [word]
-
-
-def _int8(word: Word, place: int, scales: Word, fma: Fma) -> list[Word]:
-    """Decodes int8 to pairs.
-
-    A value is 128 plus the low seven bits, minus 128, or minus 256 if the top bit is set.
-    """
-    base = _power_of_two(7)
-    return [
-        fma(part & _twice(0x80) | base, _MINUS_ONE, part & _twice(0x7F) | base)
-        for part in (word, word >> 8)
-    ]
 
 
 def _fp8(word: Word, place: int, scales: Word, fma: Fma) -> list[Word]:
@@ -147,8 +135,8 @@ def _int4(word: Word, place: int, scales: Word, fma: Fma) -> list[Word]:
     return [fma(fma(pair, _power_of_two(0), _MINUS_136), scale, 0) for pair in raised]
 
 
-BFLOAT16 = Format("bfloat16", 16, _bfloat16)
-INT8 = Format("int8", 8, _int8)
+BFLOAT16 = Format("bfloat16", 16)
+INT8 = Format("int8", 8)
 FP8 = Format("fp8", 8, _fp8)
 BLOCK_FP8 = Format("block-fp8", 8, _block_fp8, scale_steps=4)
 NVFP4 = Format("nvfp4", 4, _nvfp4, scale_steps=1, gain=2.0**7)

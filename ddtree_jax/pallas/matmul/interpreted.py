@@ -3,19 +3,20 @@
 The decoders are the same.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from ddtree_jax.pallas.matmul.formats import Format, Word
-from ddtree_jax.pallas.matmul.tiling import ROWS, Tiling
+from ddtree_jax.pallas.matmul.formats import CHUNK, Format, Word
+from ddtree_jax.pallas.matmul.in_tensor_memory import ROW_PER_THREAD
 
 
 def _words(ref: Any) -> Array:
-    """A block's 32-bit words, as `[rows, the four threads of a row, words]`."""
-    return ref[...].view(jnp.int32).reshape(ROWS, 4, -1)
+    """A block's 32-bit words, as `[rows, the four quarters of a row, words]`."""
+    return ref[...].view(jnp.int32).reshape(ref.shape[0], 4, -1)
 
 
 def _halves(pair: Word) -> Array:
@@ -37,20 +38,24 @@ def _fma(a: Word, b: Word, c: Word) -> Word:
     return total.astype(jnp.bfloat16).view(jnp.int32)[..., 0]
 
 
-def zeros(tiling: Tiling) -> Array:
-    return jnp.zeros((ROWS, tiling.tokens), jnp.float32)
+def converted(ref: Any, left: Any) -> Array:
+    return jnp.asarray(ref[...], jnp.bfloat16)
 
 
-def add_matmul(
-    sums: Array, format: Format, codes: Any, scales: Any, turn: Array, x: Any, tiling: Tiling
-) -> Array:
+def decoded(format: Format, codes: Any, scales: Any, turn: Array, left: Any) -> Iterator[Array]:
+    assert format.decode is not None
     words, scale = _words(codes), _words(scales)[..., 0] if format.scale_steps else None
     if scale is not None and format.scale_steps > 1:
         scale = lax.dynamic_slice_in_dim(scale, turn, 1, axis=1)
     pairs = [pair for i in range(8) for pair in format.decode(words[..., i], i, scale, _fma)]
-    weights = jnp.stack(pairs, 1).reshape(ROWS, -1).view(jnp.bfloat16)
-    return sums + jnp.dot(weights, x[...].T, preferred_element_type=jnp.float32)
+    ordered = jnp.stack(pairs, 2 if left == ROW_PER_THREAD else 1)
+    weights = ordered.reshape(len(words), -1).view(jnp.bfloat16)
+    yield from jnp.split(weights, format.step // CHUNK, axis=1)
 
 
-def store_transposed(ref: Any, sums: Array, tiling: Tiling) -> None:
+def store_transposed(ref: Any, sums: Array, layout: Any) -> None:
     ref[...] = sums.T
+
+
+def fence_global_memory() -> None:
+    """Does nothing, since the interpreter's barriers order all memory."""

@@ -1,174 +1,253 @@
-"""The matmul kernel: its grid, its warpgroups' roles, and the ring buffer between them.
+"""The matmul kernel: its grid, and its warpgroups' roles.
 
-A matrix is cut into panels of outputs, and a panel into steps along the inputs. Each thread block
-takes a tile of tokens and an equal run of those steps, which may cross from one panel to the next
-(Stream-K: Osama et al., 2023). XLA adds up a panel's parts.
-
-A block's last warpgroup loads by TMA. Each of the others decodes 64 outputs in registers and
-multiplies them.
+A matrix is cut into panels of outputs, and a panel into steps along the inputs. A cluster of thread
+blocks takes one panel and one tile of tokens, and each block a run of its steps. The last warpgroup
+loads, and the two others multiply. The blocks then exchange their sums through L2, and share out
+the tokens for the epilogue.
 """
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from ddtree_jax.pallas.matmul import interpreted, registers
-from ddtree_jax.pallas.matmul.formats import SCALE_BYTES, STEP_BYTES, Codes, Format
-from ddtree_jax.pallas.matmul.tiling import ROWS, Tiling
-from ddtree_jax.pallas.pipeline import fetch, swizzled
+from ddtree_jax.pallas.matmul import (
+    epilogue,
+    in_registers,
+    in_tensor_memory,
+    interpreted,
+    registers,
+)
+from ddtree_jax.pallas.matmul.formats import CHUNK, Codes, Format
+from ddtree_jax.pallas.matmul.ring import Ring, load_steps
+from ddtree_jax.pallas.matmul.tiling import PANEL, WARPGROUPS, Tiling
+from ddtree_jax.pallas.pieces import TOKENS, by_token, down
+from ddtree_jax.pallas.pipeline import aligned
+from ddtree_jax.pallas.tiling import ceil_div
+
+if TYPE_CHECKING:
+    from ddtree_jax.ops.matmul.fused import FusedOps
+
+# Each has `multiply`, its `scratch`, and the number of `parts` of the sums that one block writes.
+_INSTRUCTIONS: dict[str, Any] = {
+    "mma": in_registers,
+    "wgmma": in_registers,
+    "tcgen05": in_tensor_memory,
+}
 
 
-class _Ring(NamedTuple):
-    """A ring buffer in shared memory.
+class Work(NamedTuple):
+    """What a thread block's computing warpgroups are to multiply.
 
-    A thread block's step `i` uses stage `i % stages`, whose two barriers complete in turn.
+    Attributes:
+        first, steps: The number of its first step in the panel, and how many it has; perhaps none.
+        sums: Where they go, as `[parts, tokens, PANEL]`.
+        threads: The module `registers`, or its stand-in in the interpreter.
     """
 
-    x: Any
-    weights: Codes
-    filled: Any
-    freed: Any
+    ring: Ring
+    first: Array
+    steps: Array
+    sums: Any
+    format: Format
+    tiling: Tiling
+    threads: Any
+
+    @property
+    def interpreted(self) -> bool:
+        return self.threads is interpreted
+
+    def decoded(self, weights: Codes, step: Array, layout: Any) -> Iterator[tuple[Any, Array]]:
+        """Yields runs of a step's inputs, each with its weights in bfloat16."""
+        if self.format.decode is None:
+            yield pl.ds(0, self.format.step), self.threads.converted(weights.values, layout)
+            return
+        turn = lax.rem(self.first + step, max(self.format.scale_steps, 1))
+        for number, chunk in enumerate(self.threads.decoded(self.format, *weights, turn, layout)):
+            yield pl.ds(number * CHUNK, CHUNK), chunk
+
+
+class _Scratch(NamedTuple):
+    ring: Ring
+    instructions: Any
+    summed: Any  # the barrier on which every warpgroup of the cluster arrives with its sums
+    buffers: epilogue.Buffers
 
 
 def _thread_block(
     x: Any,
     weights: Codes,
+    factors: Any,
     chosen: Any,
-    out: Any,
-    ring: _Ring,
+    fused: "FusedOps",
+    results: tuple[Any, Any, Any],
+    scratch: _Scratch,
     *,
     format: Format,
     tiling: Tiling,
+    overlap: bool,
     threads: Any,
 ) -> None:
-    tile, share, warpgroup = map(lax.axis_index, ("tile", "share", "warpgroup"))
-    tokens = pl.ds(tile * tiling.tokens, tiling.tokens)
-    matrix = 0 if chosen is None else chosen[tile]
-    panel_steps, first = x.shape[1] // format.step, share * tiling.steps
-    end = jnp.minimum(first + tiling.steps, out.shape[2] // tiling.panel * panel_steps)
-    panels = lax.div(first, panel_steps), lax.div(end - 1, panel_steps) + 1
-    end = jnp.where(matrix < 0, first, end)
+    if overlap:  # The kernel before may still be running, and the next may be made ready.
+        plgpu.griddepcontrol_wait()
+        plgpu.griddepcontrol_launch_dependents()
+    tile, panel, split, warpgroup = map(lax.axis_index, ("tile", "panel", "split", "warpgroup"))
+    (out, *partial), instructions = results, _INSTRUCTIONS[tiling.instruction]
+    sums, squares = jax.tree.map(lambda ref: ref.at[tile, panel], partial)
 
-    def load(step: Array) -> None:
-        stage = lax.rem(step - first, tiling.stages)
-        pl.when(step - first >= tiling.stages)(lambda: plgpu.barrier_wait(ring.freed.at[stage]))
+    first, end = (lax.div(x.shape[1] // format.step * i, tiling.splits) for i in (split, split + 1))
+    matrix = 0 if chosen is None else jnp.maximum(chosen[tile], 0)
+    steps = end - first if chosen is None else jnp.where(chosen[tile] < 0, 0, end - first)
+    # For SwiGLU, a panel is a run of the gate's outputs and the same run of the other half.
+    run, half = PANEL // (1 + fused.gated), weights.values.shape[1] // 2
+    starts = [panel * run, panel * run + half][: 1 + fused.gated]
 
-        def copy(source: Any, stages: Any, number: Array) -> None:
-            columns = pl.ds(number * stages.shape[-1], stages.shape[-1])
-            fetch(source.at[:, columns], stages.at[stage], ring.filled.at[stage])
+    def load() -> None:
+        runs = [
+            jax.tree.map(lambda w, at=at: w.at[matrix, pl.ds(at, run)], weights) for at in starts
+        ]
+        tokens = x.at[pl.ds(tile * tiling.tokens, tiling.tokens)]
+        totals = load_steps(scratch.ring, tokens, runs, fused.norm, first, steps, format)
+        for number, (total, layout) in enumerate(totals):
+            threads.store_transposed(
+                squares.at[split, pl.ds(number * TOKENS, TOKENS)], total, layout
+            )
 
-        panel, place = lax.div(step, panel_steps), lax.rem(step, panel_steps)
-        outputs = pl.ds(panel * tiling.panel, tiling.panel)
-        copy(weights.values.at[matrix, outputs], ring.weights.values, place)
-        if format.scale_steps:
-            number = lax.div(place, format.scale_steps)
-            copy(weights.scales.at[matrix, outputs], ring.weights.scales, number)
-        copy(x.at[tokens], ring.x, place)
+    def multiply() -> None:
+        mine = sums.at[pl.ds(split * instructions.parts(format), instructions.parts(format))]
+        work = Work(scratch.ring, first, steps, mine, format, tiling, threads)
+        instructions.multiply(work, scratch.instructions)
 
-    def multiply(step: Array, sums: Array) -> Array:
-        stage = lax.rem(step - first, tiling.stages)
-        plgpu.barrier_wait(ring.filled.at[stage])
-        mine = jax.tree.map(lambda ref: ref.at[stage, pl.ds(warpgroup * ROWS, ROWS)], ring.weights)
-        turn = lax.rem(lax.rem(step, panel_steps), max(format.scale_steps, 1))
-        sums = threads.add_matmul(sums, format, *mine, turn, ring.x.at[stage], tiling)
+    def scaled(piece: Array, outputs: Any) -> Array:
+        if factors is None:
+            return piece * format.gain
+        if factors.shape[1] == 1:
+            return piece * (factors[matrix, 0] * format.gain)
+        return piece * (down(factors.at[matrix, outputs], by_token(epilogue.WIDTH)) * format.gain)
 
-        # Every completion must be awaited, and nobody waits for a stage after its last use.
-        @pl.when(step + tiling.stages < end)
-        def _() -> None:
-            plgpu.commit_smem()  # Without the fence, TMA's next write could overtake our loads.
-            plgpu.barrier_arrive(ring.freed.at[stage])
+    def finish(chunk: Array) -> None:
+        at = pl.ds(pl.multiple_of(chunk * TOKENS, TOKENS), TOKENS)
+        tokens = pl.ds(pl.multiple_of(tile * tiling.tokens + chunk * TOKENS, TOKENS), TOKENS)
+        parts = (sums.at[:, at], fused.norm and squares.at[:, at])
+        epilogue.finish(*parts, scaled, fused, out, scratch.buffers, tokens, starts)
 
-        return sums
+    lax.cond(warpgroup < WARPGROUPS, multiply, load)
+    threads.fence_global_memory()
+    plgpu.barrier_arrive(scratch.summed)
 
-    def compute(panel: Array) -> None:
-        start = panel * panel_steps
-        steps = jnp.maximum(first, start), jnp.minimum(end, start + panel_steps)
-        sums = lax.fori_loop(*steps, multiply, threads.zeros(tiling))
-        part = share - lax.div(start, tiling.steps)
-        outputs = pl.ds(panel * tiling.panel + warpgroup * ROWS, ROWS)
-        threads.store_transposed(out.at[part, tokens, outputs], sums, tiling)
-
-    lax.cond(
-        warpgroup < tiling.warpgroups,
-        lambda: pl.loop(*panels)(compute),
-        lambda: pl.loop(first, end)(load),
-    )
+    @pl.when(warpgroup < WARPGROUPS)
+    def _() -> None:
+        plgpu.barrier_wait(scratch.summed)
+        threads.fence_global_memory()
+        live = jnp.minimum(x.shape[0] - tile * tiling.tokens, tiling.tokens)
+        mine, stride = warpgroup * tiling.splits + split, WARPGROUPS * tiling.splits
+        turns = lax.div(lax.div(live + TOKENS - 1, TOKENS) - mine + stride - 1, stride)
+        pl.loop(0, turns)(lambda turn: finish(mine + turn * stride))
 
 
-def _in_decoded_order(x: Float[Array, "tokens inputs"], format: Format) -> Array:
+def in_decoded_order(x: Float[Array, "tokens inputs"], format: Format, instruction: str) -> Array:
     """Reorders the inputs to match the order in which the weights are decoded.
 
-    A step's inputs are ordered by thread, word, half and pair, and the decoded operand's by word,
-    pair, thread and half. XLA fuses this into whatever computes `x`.
+    A step's inputs are ordered by quarter, word, half and pair. A thread that has a whole output
+    decodes them by quarter, word, pair and half. Where four threads have a quarter each, the
+    operand is ordered by word, pair, thread and half. XLA fuses this into whatever computes `x`.
     """
-    parts = x.reshape(len(x), -1, 4, 8, 2, format.pairs)
-    return parts.transpose(0, 1, 3, 5, 2, 4).reshape(x.shape)
+    if format.decode is None:
+        return x
+    order = (2, 3, 5, 4) if instruction == "tcgen05" else (3, 5, 2, 4)
+    return x.reshape(len(x), -1, 4, 8, 2, format.pairs).transpose(0, 1, *order).reshape(x.shape)
 
 
 def kernel_matmul(
     x: Float[Array, "tokens inputs"],
     weights: Codes,
+    factors: Float[Array, "matrices #outputs"] | None,
     chosen: Int[Array, " tiles"] | None,
+    fused: "FusedOps",
     *,
+    dtype: DTypeLike,
     format: Format,
     tiling: Tiling,
+    overlap: bool = False,
     interpret: Any = None,
 ) -> Float[Array, "tokens outputs"]:
-    """`x @ weights.T` in float32.
+    """`x @ weights.T` with the `fused` operations, which must be ones that `Kernel` says it takes.
 
     Args:
-        chosen: The matrix for each tile of tokens, if there are several. A tile with -1 gets zeros.
+        factors: Scales that multiply the sums.
+        chosen: The matrix for each tile of tokens, if there are several. A tile with -1 has sums of
+            zero.
+        overlap: Whether to start while the kernel before ends (programmatic dependent launch).
         interpret: Takes `plgpu.InterpretGPUParams`.
     """
-    outputs, stages = weights.values.shape[1], tiling.stages
-    tiles, panels = pl.cdiv(len(x), tiling.tokens), pl.cdiv(outputs, tiling.panel)
-    panel_steps = x.shape[1] // format.step
-    # Each thread block that has steps in a panel writes a part of its sums.
-    counts = -(-(np.arange(panels) * panel_steps % tiling.steps + panel_steps) // tiling.steps)
+    tokens, outputs, instructions = (
+        len(x),
+        weights.values.shape[1],
+        _INSTRUCTIONS[tiling.instruction],
+    )
+    tiles, panels = ceil_div(tokens, tiling.tokens), ceil_div(outputs, PANEL)
+
+    def padded(array: Any, size: int, axis: int) -> Any:
+        if array is None:
+            return None
+        widths = [(0, size - n if i == axis else 0) for i, n in enumerate(array.shape)]
+        return jnp.pad(array, widths)
+
+    # What the epilogue reads without TMA must not end inside a piece.
+    x = padded(in_decoded_order(x, format, tiling.instruction), aligned(tokens), 0)
+    if factors is not None and factors.shape[1] > 1:
+        factors = padded(factors, panels * PANEL, 1)
+    fused = fused.replace(bias=padded(fused.bias, panels * PANEL, 0))
+    shape: tuple[int, ...] = (tokens, outputs // (1 + fused.gated))
+    if heads := fused.heads:
+        cos, sin = (padded(each, tokens + -tokens % TOKENS, 0) for each in (heads.cos, heads.sin))
+        fused = fused.replace(heads=heads.replace(cos=cos, sin=sin))
+        shape = (outputs // heads.size, tokens, heads.size)  # as attention reads them
+
+    def partial(parts: int, *sizes: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((tiles, panels, parts, tiling.tokens, *sizes), jnp.float32)
+
     # The last axis varies fastest, so that thread blocks which read the same weights run together
     # and share them in L2. In a stack few read the same weights, so there it is those that read the
     # same tokens.
-    axes = [("share", pl.cdiv(panels * panel_steps, tiling.steps)), ("tile", tiles)]
+    axes = [("panel", panels), ("tile", tiles)]
     grid = dict(axes if chosen is None else axes[::-1])
-    padded = jnp.pad(_in_decoded_order(x, format), [(0, tiles * tiling.tokens - len(x)), (0, 0)])
-
-    def staged(array: Array, row_bytes: int) -> tuple[tuple[int, ...], Any]:
-        return (stages, tiling.panel, row_bytes // array.dtype.itemsize), array.dtype
-
-    ring = _Ring(
-        swizzled((stages, tiling.tokens, format.step), x.dtype),
-        Codes(
-            swizzled(*staged(weights.values, STEP_BYTES)),
-            plgpu.SMEM(*staged(weights.scales, SCALE_BYTES)) if format.scale_steps else None,
-        ),
-        plgpu.Barrier(num_arrivals=1 + len(jax.tree.leaves(weights)), num_barriers=stages),
-        plgpu.Barrier(num_arrivals=tiling.warpgroups, num_barriers=stages),
+    scratch = _Scratch(
+        Ring.scratch(x, weights, fused.norm, format, tiling, copies=1 + fused.gated),
+        instructions.scratch(format, tiling),
+        plgpu.ClusterBarrier(collective_axes=("split",), num_arrivals=WARPGROUPS + 1),
+        epilogue.Buffers.scratch(fused, dtype),
     )
-    threads = registers if interpret is None else interpreted
-    parts = plgpu.kernel(
-        functools.partial(_thread_block, format=format, tiling=tiling, threads=threads),
-        out_type=jax.ShapeDtypeStruct(
-            (int(counts.max()), len(padded), panels * tiling.panel), jnp.float32
+    settings = {"format": format, "tiling": tiling, "overlap": overlap and interpret is None}
+    (out, *_), *_ = plgpu.kernel(
+        functools.partial(
+            _thread_block, **settings, threads=interpreted if interpret else registers
         ),
-        scratch_types=[ring],
+        out_type=[
+            (
+                jax.ShapeDtypeStruct(shape, dtype),
+                partial(tiling.splits * instructions.parts(format), PANEL),
+                fused.norm and partial(tiling.splits),
+            )
+        ],
+        scratch_types=[scratch],
         grid=tuple(grid.values()),
         grid_names=tuple(grid),
-        num_threads=tiling.warpgroups + 1,
+        cluster=(tiling.splits,),
+        cluster_names=("split",),
+        num_threads=WARPGROUPS + 1,
         thread_name="warpgroup",
         kernel_name=f"matmul_{format.name.replace('-', '_')}",
         compiler_params=plgpu.CompilerParams(
-            lowering_semantics=plgpu.LoweringSemantics.Warpgroup, reduction_scratch_bytes=0
+            lowering_semantics=plgpu.LoweringSemantics.Warpgroup, reduction_scratch_bytes=16
         ),
         interpret=interpret,
-    )(padded, weights, chosen)
-    total, *others = parts[:, : len(x), :outputs]
-    for number, part in enumerate(others, 1):  # `sum` would choose its order by the tokens.
-        total += jnp.where((number < counts).repeat(tiling.panel)[:outputs], part, 0)
-    return total * format.gain
+    )(x, weights, factors, chosen, fused)
+    return out.swapaxes(0, 1).reshape(tokens, outputs) if heads else out

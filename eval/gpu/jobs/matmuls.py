@@ -1,8 +1,7 @@
 """The jobs that time the matmul kernel and XLA on the matrices of published models.
 
-A time is that of one call in a chain of layers, each with its own copy of the weight. It includes
-two small launches that a model merges with their neighbours: one reorders the inputs, and one adds
-up the parts of the sums.
+A time is that of one call in a chain of layers, each with its own copy of the weight. For FP8 and
+4-bit weights it includes a small launch that reorders the inputs, which a model merges with a norm.
 """
 
 import functools
