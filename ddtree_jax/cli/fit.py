@@ -23,7 +23,8 @@ class Fit:
         prompts: Prompts that the drafter was not trained on, and that you will not report on.
         field: The key or column of that file that holds the prompt.
         count: How many of the prompts to use. Each is completed greedily and at temperature 1.
-        corpus: A training run, or its corpus folder, whose n-grams are counted.
+        corpus: A training run, or its corpus folder, whose n-grams are counted. Without it the
+            drafter keeps the counts that it has.
         megabytes: The size limit of the n-gram table.
         shortlist: Let these shapes draft only the drafter's frequent tokens, which is cheaper.
         max_new_tokens: The most tokens to generate for each prompt.

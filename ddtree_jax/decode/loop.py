@@ -141,9 +141,9 @@ def _prefill_chunk(
     nodes = jnp.broadcast_to(jnp.arange(width), (state.rows, width))
     places = start[:, None] + jnp.arange(width + 1)
     text = jnp.take_along_axis(sequences.tokens, places, axis=1, mode="clip")
-    mask = block_mask(start, nodes, nodes[..., None] >= nodes[:, None]).replace(flat=flat)
+    mask = block_mask(start, nodes, nodes[..., None] >= nodes[:, None])
     with jax.named_scope("prefill"):
-        forward = target(text[:, :-1], state.cache, mask)
+        forward = target(text[:, :-1], state.cache, mask.replace(flat=flat, is_chain=True))
 
     # Where the prompt ends, its last token acts as a root, and the choice there starts the answer.
     ended = (prefilling & (start + count == sequences.given)).astype(jnp.int32)

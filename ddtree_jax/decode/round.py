@@ -137,7 +137,8 @@ def run_target(target: Target, state: State, tree: Tree, flat: Flat | None = Non
     """Runs the target on the tree's nodes. A grammar's masks can be made meanwhile."""
     mask = block_mask(_live_length(state.sequences), tree.depth, jax.vmap(Tree.ancestors)(tree))
     with jax.named_scope("verify"):
-        return target(tree.token, state.cache, _settled(mask).replace(flat=flat))
+        mask = _settled(mask).replace(flat=flat, depth=tree.max_depth)
+        return target(tree.token, state.cache, mask)
 
 
 def verified_part(tree: Tree, forward: Forward) -> Tree:

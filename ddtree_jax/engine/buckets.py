@@ -1,5 +1,6 @@
 """The batch sizes that an engine compiles its rounds for."""
 
+import bisect
 from typing import NamedTuple
 
 
@@ -23,6 +24,19 @@ class Buckets(NamedTuple):
         three programs.
         """
         return Buckets(_some(self.drafted, 6), _some(self.plain, 3), _some(self.guided, 3))
+
+    def at_most(self, rows: int) -> "Buckets":
+        return Buckets(*(tuple(size for size in sizes if size <= rows) for sizes in self))
+
+    def holding(self, rows: int, free: bool, guided: bool) -> "Buckets":
+        """Those that so many rows may use as they drain, without grammars or with them."""
+
+        def used(sizes: tuple[int, ...]) -> tuple[int, ...]:
+            return sizes[: bisect.bisect_left(sizes, rows) + 1]
+
+        return Buckets(
+            used(self.drafted) * free, used(self.plain) * free, used(self.guided) * guided
+        )
 
 
 def _some(sizes: tuple[int, ...], count: int) -> tuple[int, ...]:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,17 +22,18 @@ from ddtree_jax.engine.guided import row_of, steering_for
 from ddtree_jax.engine.in_flight import InFlight
 from ddtree_jax.engine.pages import PageAllocator, PageCopy
 from ddtree_jax.engine.planner import Load, Plan, Planner, default_policy
-from ddtree_jax.engine.policies import FixedBudget, Policy
+from ddtree_jax.engine.policies import Policy
 from ddtree_jax.engine.pool_size import CHUNKS_IN_A_STEP, layout_for
 from ddtree_jax.engine.prefix_cache import PrefixCache
 from ddtree_jax.engine.reply import Update
 from ddtree_jax.engine.request import Job, Prompt, Request, prepare
 from ddtree_jax.engine.runner import MOST_ROUNDS, Runner
 from ddtree_jax.engine.scheduler import Scheduler, Step
+from ddtree_jax.engine.warming import compile_programs
 from ddtree_jax.errors import InputError
 from ddtree_jax.layers.attention import attention_heads
 from ddtree_jax.ops.attention.entry import resolve_implementation
-from ddtree_jax.progress import log, progress
+from ddtree_jax.progress import log
 from ddtree_jax.settings import is_integer
 from ddtree_jax.targets.target import Target
 from ddtree_jax.tree import Oracle, Shape
@@ -121,11 +122,13 @@ class Engine:
         self._runner.use(target, self._drafter, self._tree)
         self._planners: dict[Load, Planner] = {}
         self._buckets, self._shards = Buckets.up_to(-(-batch_size // layout.shards)), layout.shards
+        # What `_compile_ahead` has seen; None where it is not wanted, and after `warm_up`.
+        self._compiled_for: set[Hashable] | None = set() if target.backend.compiles_ahead else None
         self._in_flight: dict[int, InFlight] = {}
         self._tickets = itertools.count()
         self._decode_seconds = self._round_seconds = 0.0
         self._updates: list[Update] = []
-        self._warned_of_thinking = False
+        self._warned_of_thinking = self._has_new_requests = False
 
     def _prepare(self, drafter: Drafter | None) -> None:
         self._given_drafter = drafter
@@ -186,30 +189,31 @@ class Engine:
         self._compile(most_rows)
 
     def _compile(self, most_rows: int) -> None:
-        runner, layout, buckets = self._runner, self._allocator.layout, self._buckets.thinned()
+        runner, layout = self._runner, self._allocator.layout
         room = layout.pages[PageKind()] * layout.page_size
-        runner.capacity = min(room, self._target.config.context_length)
-        self._buckets, runner.stages = buckets, ALL_STAGES
-        largest, planner = buckets.plain[-1], self._planner()
-
-        def speculative(run: Callable[..., Any], rows: int) -> tuple[Any, ...]:
-            plan = planner.plan(1, rows * self._shards) if planner else Plan()
-            return rows, run, self._shape(plan), plan.sizing
-
-        groups = {1, self._target.backend.prompts_at_once if largest > 1 else 1}
-        calls: list[tuple[Any, ...]] = [(rows, runner.prefill) for rows in groups]
-        calls += [speculative(runner.rounds, rows) for rows in buckets.drafted if planner]
-        calls += [speculative(runner.one_round, rows) for rows in buckets.guided]
-        if not (planner and isinstance(self._policy, FixedBudget) and self._policy.budget):
-            calls += [(rows, runner.rounds, None, None) for rows in buckets.plain]
-        calls = [call for call in calls if min(call[0], largest) <= most_rows]
-        with progress("Compiling", len(calls)) as show:
-            for done, (rows, run, *arguments) in enumerate(calls, 1):
-                run(Step([None] * rows * self._shards, 1, 1), *arguments)
-                show(done, "")
+        runner.capacity, runner.stages = min(room, self._target.config.context_length), ALL_STAGES
+        self._buckets, self._compiled_for = self._buckets.thinned(), None
+        together = min(self._target.backend.prompts_at_once, self._buckets.plain[-1])
+        self._compile_buckets(self._buckets.at_most(most_rows), 1 < together <= most_rows)
         runner.copy([PageCopy(kind, 0, 0) for kind in layout.pages])
         runner.scores(None, 0, 0)
         runner.features(None, 0, 0)
+
+    def _compile_ahead(self, compiled_for: set[Hashable]) -> None:
+        """Compiles all that the queued requests can need, so that none pauses once it has begun."""
+        self._buckets = self._buckets.thinned()
+        guided = [self._traces or bool(request.steering) for request in self._in_flight.values()]
+        buckets = self._buckets.holding(len(guided), free=not all(guided), guided=any(guided))
+        needs = (buckets, min(len(guided), self._buckets.plain[-1]) > 1)
+        if (key := (needs, self._runner.capacity, self._runner.stages)) not in compiled_for:
+            compiled_for.add(key)
+            self._compile_buckets(*needs)
+
+    def _compile_buckets(self, buckets: Buckets, prefills_together: bool) -> None:
+        prefills = (1, self._target.backend.prompts_at_once if prefills_together else 1)
+        compile_programs(
+            self._runner, self._planner(), self._shape, self._shards, prefills, buckets
+        )
 
     def update(self, *, target: Target | None = None, drafter: Drafter | None = None) -> None:
         """Takes new weights of the same shapes, from the next round on. Nothing is compiled.
@@ -290,7 +294,7 @@ class Engine:
             self._report(answer)
         else:
             self._warn_of_thinking(asked)
-            self._in_flight[ticket] = answer
+            self._in_flight[ticket], self._has_new_requests = answer, True
             self._scheduler.add(answer)
             self._runner.stages = self._runner.stages.joined(stages_of([asked]))
             if job.size > self._runner.capacity:
@@ -309,6 +313,9 @@ class Engine:
         if self._learner:  # It comes first, so that no finished token waits for it.
             self._learner.spend()
             self._follow_learner()
+        if self._has_new_requests and self._compiled_for is not None:
+            self._compile_ahead(self._compiled_for)
+        self._has_new_requests = False
         started = self._runner.now()
         was_idle, chunks = not self._scheduler.decoding, CHUNKS_IN_A_STEP
         while chunks and (step := self._scheduler.next_prefill(chunks)):

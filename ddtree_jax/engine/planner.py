@@ -86,6 +86,10 @@ class Planner:
         with contextlib.suppress(InputError):
             self.costs = Costs.load(self._path)
 
+    @property
+    def always_drafts(self) -> bool:
+        return isinstance(self._policy, FixedBudget) and self._policy.budget > 0
+
     def _situation(self, live_rows: int, rows: int, steps: int = 0) -> Situation:
         limits = (self._max_nodes(rows // self._shards), self._shards, self._last_budget)
         return Situation(live_rows, rows, steps, self.costs, self.acceptance, *limits)

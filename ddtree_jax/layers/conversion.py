@@ -16,7 +16,6 @@ from ddtree_jax.layers.weights.packed import Packed
 from ddtree_jax.layers.weights.panels import in_panels
 from ddtree_jax.layers.weights.weight import Dense, Weight, self_test_of
 from ddtree_jax.ops.backend import Backend
-from ddtree_jax.ops.mesh import MODEL
 from ddtree_jax.ops.self_tests import passed_result
 from ddtree_jax.pallas.matmul.formats import BFLOAT16, INT8
 
@@ -58,7 +57,7 @@ def convert(
 def gains_from_int8(backend: Backend, dtype: DTypeLike) -> bool:
     """Whether a model runs faster with int8 weights. On a GPU this may start the self-tests."""
     kernel = backend.kernel
-    if kernel is None or dtype != jnp.bfloat16:
+    if kernel is None or kernel.mesh.size > 1 or dtype != jnp.bfloat16:
         return backend.packs_weights
     if not kernel.needs_self_test:
         return True
@@ -81,10 +80,7 @@ def quantise_loaded(model: Model, backend: Backend) -> Model:
 
     if backend.kernel is None:
         return _with_operations_of(backend, each_part(model, Weight, for_cpu))
-    # A device's shard of a fused weight would not be its shard of each part.
-    return each_part(
-        join(model) if backend.kernel.mesh.shape[MODEL] == 1 else model, Dense, for_gpu
-    )
+    return each_part(join(model), Dense, for_gpu)
 
 
 def _with_operations_of(backend: Backend, model: Model) -> Model:

@@ -24,6 +24,7 @@ from ddtree_jax.layers.layer import Block, Hidden, Mixer
 from ddtree_jax.layers.linear import Linear, Projections
 from ddtree_jax.layers.norm import RmsNorm
 from ddtree_jax.layers.skeleton import Scope, select, static
+from ddtree_jax.ops import tree_solve
 from ddtree_jax.ops.attention.mask import unpack_bits
 from ddtree_jax.ops.mesh import DATA, MODEL, constrain, for_each_shard
 
@@ -184,8 +185,9 @@ class GatedDelta(Mixer):
         beta, step = jax.nn.sigmoid(beta).swapaxes(1, 2), jax.nn.softplus(step + self.step_bias)
         log_decay = (-jnp.exp(self.log_rate) * step).swapaxes(1, 2)
 
+        paths = tree_solve.for_kernel(mask, value.shape[-1], self.mesh, block.attention)
         rule = for_each_shard(_delta_rule, self.mesh, len(ancestors))
-        read, update = rule(ancestors, (query, key, value, beta, log_decay, cache.state))
+        read, update = rule((ancestors, paths), (query, key, value, beta, log_decay, cache.state))
         read = self.norm(mask.pack(read.swapaxes(1, 2), axis=1)).reshape(*tokens.shape[:2], -1)
         gated = (read * jax.nn.silu(self.gate.in_float32(tokens))).astype(x.dtype)
         return self.output(gated[:, None], residual=residual), _Pending(
@@ -203,17 +205,12 @@ def _window_indices(
     return taps - 1 + jnp.where(wanted >= 0, found.argmax(-1), wanted)
 
 
-def _solve(lower: Float[Array, "rows heads nodes nodes"], known: PerNode) -> PerNode:
-    """Solves a lower triangular system, whose diagonal is taken to be ones."""
-    if lower.shape[-1] <= 2:  # In plain decoding, a library call would break up the CUDA graph.
-        return known - jnp.tril(lower, -1)[..., :1] * known[:, :, :1]
-    return lax.linalg.triangular_solve(lower, known, left_side=True, lower=True, unit_diagonal=True)
-
-
 def _delta_rule(
-    ancestors: Bool[Array, "rows nodes nodes"], by_head: tuple[Array, ...]
+    by_row: tuple[Bool[Array, "rows nodes nodes"], tree_solve.Ancestors | None],
+    by_head: tuple[Array, ...],
 ) -> tuple[PerNode, PerNode]:
     """What each node reads from its state, and the `u` that it adds to its parent's."""
+    ancestors, paths = by_row
     query, key, value, beta, log_decay, state = by_head
     on_path = jnp.where(ancestors[:, None], log_decay[:, :, None], 0)
     from_state = jnp.exp(on_path.sum(-1))[..., None]
@@ -227,6 +224,6 @@ def _delta_rule(
         return from_state * _einsum("rhnk,rhkv->rhnv", x, state)
 
     beta = beta[..., None]
-    update = _solve(beta * overlap(key), beta * (value - read_state(key)))
+    update = tree_solve.solve(beta * overlap(key), beta * (value - read_state(key)), paths)
     read = read_state(query) + _einsum("rhij,rhjv->rhiv", overlap(query), update)
     return read * query.shape[-1] ** -0.5, update

@@ -50,7 +50,8 @@ class Linear(struct.PyTreeNode):
         return self.weight.shape[-2]
 
     def with_matrix(self, matrix: Float[Array, "outputs inputs"]) -> Self:
-        return self.replace(weight=Dense(matrix, matmul=self.weight.matmul))
+        weight = self.weight
+        return self.replace(weight=Dense(matrix, matmul=weight.matmul, kernel=weight.kernel))
 
     def take(self, outputs: Int[Array, " kept"]) -> "Linear":
         """The same map, for only some of its outputs."""

@@ -177,7 +177,7 @@ def _draw_anchors(row: list[Piece], count: int, random: np.random.Generator) -> 
         weights[start + anchor_positions(piece.document.is_answer)] = 1
         weights[start + piece.roots] = _WEIGHT_OF_A_ROOT
         start += len(piece.document.tokens)
-    size = min(count, np.count_nonzero(weights))
+    size = min(count, int(np.count_nonzero(weights)))
     chosen = np.sort(random.choice(ROW_LENGTH, size, replace=False, p=weights / weights.sum()))
     return np.pad(chosen, (0, count - size), constant_values=-1).astype(np.int32)
 

@@ -42,10 +42,7 @@ def kernel_serves(mesh: Mesh, attention: str, caches: Sequence[Array]) -> bool:
     alike = len({(cache.shape, cache.dtype) for cache in caches}) == 1
     if mesh.size > 1 or not alike or caches[0].shape[-1] % _THREADS or len(caches) > _MOST_CACHES:
         return False
-    device = mesh.devices.flat[0]
-    with jax.default_device(device):
-        gpu = gpus.current_gpu()
-    return gpu is not None and (device not in jax.devices() or self_tests.passes(_SELF_TEST, gpu))
+    return self_tests.gpu_that_passes(_SELF_TEST, mesh) is not None
 
 
 def append(

@@ -34,6 +34,7 @@ class Backend:
         dtype: The default dtype of the arithmetic.
         matmul: The matmul with a dense weight.
         kernel: The matmul with its fused operations, on a GPU that can run it.
+        normalise_output: Replaces `normalise` for the target's last norm.
         split_heads: The kernel that splits the fused QKV projection into heads and applies RoPE, if
             there is one.
         allocate: Makes the arrays of the KV cache, whose contents do not matter.
@@ -58,6 +59,8 @@ class Backend:
         tokens_for_every_expert: Up to this many tokens, XLA may run every expert instead of
             gathering the chosen ones.
         shares_memory: Whether the host reads a device's arrays at no cost.
+        compiles_ahead: Whether an engine compiles all that its requests can need before it starts
+            on them. Where compiling takes long, an answer should not pause for it.
     """
 
     name: str = "xla"
@@ -66,6 +69,7 @@ class Backend:
     matmul: Matmul = xla_matmul
     kernel: Kernel | None = None
     normalise: Callable[[Array, norm.Norm], Array] = norm.normalise_in_xla
+    normalise_output: Callable[[Array, norm.Norm], Array] | None = None
     split_heads: Callable[..., Any] | None = None
     top_k: TopK = TOP_K_IN_XLA
     allocate: Callable[[Any], Any] = memory.zeros
@@ -85,6 +89,7 @@ class Backend:
     page_size: int = PAGE_SIZE
     tokens_for_every_expert: int = 512
     shares_memory: bool = False
+    compiles_ahead: bool = True
 
     def __repr__(self) -> str:
         return f"Backend({self.name!r})"
@@ -113,7 +118,9 @@ class Backend:
 
     def attention_for_prefill(self, decoding: str) -> str:
         """The implementation of attention for prefill, given the one for decoding."""
-        return self.prefill_attention or ("xla" if decoding in KERNELS else decoding)
+        if decoding in KERNELS:  # Only the kernel gives a prompt the same bits in any batch.
+            return decoding if self.kernel and not self.kernel.interpreted else "xla"
+        return self.prefill_attention or decoding
 
     def page_size_for(self, attention: str) -> int:
         """The page size. A GPU kernel needs whole key blocks in a page, also in the interpreter."""
@@ -126,6 +133,7 @@ XLA = Backend()
 CUDA = Backend(
     name="cuda",
     matmul=gpu_xla_matmul,
+    normalise_output=norm.normalise_in_any_order,
     prefill_attention="cudnn",
     least_tokens=2,
     joins_heads=True,
@@ -144,6 +152,7 @@ XLA_ON_CPU = Backend(
     page_size=48,  # as many keys as the C++ kernel takes at a time
     tokens_for_every_expert=0,
     shares_memory=True,
+    compiles_ahead=False,
 )
 CPU_KERNELS = dataclasses.replace(
     XLA_ON_CPU,

@@ -1,5 +1,6 @@
 """RMS normalisation that gives a token the same bits however many tokens there are."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -11,11 +12,18 @@ from jaxtyping import Array, Float
 
 from ddtree_jax.cpu import library
 from ddtree_jax.errors import InputError
+from ddtree_jax.ops.same_bits import times
+
+_DIGIT = 2.0**15
+_UNITS = np.float32(_DIGIT) ** np.arange(-3, 4, dtype=np.float32)  # for squares below 2 ** 60
 
 
 def normalise_in_xla(x: Float[Array, "*tokens channels"], norm: "Norm") -> Array:
-    wide = x.astype(jnp.float32)
-    unit = wide * lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + norm.epsilon)
+    return _scaled(x, jnp.square(x.astype(jnp.float32)).mean(-1, keepdims=True), norm)
+
+
+def _scaled(x: Array, mean_square: Array, norm: "Norm") -> Array:
+    unit = x.astype(jnp.float32) * lax.rsqrt(mean_square + norm.epsilon)
     return (unit * (norm.offset + norm.weight.astype(jnp.float32))).astype(x.dtype)
 
 
@@ -47,6 +55,22 @@ def normalise(x: Float[Array, "*tokens channels"], norm: Norm) -> Array:
     return library.call("norm", x.shape, x, norm.weight, dtype=x.dtype, **norm.attributes())
 
 
-@normalise.defjvp
+@jax.custom_jvp
+def normalise_in_any_order(x: Float[Array, "*tokens channels"], norm: Norm) -> Array:
+    """RMS normalisation in XLA, whose result does not depend on the order in which XLA sums.
+
+    The squares are cut into digits of 15 bits, which are summed as integers.
+    """
+    squares = jnp.square(x.astype(jnp.float32))[..., None, :]
+    above = jnp.floor(squares * (1 / _UNITS[:, None]))
+    sums = (above - jnp.floor(above * (1 / _DIGIT)) * _DIGIT).astype(jnp.int32).sum(-1)
+    total = sum(sums[..., place, None] * unit for place, unit in enumerate(_UNITS))
+    return _scaled(x, times(jnp.asarray(total), 1 / x.shape[-1]), norm)
+
+
 def _jvp(primals: tuple[Array, Norm], tangents: tuple[Array, Norm]) -> tuple[Array, Array]:
     return normalise(*primals), jax.jvp(normalise_in_xla, primals, tangents)[1]
+
+
+normalise.defjvp(_jvp)
+normalise_in_any_order.defjvp(functools.partial(jax.jvp, normalise_in_xla))

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+from jax.sharding import Mesh
 
 from ddtree_jax.files import cache_folder, write_atomically
 from ddtree_jax.pallas import gpus
@@ -47,7 +48,7 @@ class SelfTest(NamedTuple):
         subject: The kernel's name in a warning, such as "sm90 attention".
         function: The test's function, as `module:name`. It returns `error`, the worst relative
             error; `repeatable`, whether repeated calls gave equal bits; and, if it timed the
-            kernel, `seconds` and `xla_seconds`.
+            kernel, `seconds` and `xla_seconds`, with a `baseline` if the latter is not XLA's.
         arguments: The function's arguments. They reach it through JSON, so tuples arrive as lists.
     """
 
@@ -60,15 +61,22 @@ def passed_result(self_test: SelfTest, gpu: gpus.Gpu) -> dict[str, Any] | None:
     """The self-test's result, or None and one line of warning if the kernel did not pass."""
     path = _record_path(self_test, gpu)
     result = _remembered(path, self_test)
-    if not (fault := _fault(result)):
+    if not (fault := fault_in(result)):
         return result
     again = "the next run tries it again" if "transient" in result else f"delete {path} to retry"
     say_once(f"the {self_test.subject} kernel {fault}, so it is not used ({again})")
     return None
 
 
-def passes(self_test: SelfTest, gpu: gpus.Gpu) -> bool:
-    return passed_result(self_test, gpu) is not None
+def gpu_that_passes(self_test: SelfTest, mesh: Mesh | None = None) -> gpus.Gpu | None:
+    """The GPU of a mesh, or else the current one, if the kernel passes its self-test there.
+
+    A GPU that is absent, and only compiled for, needs no test.
+    """
+    device = gpus.current_device() if mesh is None else mesh.devices.flat[0]
+    with jax.default_device(device):
+        gpu = gpus.current_gpu()
+    return gpu if gpu and (device not in jax.devices() or passed_result(self_test, gpu)) else None
 
 
 @functools.cache
@@ -79,7 +87,8 @@ def say_once(message: str) -> None:
 def _record_path(self_test: SelfTest, gpu: gpus.Gpu) -> Path:
     # The source stands for this package's version, and also covers an edited checkout.
     digest = hashlib.sha256(json.dumps([gpu, jax.__version__, self_test]).encode())
-    for folder in (Path(gpus.__file__).parent, Path(__file__).parent):
+    package = Path(__file__).parents[1]
+    for folder in (package / "pallas", package / "ops", package / "layers/weights"):
         for source in sorted(folder.rglob("*.py")):
             digest.update(source.read_bytes())
     name = self_test.subject.replace(" ", "-")
@@ -90,17 +99,26 @@ def _record_path(self_test: SelfTest, gpu: gpus.Gpu) -> Path:
 def _remembered(path: Path, self_test: SelfTest) -> dict[str, Any]:
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         result = json.loads(path.read_text())
-        _fault(result)  # A damaged record is measured again.
+        fault_in(result)  # A damaged record is measured again.
         return result
     _log.warning("checking and timing the %s kernel on this GPU, once", self_test.subject)
-    result = _run(self_test)
+    result = run(self_test)
     if "transient" not in result:
-        with contextlib.suppress(OSError):  # An unwritable cache only costs another self-test.
-            write_atomically(path, json.dumps(result))
+        _write(path, result)
     return result
 
 
-def _run(self_test: SelfTest) -> dict[str, Any]:
+def remember(self_test: SelfTest, gpu: gpus.Gpu, result: dict[str, Any]) -> None:
+    """Keeps a result of `run` for later processes, even one that a busy machine may explain."""
+    _write(_record_path(self_test, gpu), result)
+
+
+def _write(path: Path, result: dict[str, Any]) -> None:
+    with contextlib.suppress(OSError):  # An unwritable cache only costs another self-test.
+        write_atomically(path, json.dumps(result))
+
+
+def run(self_test: SelfTest) -> dict[str, Any]:
     device = jax.local_devices().index(gpus.current_device())
     environment = {
         **os.environ,
@@ -137,7 +155,7 @@ def _transient(failure: str) -> dict[str, Any]:
     return {"failure": failure, "transient": True}
 
 
-def _fault(result: dict[str, Any]) -> str | None:
+def fault_in(result: dict[str, Any]) -> str | None:
     if "failure" in result:
         return result["failure"]
     if not result["error"] <= MOST_ERROR:
@@ -145,7 +163,8 @@ def _fault(result: dict[str, Any]) -> str | None:
     if not result["repeatable"]:
         return "gave different results for the same input"
     if "seconds" in result and result["seconds"] > result["xla_seconds"]:
-        return f"took {result['seconds'] / result['xla_seconds']:.2f} times as long as XLA"
+        ratio = result["seconds"] / result["xla_seconds"]
+        return f"took {ratio:.2f} times as long as {result.get('baseline', 'XLA')}"
     return None
 
 

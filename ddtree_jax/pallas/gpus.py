@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from ddtree_jax.errors import InputError
 
 WIDEST_HEAD = 256
+"""What every attention kernel takes, on every GPU."""
+_WIDEST_IN_SLICES = 576
 _OLDEST_JAX = (0, 11, 2)
 
 # The major compute capabilities that run each attention kernel.
@@ -54,7 +56,7 @@ def interpreted_gpu(kernel: str) -> Gpu:
     The interpreter runs thread blocks one after another, so splitting the keys would only cost
     time.
     """
-    gpu = {"sm90": H100, "sm100": B200, "sm120": RTX_PRO_6000}[kernel]
+    gpu = {"sm90": H100, "sm100": B200, "sm120": B200}[kernel]
     return gpu._replace(multiprocessors=1)
 
 
@@ -63,13 +65,16 @@ def require_support(
 ) -> None:
     """Raises `InputError` unless the kernel runs on `gpu`, or, given None, in the interpreter."""
     dtypes = ("bfloat16", "float16") if gpu else ("bfloat16", "float16", "float32")
+    # Wider heads fit in shared memory only with the smallest tiles, and on the largest GPUs.
+    has_room = kernel == "sm120" and (gpu or H100).shared_bytes == H100.shared_bytes
+    widest = _WIDEST_IN_SLICES if has_room else WIDEST_HEAD
     if jax.__version_info__ < _OLDEST_JAX:
         need = f"jax 0.11.2 or later, not {jax.__version__}; upgrade jax on Python 3.12"
     elif gpu and gpu.major not in KERNELS[kernel]:
         capabilities = " or ".join(f"{major}.x" for major in KERNELS[kernel])
         need = f"compute capability {capabilities}, not the {gpu.name}'s {gpu.major}.x; use one"
-    elif head_size > WIDEST_HEAD:
-        need = f"heads of at most {WIDEST_HEAD}, not {head_size}; use another model"
+    elif head_size > widest:
+        need = f"heads of at most {widest}, not {head_size}; use another model"
     elif jnp.dtype(dtype).name not in dtypes:
         need = f"16-bit operands, not {jnp.dtype(dtype).name}; pass --dtype bfloat16"
     else:

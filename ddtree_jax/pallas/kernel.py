@@ -15,16 +15,18 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
+from ddtree_jax.pallas.by_position import Ranges, at_their_positions
 from ddtree_jax.pallas.merge import NODES_AT_ONCE, merge_splits
+from ddtree_jax.pallas.near import Near
 from ddtree_jax.pallas.pipeline import Ring, aligned, fetch, load_key_blocks, swizzled
-from ddtree_jax.pallas.schedule import Schedule, Steps, hide, make_schedule
+from ddtree_jax.pallas.schedule import Schedule
 from ddtree_jax.pallas.softmax import Softmax
 from ddtree_jax.pallas.tiling import Tiling, ceil_div
 
 if TYPE_CHECKING:
     from ddtree_jax.ops.attention.mask import KeyValues, TreeMask
 
-_GRID = ("row", "kv_head", "split", "tile")
+_GRID = ("row", "kv_head", "split", "slice", "tile")
 # Three warpgroups start with 168 registers a thread. The loader needs few, and gives up the rest.
 _LOADER_REGISTERS, _COMPUTING_REGISTERS = 40, 232
 
@@ -34,8 +36,8 @@ class Work(NamedTuple):
 
     Attributes:
         warpgroup, warpgroups: Its index among the computing warpgroups, and their count.
-        tile, output: Its queries in shared memory, and the part of that memory which the output
-            then overwrites.
+        tile, output: Its queries and its output in shared memory. The two are one if they are
+            equally wide.
         steps: How many key blocks it must acquire from each ring; perhaps none.
         weigh: Masks a step's scores and absorbs them: see `Softmax.absorb`.
         interpreted: Whether this is the interpreter, which lacks some instructions.
@@ -73,6 +75,7 @@ class Architecture(NamedTuple):
 class _Scratch(NamedTuple):
     tiles: Any
     tiles_filled: Any
+    outputs: Any
     keys: Ring
     values: Ring
     landed: Any
@@ -84,7 +87,7 @@ def _thread_block(
     own: "KeyValues",
     context: "KeyValues",
     page_table: Any,
-    schedule: Schedule,
+    schedule: Schedule | Ranges,
     outputs: Any,
     log_totals: Any,
     scratch: _Scratch,
@@ -94,10 +97,11 @@ def _thread_block(
     scale: float,
     interpreted: bool,
 ) -> None:
-    row, kv_head, split, tile = map(lax.axis_index, _GRID)
+    row, kv_head, split, value_slice, tile = map(lax.axis_index, _GRID)
     warpgroup = lax.axis_index("warpgroup")
     head = row * lax.axis_size("kv_head") + kv_head
-    steps = Steps.of_split(schedule.bounds.at[row, tile], split, tiling)
+    steps = schedule.steps(row, tile, split, tiling)
+    channels = pl.ds(value_slice * tiling.value_size, tiling.value_size)
     trades_registers = architecture.sums_in_registers and tiling.warpgroups == 2 and not interpreted
 
     def locate(position: Array) -> tuple[Array, Array]:
@@ -110,7 +114,8 @@ def _thread_block(
         if trades_registers:
             plgpu.set_max_registers(_LOADER_REGISTERS, action="decrease")
         near, rings = jax.tree.map(lambda ref: ref.at[head], own), (scratch.keys, scratch.values)
-        load_key_blocks(steps, near, context, locate, *rings, scratch.landed)
+        near, far = (x.replace(values=x.values.at[..., channels]) for x in (near, context))
+        load_key_blocks(steps, near, far, locate, *rings, scratch.landed)
 
     def compute() -> None:
         if trades_registers:
@@ -119,23 +124,19 @@ def _thread_block(
         mine, filled = scratch.tiles.at[warpgroup], scratch.tiles_filled.at[warpgroup]
         fetch(query.at[head, queries], mine, filled)
         plgpu.barrier_wait(filled)
-        visible = schedule._replace(
-            first_slots=schedule.first_slots.at[row, queries],
-            words=schedule.words.at[row, :, queries],
-        )
 
         def weigh(softmax: Softmax, scores: Array, step: Array) -> tuple[Softmax, Array, Array]:
-            return softmax.absorb(hide(scores, step, steps, visible, architecture.layout), scale)
+            return softmax.absorb(steps.hide(scores, step, queries, architecture.layout), scale)
 
-        output = mine.at[:, : tiling.value_size] if tiling.value_size < tiling.head_size else mine
+        output = mine if scratch.outputs is None else scratch.outputs.at[warpgroup]
         memory = (mine, output, scratch.keys, scratch.values)
         work = Work(warpgroup, tiling.warpgroups, *memory, steps.length, weigh, interpreted)
         softmax = architecture.attend(work, scratch.architecture)
 
         part = split * query.shape[0] + head
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(mine, outputs.at[part, queries])
-        log_totals[part, queries] = softmax.log_total()
+        plgpu.copy_smem_to_gmem(output, outputs.at[part, queries, channels])
+        log_totals[value_slice, part, queries] = softmax.log_total()
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     lax.cond(warpgroup < tiling.warpgroups, compute, load)
@@ -169,18 +170,29 @@ def kernel_attention(
         )
 
     packed, page_table = by_head(query, tiling.head_size), mask.page_table()
+    width, scale = tiling.slices * tiling.value_size, math.log2(math.e) * (scale or head_size**-0.5)
+    if tiling.by_position and mask.is_chain:
+        own = at_their_positions(own, context, mask, tiling.keys)
     own, context = (
         seen.replace(
             keys=by_head(seen.keys, tiling.head_size),
-            values=by_head(seen.values, tiling.value_size),
+            values=by_head(seen.values, width),
         )
         for seen in (own, context)
     )
-    parts, merges = tiling.splits * rows * kv_heads, tiling.splits > 1 or sinks is not None
+    near = Near.of(packed, own, context, mask) if tiling.by_position and not mask.is_chain else None
+    parts = tiling.splits * rows * kv_heads
+    merges = tiling.splits > 1 or sinks is not None or near is not None
+    schedule = (Ranges if tiling.by_position else Schedule).of(mask, heads // kv_heads, tiling)
     room = aligned(queries + (-nodes % NODES_AT_ONCE if merges else 0))
+    tile, output = (
+        swizzled((tiling.warpgroups, tiling.queries, size), query.dtype)
+        for size in (tiling.head_size, tiling.value_size)
+    )
     scratch = _Scratch(
-        tiles=swizzled((tiling.warpgroups, tiling.queries, tiling.head_size), query.dtype),
+        tiles=tile,
         tiles_filled=plgpu.Barrier(num_barriers=tiling.warpgroups),
+        outputs=output if tiling.value_size < tiling.head_size else None,
         keys=Ring.scratch(tiling, tiling.head_size, query.dtype),
         values=Ring.scratch(tiling, tiling.value_size, query.dtype),
         landed=plgpu.Barrier(),
@@ -191,17 +203,19 @@ def kernel_attention(
             _thread_block,
             architecture=architecture,
             tiling=tiling,
-            scale=math.log2(math.e) * (scale or head_size**-0.5),
+            scale=scale,
             interpreted=interpret is not None,
         ),
         out_type=(
-            jax.ShapeDtypeStruct((parts, room, tiling.head_size), query.dtype),
-            jax.ShapeDtypeStruct((parts, max(tiles * tiling.tile, room)), jnp.float32),
+            jax.ShapeDtypeStruct((parts, room, width), query.dtype),
+            jax.ShapeDtypeStruct(
+                (tiling.slices, parts, max(tiles * tiling.tile, room)), jnp.float32
+            ),
         ),
         scratch_types=[scratch],
         # Tiles vary fastest, so that those which read the same keys run together and share them in
         # L2.
-        grid=(rows, kv_heads, tiling.splits, tiles),
+        grid=(rows, kv_heads, tiling.splits, tiling.slices, tiles),
         grid_names=_GRID,
         num_threads=tiling.warpgroups + 1,
         thread_name="warpgroup",
@@ -212,16 +226,18 @@ def kernel_attention(
             reduction_scratch_bytes=16,  # The least. No reduction crosses warps.
         ),
         interpret=interpret,
-    )(packed, own, context, page_table, make_schedule(mask, heads // kv_heads, tiling))
+    )(packed, own, context, page_table, schedule)
     if not merges:
         attended = outputs[:, :queries].reshape(*query.shape[:-1], -1)
         return attended[..., :value_size]
     by_split = (tiling.splits, rows, kv_heads)
     merged = merge_splits(
         outputs.reshape(*by_split, room, -1),
-        log_totals.reshape(*by_split, -1),
+        log_totals.reshape(tiling.slices, *by_split, -1),
         sinks,
-        shape=(rows, nodes, heads, tiling.value_size),
+        near,
+        shape=(rows, nodes, heads, width),
+        scale=scale,
         interpret=interpret,
     )
     return merged.swapaxes(1, 2)[:, :, None, :, :value_size]

@@ -112,20 +112,18 @@ def load_key_blocks(
         lax.cond(steps.is_own(step), from_own, from_context)
 
     def load_values(step: Array) -> None:
-        block, filled = values.claim(step)
+        (block, filled), offset, (low, high) = values.claim(step), steps.offset(step), steps.seen()
 
         def through_registers() -> None:
             copy(step, own.values, context.values, block, landed)
             plgpu.barrier_wait(landed)
-            _zero_outside(
-                block, steps.seen_by_any - steps.offset(step), steps.end - steps.offset(step)
-            )
+            _zero_outside(block, low - offset, high - offset)
             plgpu.barrier_arrive(filled)
 
         # A masked key's score is replaced, but a masked value is only multiplied by zero, and may
         # be NaN. The block that holds the context's end comes last, so this wait delays no other.
         lax.cond(
-            steps.leaves(step, steps.seen_by_any),
+            ~steps.is_own(step) & ((offset < low) | (offset + steps.keys > high)),
             through_registers,
             lambda: copy(step, own.values, context.values, block, filled),
         )

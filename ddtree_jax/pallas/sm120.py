@@ -4,6 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
@@ -38,7 +39,7 @@ def _as_left_operand(weights: Array, dtype: jnp.dtype) -> Array:
 
 def _attend(work: Work, _: None) -> Softmax:
     (queries, head_size), dtype = work.tile.shape, work.tile.dtype
-    value_size = work.output.shape[1]
+    value_size, width = work.output.shape[1], head_size if head_size <= 128 else 64
 
     def zeros(width: int) -> Array:
         return plgpu.layout_cast(jnp.zeros((queries, width), jnp.float32), _SUM)
@@ -55,8 +56,17 @@ def _attend(work: Work, _: None) -> Softmax:
     def take_step(step: Array, carry: tuple[Softmax, Array]) -> tuple[Softmax, Array]:
         softmax, weighted = carry
         keys = work.keys.acquire(step)
-        query = plgpu.load(work.tile, layout=_LEFT) if held is None else held
-        scores = add_matmul(zeros(keys.shape[0]), query, keys.transpose((1, 0)))
+
+        def add_scores(run: Any, scores: Array) -> Array:
+            channels = pl.ds(0 if width == head_size else pl.multiple_of(run * width, width), width)
+            query = plgpu.load(work.tile.at[:, channels], layout=_LEFT) if held is None else held
+            return add_matmul(scores, query, keys.at[:, channels].transpose((1, 0)))
+
+        scores = zeros(keys.shape[0])
+        if width == head_size:
+            scores = add_scores(0, scores)
+        else:  # In a loop, or the compiler would load all of a wide head at once, and spill.
+            scores = lax.fori_loop(0, head_size // width, add_scores, scores)
         plgpu.commit_smem()  # Without the fence, TMA's next write could overtake these loads.
         work.keys.release(step, work.steps)
 

@@ -8,7 +8,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 # Finite, so that a query that has seen nothing subtracts no infinity from another.
-_NO_PEAK = -1e30
+NO_PEAK = -1e30
 # The running maximum stays until a score is this far above it (FlashAttention-4), so most steps
 # rescale nothing. Weights then reach 256, which float16 holds.
 _SLACK = 8
@@ -33,7 +33,7 @@ class Softmax(NamedTuple):
     def empty(cls, queries: int, layout: Any) -> Self:
         """The state before any key has been seen. `layout` is that of the scores."""
         zeros = plgpu.layout_cast(jnp.zeros(queries, jnp.float32), layout.reduce(1))
-        return cls(zeros + _NO_PEAK, zeros)
+        return cls(zeros + NO_PEAK, zeros)
 
     def absorb(self, scores: Array, scale: float) -> tuple[Self, Array, Array]:
         """Returns the next state, these keys' weights, and the decay of all earlier weights."""

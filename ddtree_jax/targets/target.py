@@ -145,7 +145,8 @@ class Target(struct.PyTreeNode):
             block, added = layer.mixer.hand_on(block, added)
             outputs.append(x[:, 0])
             pending.append(added)
-        return Forward((*outputs[:-1], self.norm(outputs[-1])), tuple(pending), mask.flat)
+        last = (self.backend.normalise_output or self.norm.normalise)(outputs[-1], self.norm)
+        return Forward((*outputs[:-1], last), tuple(pending), mask.flat)
 
     def commit(self, cache: LayerCaches, forward: Forward, path: AcceptedPath) -> LayerCaches:
         """Adds the nodes of `path` to the KV cache."""
@@ -156,4 +157,6 @@ class Target(struct.PyTreeNode):
 def _padded_mask(mask: TreeMask) -> TreeMask:
     """The mask for a single node padded with a copy of itself. Neither sees the other."""
     bits = jnp.concatenate([mask.bits, mask.bits << 1], axis=2)
-    return mask.replace(positions=mask.positions.repeat(2, axis=2), bits=bits, flat=None)
+    return mask.replace(
+        positions=mask.positions.repeat(2, axis=2), bits=bits, flat=None, is_chain=False
+    )

@@ -5,6 +5,7 @@ its depth, and keeping that many at every depth loses nothing.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -96,7 +97,12 @@ def _looped(root: Array, children: Children, keeps: list[int]) -> list[_Level]:
         jnp.full((keeps[0], len(keeps)), -1).at[:, -1].set(root),
         jnp.full(keeps[0], -jnp.inf, jnp.float32).at[0].set(0),
     )
-    _, columns = lax.scan(step, first, jnp.arange(len(keeps)))
+
+    def scan(_: Array, unroll: bool = False) -> _Level:
+        return lax.scan(step, first, jnp.arange(len(keeps)), unroll=unroll)[1]
+
+    # On a GPU, each turn of a loop would be a CUDA graph of its own, which the host must launch.
+    columns = by_device(root, other=scan, cuda=functools.partial(scan, unroll=True))
     return list(zip(*columns, strict=True))
 
 

@@ -44,7 +44,9 @@ def _answers(results: Results) -> Iterator[Aim]:
         subject = f"{fields['prompts']}, {row['attention']}: the default's"
         bound = ("at least", 2.5) if "gsm8k" in fields["prompts"].lower() else ()
         yield Aim(f"{subject} speed over plain decoding's", row["speed_up"], *bound)
-        yield Aim(f"{subject} answers that equal plain decoding's", row["equal_share"])
+        yield Aim(
+            f"{subject} answers that equal plain decoding's", row["equal_share"], "at least", 1
+        )
         yield Aim(f"{subject} tokens that are the float32 argmax", row.get("argmax_share"))
 
 
@@ -55,8 +57,8 @@ def _rounds(results: Results) -> Iterator[Aim]:
             fastest(matching(rows, context=context, budget=budget)) for budget in (0, 15, 63)
         )
         at = f"Qwen3-8B at {context}:"
-        yield Aim(f"{at} a plain step over its reading", plain.get("over_reading"), "at most", 1.25)
-        yield Aim(f"{at} budget 63 in plain steps", tree.get("over_plain"), "at most", 1.35)
+        yield Aim(f"{at} a plain step over its reading", plain.get("over_reading"), "at most", 1.15)
+        yield Aim(f"{at} budget 63 in plain steps", tree.get("over_plain"), "at most", 1.2)
         yield Aim(f"{at} dflash's round over ours", same.get("dflash_over_ours"), "at least", 2)
 
 
@@ -77,9 +79,11 @@ def _kernels(results: Results) -> Iterator[Aim]:
 
 
 def _reported(results: Results) -> Iterator[Aim]:
-    for kind in ("cold", "warm"):
+    for kind, most in (("cold", 90), ("warm", 15)):
         seconds = fastest(matching(results.of("start"), start=kind)).get("seconds")
-        yield Aim(f"Qwen3-8B: seconds from a {kind} start to the first token", seconds)
+        yield Aim(
+            f"Qwen3-8B: seconds from a {kind} start to the first token", seconds, "at most", most
+        )
     row = fastest(matching(comparisons.training(results), features="computed"))
     yield Aim("Qwen3-8B: supervised tokens a second in training", row.get("speed"))
     yield Aim("Qwen3-8B: training's share of the GPU's peak", row.get("peak_share"))

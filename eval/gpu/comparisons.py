@@ -117,7 +117,7 @@ def matmuls(results: Results) -> list[Record]:
 
 def variants(results: Results) -> list[Record]:
     """Each variant's `gain`, the share of time that it saves, and the `noise` between repeats."""
-    rows = results.of("variants")
+    rows = [row for row in results.of("variants") if "variant" in row]
     return [
         row
         | {

@@ -24,7 +24,6 @@ from ddtree_jax.decode.sizing import Acceptance, Sizing
 from ddtree_jax.layers.gated_delta import Recurrent
 from ddtree_jax.ops.mesh import DATA, MODEL
 from ddtree_jax.pallas import gpus
-from ddtree_jax.tree.names import parse_shape
 from eval.gpu import models
 from eval.gpu.absent import absent_device
 from eval.gpu.ledger_costs import RATES, Costs, Load, costs_of, total
@@ -88,7 +87,7 @@ def compile_round(device: Any, case: Case, depth: int) -> Compiled:
     target = target.replace(layers=target.layers[:depth])
     features = tuple(layer % depth for layer in drafter.config.feature_layers)
     drafter = drafter.replace(config=dataclasses.replace(drafter.config, feature_layers=features))
-    shape = parse_shape(case.shape).replace(budget=case.budget)
+    shape = models.shape_of(case.shape, case.budget)
     pair = (target, drafter if case.budget else None)
     state = models.abstract_state(*pair, case.context, case.rows, case.sampling, case.paged)
     if case.tokens:

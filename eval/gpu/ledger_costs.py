@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from ddtree_jax.pallas.tiling import NEAR
 from eval.gpu.ledger_hlo import Launch, Read
 
 
@@ -70,7 +71,7 @@ class Costs:
 
 
 def _is_attention(launch: Launch) -> bool:
-    return "tree_attention" in launch.origin and any(read.held for read in launch.reads)
+    return "tree_attention_sm" in launch.origin and any(read.held for read in launch.reads)
 
 
 def _is_our_matmul(launch: Launch) -> bool:
@@ -81,6 +82,8 @@ def _bytes_read(launch: Launch, read: Read, load: Load) -> float:
     if launch.kind == "kernel" and read.held:
         if _is_attention(launch):
             return read.bytes * load.context / load.capacity
+        if "tree_attention_merge" in launch.origin:
+            return read.bytes * NEAR / load.capacity
         if read.array.shape[0] == load.experts:
             return read.bytes * load.chosen
     return read.bytes

@@ -13,6 +13,7 @@ import ddtree_jax as dd
 from ddtree_jax.decode.state import State, Status
 from ddtree_jax.drafters import Drafter
 from ddtree_jax.drafters.dflash.config import default_feature_layers
+from ddtree_jax.drafters.fitted_file import bundled_fitted
 from ddtree_jax.drafters.kinds import declare, parse_config
 from ddtree_jax.drafters.tree_choice import is_quantised, quantised
 from ddtree_jax.layers.cache import Cache, each_cache
@@ -22,6 +23,8 @@ from ddtree_jax.ops.mesh import make_mesh, sharding
 from ddtree_jax.pallas.tiling import PAGE_SIZE
 from ddtree_jax.targets.registry import declare_target
 from ddtree_jax.targets.target import Target
+from ddtree_jax.tree import NGram, Shape
+from ddtree_jax.tree.names import parse_shape
 
 DTYPE = jnp.bfloat16
 
@@ -137,6 +140,12 @@ def abstract_pair(
 ) -> tuple[Target, Drafter]:
     """A target and a drafter with shapes but no weights: enough to compile for any mesh."""
     return abstract(skeletons(config, mesh, attention, drafter_layers), mesh, DTYPE)
+
+
+def shape_of(name: str, budget: int) -> Shape:
+    """A tree shape. A fitted one gets networks and counts, as a trained drafter has them."""
+    shape = parse_shape(name).replace(budget=budget)
+    return shape.replace(fitted=bundled_fitted()) if isinstance(shape, NGram) else shape
 
 
 def as_run(target: Target, drafter: Drafter) -> Drafter:

@@ -45,10 +45,14 @@ def all_jobs(kernels: Sequence[str], answers: dict[str, Any]) -> list[Job]:
         _job("probe/append", "probes:append", 2, **short),
     ]
 
+    after_probes = tuple(probe.name for probe in probes)
+    self_tests = _job("self-tests", "self_tests:cases", 12, after=after_probes, patience=300)
+
     def probed(name: str, function: str, gigabytes: float, **arguments: Any) -> Job:
         """A job that waits for the probes, and is skipped if it names a kernel that failed."""
         needed = tuple(kernel for kernel in kernels if kernel == arguments.get("attention"))
-        after = tuple(probe.name for probe in probes)
+        is_model = name.partition("/")[0] not in ("attention", "tune")
+        after = after_probes + (self_tests.name,) * is_model
         return _job(name, function, gigabytes, arguments=arguments, after=after, kernels=needed)
 
     def for_each(
@@ -70,6 +74,7 @@ def all_jobs(kernels: Sequence[str], answers: dict[str, Any]) -> list[Job]:
     return [
         _job("machine", "machine:cases", 12),
         *probes,
+        self_tests,
         *for_each(attentions, "answers", "answers:cases", answers_gigabytes, **answers),
         probed("round/8192", "round:greedy", _8B_GIGABYTES, context=8192),
         probed("round/512", "round:greedy", _8B_GIGABYTES, context=512),
@@ -83,6 +88,7 @@ def all_jobs(kernels: Sequence[str], answers: dict[str, Any]) -> list[Job]:
         *map(matmuls, ("dense", "experts", "nvfp4", "8-bit")),
         probed("variants/Qwen3-8B", "variants:cases", _8B_GIGABYTES, model="Qwen3-8B"),
         probed("variants/SmolLM2-135M", "variants:cases", 3, model="SmolLM2-135M"),
+        probed("variants/Qwen3.6", "variants:cases", 12, model="Qwen3.6, 8 layers"),
         *for_each(attentions, "tests", "suite:attention_tests", 8),
         _job("tests/matmul", "suite:matmul_tests", 8, after=("probe/matmul",)),
         _job("training", "training:cases", 52, patience=420),

@@ -11,11 +11,14 @@ import ddtree_jax as dd
 from ddtree_jax.cli import main
 from ddtree_jax.drafters.fitted_file import fitted_of, write_fitted
 from ddtree_jax.drafters.loading import SHAPES_FILE
+from ddtree_jax.evaluation import fit, record
 from ddtree_jax.evaluation.diagnostics import diagnosis
 from ddtree_jax.evaluation.live.parts import Parts
+from ddtree_jax.evaluation.recorded import fitting
 from ddtree_jax.evaluation.recorded.states import answer
 from ddtree_jax.tree import NGram
 from ddtree_jax.tree.fitted import Fitted
+from ddtree_jax.tree.ngrams import Counts
 from tests import cases, toys
 
 CASE = "qwen2-sliding-target"
@@ -160,6 +163,17 @@ def test_fit_stores_weights_once(ddtree, tmp_path):
         assert np.abs(fitted.weights[model] - guess).max() > 0.01
         assert np.abs(fitted.networks[model].output).max() > 0.01
     assert "--overwrite" in ddtree(*command)[2]
+
+
+def test_fitting_again_with_no_corpus_keeps_the_drafters_counts(tmp_path, monkeypatch):
+    folder = shutil.copytree(FOLDER / "drafter", tmp_path / "d")
+    counts = Counts.of([(np.arange(9), np.ones(9, bool))], 64)
+    write_fitted(folder / SHAPES_FILE, Fitted.guess().replace(counts=counts))
+    target = dd.load_target(FOLDER / "target")
+    drafter = dd.load_drafter(folder, target)
+    monkeypatch.setattr(fitting, "refit", lambda target, drafter, answers, start, report: start)
+    recording = record(target, drafter, [[1, 2, 3]], max_new_tokens=4)
+    np.testing.assert_array_equal(fit(target, drafter, [recording]).counts.table, counts.table)
 
 
 def test_fitted_weights_change_a_drafters_default_shape(tmp_path):

@@ -12,9 +12,10 @@ import ddtree_jax as dd
 from ddtree_jax.layers.attention import KeyValueCache
 from ddtree_jax.layers.cache import AcceptedPath
 from ddtree_jax.layers.rope import Rope
-from ddtree_jax.ops import append, backend
+from ddtree_jax.ops import append, backend, tree_solve
 from ddtree_jax.ops.matmul.fused import Heads
 from ddtree_jax.ops.matmul.xla import gpu_xla_matmul
+from ddtree_jax.ops.norm import Norm, normalise_in_any_order
 from ddtree_jax.pallas import KeyValues
 from ddtree_jax.tree import growth, ngrams, top_k
 from tests import cases
@@ -86,3 +87,21 @@ def test_caches_commit_together_what_each_would_alone(pages, interpret, monkeypa
     together = jax.jit(lambda: caches[0].commit_group(caches, pending, path, None, "sm90"))()
     alone = [cache.commit(new, path) for cache, new in zip(caches, pending, strict=True)]
     jax.tree.map(np.testing.assert_array_equal, together, alone)
+
+
+@needs_kernels
+def test_the_delta_rules_kernel_solves_as_xla_does(interpret):
+    result = tree_solve.try_kernel(interpret, heads=1, nodes=11)
+    assert result["error"] < 1e-5
+    assert result["repeatable"]
+
+
+@pytest.mark.parametrize("outlier", [1, 3000])
+def test_the_last_norm_on_a_gpu_does_not_depend_on_the_order_of_its_sum(outlier):
+    random = np.random.default_rng(0)
+    x, order = random.normal(size=(64, 4096)).astype("f"), random.permutation(4096)
+    x[:, 0], x[0] = outlier, 0
+    norm, run = Norm(np.ones(4096, "f"), 1e-6), jax.jit(normalise_in_any_order)
+    np.testing.assert_array_equal(run(x, norm)[:, order], run(x[:, order], norm))
+    exact = x / np.sqrt(np.square(x, dtype=float).mean(-1, keepdims=True) + 1e-6)
+    np.testing.assert_allclose(run(x, norm), exact, rtol=3e-6)

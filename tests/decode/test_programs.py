@@ -67,6 +67,16 @@ def test_after_its_warm_up_an_engine_compiles_nothing_and_gives_the_same_tokens(
         assert found[ticket].token_ids == alone.token_ids
 
 
+def test_on_an_accelerator_nothing_compiles_once_an_answer_has_begun():
+    target, drafter = toys.pair()
+    target = target.replace(backend=dataclasses.replace(target.backend, compiles_ahead=True))
+    # The batch drains, and drafts only once it is down to one row.
+    engine = dd.Engine(target, drafter, policy=dd.BatchThreshold(1, dd.Adaptive()), batch_size=2)
+    requests = [dd.Request([0], max_new_tokens=limit) for limit in (3, 12)]
+    seconds = {engine.compile_seconds for _ in updates(engine, requests, max_rounds=2)}
+    assert len(seconds) == 1
+
+
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
 def test_a_program_that_is_dropped_gives_back_its_memory_mappings():
     def mappings():

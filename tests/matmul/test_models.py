@@ -227,7 +227,7 @@ def test_experts_in_the_kernel_can_be_differentiated(tokens, monkeypatch):
 
 
 def test_a_kernel_that_fails_its_self_test_gives_way_to_xla(monkeypatch, caplog):
-    monkeypatch.setattr(self_tests, "_run", lambda self_test: {"error": 0.5, "repeatable": True})
+    monkeypatch.setattr(self_tests, "run", lambda self_test: {"error": 0.5, "repeatable": True})
     kernel = dataclasses.replace(interpreted((1, 1)), needs_self_test=True)
     linear = Linear(kernel_check.random_weight("nvfp4", (8, 256)).replace(kernel=kernel))
     with caplog.at_level(logging.WARNING):
@@ -314,5 +314,5 @@ def test_the_self_test_rehearses(monkeypatch):
     for name, value in sizes.items():
         monkeypatch.setattr(kernel_check, name, value)
     result = kernel_check.try_kernel("int8")
-    assert self_tests._fault(json.loads(json.dumps(result))) is None
+    assert self_tests.fault_in(json.loads(json.dumps(result))) is None
     assert kernel_check.local_kernel().as_measured(result).most_tokens == 0  # XLA is faster here.

@@ -2,8 +2,8 @@
 
     python -m tests.pallas.absent_gpu GPU KERNEL SHAPE...
 
-prints one line of JSON for each shape, a JSON list of a dtype and the fields of `Sizes`. The word
-`loop` in place of a shape lowers the whole decode loop instead.
+prints one line of JSON for each shape, a JSON list of a dtype, the mask's promises and the fields
+of `Sizes`. The word `loop` in place of a shape lowers the whole decode loop.
 """
 
 import contextlib
@@ -45,7 +45,7 @@ def output_to(file):
         os.close(saved)
 
 
-def compile_kernel(device, kernel, dtype, shape):
+def compile_kernel(device, kernel, dtype, shape, promises):
     sharding = jax.NamedSharding(jax.sharding.Mesh([device], "device"), jax.P())
 
     def array(*sizes, dtype=dtype):
@@ -55,7 +55,9 @@ def compile_kernel(device, kernel, dtype, shape):
     context = array(shape.kv_heads, shape.capacity, shape.head_size)
     bound = array(1, dtype=jnp.int32)
     bits = array(1, shape.nodes, -(-shape.nodes // 32), dtype=jnp.uint32)
-    mask = TreeMask(bound, bound, array(1, shape.nodes, dtype=jnp.int32), bits, shape.window)
+    mask = TreeMask(
+        bound, bound, array(1, shape.nodes, dtype=jnp.int32), bits, shape.window, **promises
+    )
     if shape.capacity % 128 == 0:  # as an engine has it
         sizes = (shape.rows * shape.capacity // 128, shape.kv_heads, 128, shape.head_size)
         context = jax.ShapeDtypeStruct(sizes, dtype, sharding=sharding)
@@ -116,6 +118,6 @@ if __name__ == "__main__":
         if shape == "loop":
             report = lower_decode_loop(device, kernel)
         else:
-            dtype, *sizes = json.loads(shape)
-            report = compile_kernel(device, kernel, dtype, Sizes(*sizes))
+            dtype, promises, *sizes = json.loads(shape)
+            report = compile_kernel(device, kernel, dtype, Sizes(*sizes), promises)
         print(json.dumps(report), flush=True)

@@ -9,13 +9,15 @@ import jax
 import numpy as np
 import pytest
 
+from ddtree_jax.ops.attention import kernel_check
 from ddtree_jax.ops.attention.cudnn import library_attention
 from ddtree_jax.pallas import tree_attention
 from ddtree_jax.pallas.gpus import interpreted_gpu
-from ddtree_jax.pallas.tiling import Sizes, choose_tiling
+from ddtree_jax.pallas.tiling import Sizes, choose_tiling, tiling_by_position
 from ddtree_jax.pallas.worker import call_in_worker
 from tests.pallas.conditions import GPU, needs_cpu_kernels, needs_kernel, slow_without_gpu
 from tests.pallas.problems import (
+    Problem,
     assert_solves,
     brute_force,
     in_pages,
@@ -106,6 +108,8 @@ class KernelSuite(WideSuite):
         shape = Sizes.of(query, context, mask)
         gpu = interpreted_gpu(self.kernel)._replace(multiprocessors=4)  # So that keys are split.
         tiling = choose_tiling(self.kernel, shape, gpu)
+        if mask.depth is not None or mask.is_chain:
+            tiling = tiling_by_position(self.kernel, shape, gpu, mask.is_chain)
         operands = (query, own, context, mask, sinks)
         return call_in_worker(interpret_watching_for_races, self.kernel, tiling, operands, scale)
 
@@ -116,6 +120,45 @@ class KernelSuite(WideSuite):
         problem = make_problem(shape, "float16", 380)
         problem.query[..., 0], problem.context.keys[..., 0] = 8, np.arange(384) / 16
         assert_solves(self.attend, problem)
+
+    @pytest.mark.parametrize("window", [None, pytest.param(40, marks=slow_without_gpu)])
+    def test_a_node_has_the_bits_of_a_plain_step_in_another_batch(self, window):
+        """The path crosses the edge of a page and of a key block. Float32 would show any change."""
+        tree = make_problem(Sizes(1, 2, 1, 12, 512, 64, window), WIDEST, 381)
+        tree = tree._replace(mask=tree.mask.replace(depth=11))
+        nodes = [0, int(tree.mask.positions.argmax())]
+        steps = Problem(*kernel_check.as_plain_steps(tree, nodes))
+        if not GPU:  # The interpreter's matmul rounds differently in different rows of its tile.
+            query, own = jax.tree.map(lambda x: x.repeat(12, axis=3), steps[:2])
+            bits = np.broadcast_to(1 << np.arange(12, dtype=np.uint32)[:, None], (2, 1, 12, 1))
+            copies = steps.mask.replace(positions=steps.mask.positions.repeat(12, 2), bits=bits)
+            steps = Problem(query, own, steps.context, copies)
+        together, apart = (np.asarray(self.attend(*in_pages(x, 128))) for x in (tree, steps))
+        assert tree.mask.positions.max() > 384
+        assert_solves(lambda *_: together, tree)
+        np.testing.assert_array_equal(
+            together[0, :, 0, nodes], apart[[0, 1], :, 0, 0 if GPU else nodes]
+        )
+
+    @slow_without_gpu
+    def test_trees_in_the_order_by_position_after_short_contexts(self):
+        problem = make_problem(SMALL_TREE, "bfloat16", (0, 30, 140), live_nodes=(7, 0, 5))
+        assert_solves(self.attend, problem._replace(mask=problem.mask.replace(depth=6)))
+
+    def test_a_prompt_has_the_same_bits_however_it_is_cut_into_chunks(self):
+        cut = 128 if self.kernel == "sm100" else 64  # so that a node keeps its row of the tile
+        whole, end = make_problem(Sizes(1, 1, 1, cut + 10, 256, 64), WIDEST, 67), 67 + cut
+        whole = Problem(*jax.tree.map(np.asarray, kernel_check.as_chain(whole)))
+        context = jax.tree.map(np.copy, whole.context)
+        context.keys[:, :, 67:end], context.values[:, :, 67:end] = (
+            x[:, :, 0, :cut] for x in (whole.own.keys, whole.own.values)
+        )
+        query, own = jax.tree.map(lambda x: x[:, :, :, cut:], (whole.query, whole.own))
+        shorter = make_problem(Sizes(1, 1, 1, 10, 256, 64), WIDEST, end).mask
+        rest = kernel_check.as_chain((query, own, context, shorter))
+        found = np.asarray(self.attend(*whole))
+        assert_solves(lambda *_: found, whole)
+        np.testing.assert_array_equal(found[:, :, :, cut:], self.attend(*rest))
 
     def test_blocks_behind_the_window_are_not_read(self):
         problem = make_problem(PLAIN_STEP, WIDEST, 512 + 199)
@@ -172,6 +215,12 @@ class TestSm100(KernelSuite):
 @needs_kernel("sm120")
 class TestSm120(KernelSuite):
     kernel = "sm120"
+
+    @pytest.mark.skipif(GPU and GPU.major == 12, reason="its shared memory is too small")
+    @pytest.mark.parametrize("head_size", [pytest.param(512, marks=slow_without_gpu), 576])
+    def test_heads_whose_values_are_cut_into_slices(self, head_size):
+        problem = make_problem(Sizes(1, 2, 1, 3, 128, head_size), "float16", 70)
+        assert_solves(self.attend, problem)
 
 
 @needs_kernel("sm120")

@@ -106,16 +106,16 @@ def test_a_kernel_that_fails_its_self_test_is_passed_over_with_the_reason(
 
 @needs_kernels
 @pytest.mark.parametrize(("family", "width"), [("deepseek_v3", 576), ("gemma4_unified_text", 512)])
-def test_heads_too_wide_for_the_kernels_go_to_xla_unless_one_is_named(
-    pretend, caplog, family, width
-):
-    pretend(H100)
+def test_wide_heads_take_sm120_where_it_has_room_and_else_xla(pretend, caplog, family, width):
     target = declare_target({"model_type": family, "num_hidden_layers": 6}, Scope(make_mesh()))
     options = {"heads": attention_heads(target), "nodes": 64, "dtype": "bfloat16"}
+    pretend(H100)
+    assert resolve_implementation("auto", **options) == "sm120"
+    pretend(RTX_PRO_6000)
     assert resolve_implementation("auto", **options) == "xla"
     assert f"not {width}" in caplog.text
-    with pytest.raises(InputError, match=f"'sm90' needs heads of at most 256, not {width}"):
-        resolve_implementation("sm90", **options)
+    with pytest.raises(InputError, match=f"'sm120' needs heads of at most 256, not {width}"):
+        resolve_implementation("sm120", **options)
 
 
 @needs_kernels
@@ -169,7 +169,7 @@ def test_a_kernel_that_faulted_is_not_tried_again(pretend):
 
 @needs_no_gpu
 def test_a_self_test_that_lands_on_the_cpu_gives_no_verdict():
-    assert self_tests._run(self_tests.SelfTest("any", "builtins:dict", ())).get("transient")
+    assert self_tests.run(self_tests.SelfTest("any", "builtins:dict", ())).get("transient")
 
 
 @needs_no_gpu

@@ -20,7 +20,18 @@ SHAPES = {
     "Qwen3.6": [("bfloat16", Sizes(1, 24, 4, 65, 32_768, 256))],
     "plain step": [("bfloat16", QWEN3_8B._replace(nodes=1))],
     "heads of 64": [("float16", Sizes(2, 14, 2, 257, 32_768, 64, window=4096))],
+    "by position": [
+        ("bfloat16", QWEN3_8B, {"depth": 15}),
+        ("bfloat16", QWEN3_8B._replace(nodes=512), {"is_chain": True}),
+    ],
+    "wide": [
+        ("bfloat16", Sizes(1, 64, 1, 16, 32_768, 576)),
+        ("bfloat16", Sizes(1, 32, 4, 2, 32_768, 512)),
+    ],
     "others": [
+        ("bfloat16", QWEN3_8B._replace(nodes=2), {"depth": 0}),
+        ("bfloat16", Sizes(1, 24, 4, 64, 32_768, 256, 1024), {"depth": 15}),
+        ("bfloat16", Sizes(1, 16, 2, 16, 32_768, 192, value_size=128)),
         ("bfloat16", QWEN3_8B._replace(window=32_768)),
         ("bfloat16", QWEN3_8B._replace(nodes=65)),
         ("bfloat16", QWEN3_8B._replace(nodes=16, window=2048)),
@@ -29,10 +40,11 @@ SHAPES = {
         ("bfloat16", Sizes(1, 16, 2, 1, 32_768, 256)),
     ],
 }
-USUAL = ["Qwen3-8B", "Qwen3.6", "plain step", "heads of 64"]
+USUAL = ["Qwen3-8B", "Qwen3.6", "plain step", "heads of 64", "by position"]
 BUILDS = {
     ("B200", "sm100"): ("sm_100a", "tcgen05.mma"),
     ("RTX_PRO_6000", "sm120"): ("sm_120a", "mma.sync"),
+    ("B200", "sm120"): ("sm_100a", "mma.sync"),
     ("H100", "sm90"): ("sm_90a", "wgmma.mma"),
     ("H100", "sm120"): ("sm_90a", "mma.sync"),
 }
@@ -58,6 +70,8 @@ def run_absent(*arguments):
         ("B200", "sm100", USUAL),
         ("RTX_PRO_6000", "sm120", USUAL[:2]),
         ("H100", "sm90", USUAL[::2]),
+        pytest.param("H100", "sm120", ["wide"]),
+        pytest.param("B200", "sm120", ["wide"], marks=slow_without_gpu),
         pytest.param("RTX_PRO_6000", "sm120", USUAL[2:], marks=slow_without_gpu),
         pytest.param("H100", "sm90", USUAL[1::2], marks=slow_without_gpu),
         pytest.param("H100", "sm120", USUAL, marks=slow_without_gpu),
@@ -66,16 +80,16 @@ def run_absent(*arguments):
 )
 def test_each_kernel_compiles_to_a_cubin_that_fits(gpu, kernel, names):
     target, matmul = BUILDS[gpu, kernel]
-    cases = [case for name in names for case in SHAPES[name]]
-    reports = run_absent(gpu, kernel, *(json.dumps([dtype, *shape]) for dtype, shape in cases))
-    for (_, shape), report in zip(cases, reports, strict=True):
+    cases = [(*case, {})[:3] for name in names for case in SHAPES[name]]
+    reports = run_absent(gpu, kernel, *(json.dumps([t, more, *shape]) for t, shape, more in cases))
+    for (_, shape, _), report in zip(cases, reports, strict=True):
         print(gpu, shape, report)
         assert report["targets"] == [target]
         assert report["matmuls"] == [matmul]
         assert report["uses_tma"]
         assert report["shared_bytes"] + 2048 <= getattr(gpus, gpu).shared_bytes  # With barriers.
         assert report["tensor_memory_columns"] <= 512
-        assert report["spilled_bytes"] == 0 or shape.head_size > 128
+        assert report["spilled_bytes"] == 0
         keys_bytes = 2 * shape.rows * shape.kv_heads * shape.capacity * shape.head_size
         assert report["temporary_bytes"] < keys_bytes, "the cache was copied"
 

@@ -81,12 +81,12 @@ def test_answers_get_the_memory_that_their_target_needs(tmp_path):
 def test_the_probes_and_then_the_headline_figures_come_first():
     jobs = plan.all_jobs(H100["kernels"], ANSWERS)
     groups = list(dict.fromkeys(job.name.partition("/")[0] for job in jobs))
-    assert groups[:5] == ["machine", "probe", "answers", "round", "dflash"]
+    assert groups[:6] == ["machine", "probe", "self-tests", "answers", "round", "dflash"]
     for position, job in enumerate(jobs):
         assert set(job.after) <= {earlier.name for earlier in jobs[:position]}
     chosen = plan.with_prerequisites(jobs, plan.named(jobs, ["round/512"]), Results(H100))
     probes = [f"probe/{name}" for name in ("xla", "sm90", "sm120", "append")]
-    assert [job.name for job in chosen] == ["machine", *probes, "round/512"]
+    assert [job.name for job in chosen] == ["machine", *probes, "self-tests", "round/512"]
 
 
 @pytest.mark.parametrize(
@@ -148,7 +148,7 @@ def test_answers_are_held_against_the_fastest_plain_decoding():
     assert aim(results_of(answers=answers), "gsm8k", "speed") == (pytest.approx(5), "met")
     results = results_of(answers=answers, auto=[{"attention": "sm90"}])
     assert aim(results, "gsm8k", "speed") == (pytest.approx(2), "MISSED")
-    assert aim(results, "gsm8k", "equal") == (0.75, "")
+    assert aim(results, "gsm8k", "equal") == (0.75, "MISSED")
     assert "75%" in report.text(results)
 
 
@@ -162,7 +162,7 @@ def test_a_round_is_held_against_the_fastest_plain_step_at_its_own_context():
         *(record(63, "sm90", 7.5), record(15, "sm90", 6.0)),
     ]
     results = results_of(round=rounds, dflash=[{"context": 512, "budget": 15, "seconds": 18.0}])
-    assert aim(results, "512", "plain step over") == (1.25, "met")
+    assert aim(results, "512", "plain step over") == (1.25, "MISSED")
     assert aim(results, "512", "budget 63") == (1.5, "MISSED")
     assert aim(results, "512", "dflash") == (3, "met")
     assert aim(results, "8192", "budget 63") == (None, "not measured")

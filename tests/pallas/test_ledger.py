@@ -40,7 +40,7 @@ CASES = {
     "xla in pages": ledger.Case(SMALL, "xla", budget=0),
     "experts": ledger.Case(EXPERTS, "sm90", budget=15, drafter_layers=1),
     "hybrid": ledger.Case(HYBRID, "sm90", budget=15, drafter_layers=1),
-    "latent": ledger.Case(LATENT, "xla", budget=15, drafter_layers=1, paged=False),
+    "latent": ledger.Case(LATENT, "sm120", budget=15, drafter_layers=1),
     "window": ledger.Case(WINDOWED | {"head_dim": 128}, "sm90", budget=15, drafter_layers=1),
     "fitted": ledger.Case(
         SMALL, "xla", "sampled", "noise-aware", 15, drafter_layers=5, paged=False
@@ -56,7 +56,9 @@ def counted(device, name):
     compiled = ledger.compile_round(device, CASES[name], depth=1)
     costs = total(compiled.launches, compiled.load, RATES["H100"])
     faults = [[x.kind, x.written, x.origin] for x in compiled.faults]
-    return {"faults": faults, "graphs": compiled.graphs, "sorts": costs.sorts, "read": costs.read}
+    kernels = [x.origin.split("/")[-2] for x in compiled.launches if "/verify/layer" in x.origin]
+    counts = {"graphs": compiled.graphs, "sorts": costs.sorts, "read": costs.read}
+    return {"faults": faults, "layer": [x for x in kernels if "_" in x and "(" not in x], **counts}
 
 
 def with_faults(device):
@@ -74,6 +76,7 @@ def with_faults(device):
         mock.patch.object(xla, "_MOST_BYTES_AT_ONCE", 0),
         mock.patch.object(attention, "tree_attention", attend),
         mock.patch.object(Dense, "in_xla", in_xla),
+        mock.patch.object(Dense, "tested_kernel", return_value=None),
     ):
         return counted(device, "xla")
 
@@ -81,22 +84,25 @@ def with_faults(device):
 def variants_that_act(device):
     """For `make gpu-check`: whether each patch changes the program that it is meant to."""
     mesh = jax.sharding.Mesh([[device]], (DATA, MODEL))
-    target, drafter = models.abstract_pair(models.TINY, mesh)
+    wide = {"hidden_size": 128, "intermediate_size": 128}
+    target, drafter = models.abstract_pair(models.TINY | wide, mesh, "sm90")
 
-    def program(budget):
-        pair = (target, drafter if budget else None)
+    def program(budget, shape, exact_drafter=False):
+        drafting = drafter if exact_drafter else models.as_run(target, drafter)
+        pair = (target, drafting if budget else None)
         state = models.abstract_state(*pair, context=16)
         with jax.default_device(device):
-            rounds = functools.partial(dd.run, shape=dd.BestFirst(budget) if budget else None)
-            return jax.jit(rounds).lower(*pair, state).as_text()
+            rounds = functools.partial(dd.run, shape=models.shape_of(shape, budget))
+            return str(jax.jit(rounds).trace(*pair, state).jaxpr)
 
-    def acts(variant, budget):
+    def acts(variant):
         with variant.without():
-            return program(budget) != usual[budget]
+            patched = program(variant.budgets[0], variant.shape, **variant.absent)
+        return patched != usual(variant.budgets[0], variant.shape)
 
-    usual = {budget: program(budget) for budget in (0, 63)}
-    assert program(0) == usual[0]
-    return {k: all(acts(v, budget) for budget in v.budgets) for k, v in variants.VARIANTS.items()}
+    usual = functools.cache(program)
+    assert program(0, "best-first") == usual(0, "best-first")
+    return {name: acts(variant) for name, variant in variants.VARIANTS.items()}
 
 
 def matmuls_in_a_chain(device):
@@ -124,12 +130,17 @@ def run_absent(*names):
 
 @pytest.fixture(scope="module")
 def found():
-    return run_absent("round", "sized", "xla", "xla in pages", "variants", "chain", "planted")
+    return run_absent("round", "sized", "xla", "xla in pages", "chain", "planted")
 
 
 @pytest.mark.parametrize("name", ["round", "sized", "xla"])
 def test_a_round_is_one_graph_with_no_copy_wait_or_sort(found, name):
     assert (found[name]["faults"], found[name]["sorts"], found[name]["graphs"]) == ([], 0, 1)
+
+
+def test_a_layer_is_six_kernels(found):
+    attention = ["matmul_bfloat16", "tree_attention_sm90", "tree_attention_merge"]
+    assert found["round"]["layer"] == attention + ["matmul_bfloat16"] * 3
 
 
 def test_xlas_attention_gathers_the_pages_of_a_row_and_copies_nothing_else(found):
@@ -151,8 +162,9 @@ def test_planted_copies_and_a_planted_wait_are_caught(found):
     assert sum(in_the_inner_loop) == 2 * 2 * 8 * 4096 * 128  # a chunk of keys and of values
 
 
-def test_each_variant_can_be_patched_out_of_a_program_for_a_gpu(found):
-    assert list(found["variants"].values()) == [True] * 4
+@pytest.mark.exhaustive
+def test_each_variant_can_be_patched_out_of_a_program_for_a_gpu():
+    assert run_absent("variants")["variants"] == dict.fromkeys(variants.VARIANTS, True)
 
 
 def test_xla_keeps_every_matmul_of_a_timed_chain(found):
@@ -162,7 +174,9 @@ def test_xla_keeps_every_matmul_of_a_timed_chain(found):
 @pytest.mark.exhaustive
 def test_other_models_and_shapes_have_no_copy_or_wait():
     names = ("experts", "hybrid", "latent", "window", "fitted")
-    assert {k: v["faults"] for k, v in run_absent(*names).items()} == {name: [] for name in names}
+    found = run_absent(*names)
+    assert {name: found[name]["faults"] for name in names} == {name: [] for name in names}
+    assert (found["hybrid"]["graphs"], found["fitted"]["graphs"]) == (1, 1)
 
 
 if __name__ == "__main__":

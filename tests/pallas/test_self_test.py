@@ -11,7 +11,7 @@ from ddtree_jax.ops.attention import choice, measure
 from ddtree_jax.ops.attention.xla import xla_attention
 from ddtree_jax.ops.self_tests import MOST_ERROR
 from ddtree_jax.pallas.gpus import B200, H100, RTX_PRO_6000
-from ddtree_jax.pallas.schedule import Steps
+from ddtree_jax.pallas.schedule import _Run
 from ddtree_jax.pallas.tiling import Sizes, choose_tiling
 from ddtree_jax.pallas.worker import call_in_worker
 from tests.pallas.conditions import needs_kernels, needs_no_gpu
@@ -76,7 +76,7 @@ def errors_with_a_fault_in_the_steady_state():
     from ddtree_jax.ops.attention import kernel_check
     from ddtree_jax.pallas import launch
 
-    shape, offset = Sizes(1, 1, 1, 1, 1280, 64), Steps.offset
+    shape, offset = Sizes(1, 1, 1, 1, 1280, 64), _Run.offset
     tilings, operands = (
         list(kernel_check._tilings("sm90", shape)),
         kernel_check._operands(shape, "bfloat16"),
@@ -89,7 +89,7 @@ def errors_with_a_fault_in_the_steady_state():
     turned = 2 * tilings[0].stages
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kernel_check, "_REPEATS", 1)
-        patch.setattr(Steps, "offset", lambda self, step: offset(self, jnp.minimum(step, turned)))
+        patch.setattr(_Run, "offset", lambda self, step: offset(self, jnp.minimum(step, turned)))
         checks = (jax.jit(functools.partial(attend, tiling=tiling)) for tiling in tilings)
         return [kernel_check._check(check, operands)[0] for check in checks]
 

@@ -126,7 +126,7 @@ class DFlash(Drafter):
         """
         config, end = self.config, anchors.position
         first = 0 if config.shifted else 1  # the first slot that gives a draft
-        slots = jnp.arange(first + anchors.slots if all(config.causal) else config.slots)
+        slots = np.arange(first + anchors.slots if all(config.causal) else config.slots)
         positions = end[..., None] + slots
         rotations = {
             attention.rope: config.stack.rope.at(positions) for attention in self._attentions

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from ddtree_jax.drafters import Drafter
-from ddtree_jax.drafters.fitted_file import bundled_fitted
+from ddtree_jax.drafters.fitted_file import bundled_fitted, fitted_of
 from ddtree_jax.drafters.tree_choice import prepare_shape
 from ddtree_jax.errors import InputError
 from ddtree_jax.evaluation.provenance import normalised_prompt
@@ -105,7 +105,7 @@ def fit(
         recordings: Answers to prompts that the drafter was not trained on, and that you will not
             report on. Greedy answers fit the greedy weights; those at temperature 1 fit the others.
         corpus: Documents that the target wrote, as tokens and `is_answer`, whose n-grams are
-            counted.
+            counted. With none, the drafter's own counts and weights are kept and fitted further.
         entries: The most n-grams that are kept, at two bytes each.
         shortlist: Makes the drafter's shortlist the default for these shapes.
     """
@@ -113,7 +113,10 @@ def fit(
     answers = [answer for recording in checked for answer in recording.takes if answer.anchors]
     if not answers:
         raise InputError("the answers have no rounds to fit on; record longer ones")
-    start = starting_shapes(_count(target, corpus, answers, entries), shortlist)
+    counts, own = _count(target, corpus, answers, entries), fitted_of(drafter)
+    start = starting_shapes(counts, shortlist)
+    if counts is None and own.counts:
+        start = with_networks(own.replace(shortlist=shortlist))
     return refit(target, drafter, answers, start, log.info)
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import timeit
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +16,7 @@ from ddtree_jax.layers.weights.fp8 import Fp8
 from ddtree_jax.layers.weights.nvfp4 import GROUP, Nvfp4
 from ddtree_jax.layers.weights.packed import Packed
 from ddtree_jax.layers.weights.weight import Chosen, Dense, Weight
+from ddtree_jax.ops.attention.measure import median_seconds
 from ddtree_jax.ops.matmul.fused import FusedOps, Heads
 from ddtree_jax.ops.matmul.gpu_kernel import Kernel, kernel_for
 from ddtree_jax.ops.matmul.layout import PackedWeight
@@ -180,9 +180,7 @@ def _timings(format: str, kernel: Kernel) -> dict[str, Any]:
 
     def seconds(multiply: Multiply, tokens: int) -> float:
         run, x = jax.jit(functools.partial(mlps, multiply)), random_inputs(tokens, _HIDDEN)
-        return min(
-            timeit.repeat(lambda: run(*weights, norm, x).block_until_ready(), number=1, repeat=9)
-        )
+        return median_seconds(lambda: run(*weights, norm, x), jax.block_until_ready)
 
     step, tree, chunk = _TIMED_TOKENS
     ours = {tokens: seconds(through(kernel), tokens) for tokens in _TIMED_TOKENS}
@@ -203,10 +201,7 @@ def _overlap_pays(kernel: Kernel, format: str) -> bool:
     for each in (kernel, dataclasses.replace(kernel, overlap=True)):
         run = functools.partial(jax.jit(functools.partial(mlps, through(each))), *operands)
         bits = {np.asarray(run()).tobytes() for _ in range(_REPEATS)}
-        times = timeit.repeat(
-            lambda run=run: jax.block_until_ready([run() for _ in range(8)]), number=1
-        )
-        results.append((bits, min(times)))
+        results.append((bits, median_seconds(run, jax.block_until_ready)))
     (usual, before), (found, after) = results
     return found == usual and after < before
 

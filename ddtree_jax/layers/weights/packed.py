@@ -66,7 +66,8 @@ class Packed(Weight, SkipsPadding):
     @classmethod
     def for_gpu_kernel(cls, dense: Dense) -> Self:
         """Quantises a loaded weight to int8, on its own devices."""
-        stored = PackedWeight(*_quantise(dense.values), *dense.shape[-2:], in_panels=False)
+        (*_, outputs, inputs), (values, scales) = dense.shape, _quantise(dense.values)
+        stored = PackedWeight(values, scales, outputs, inputs, in_panels=False)
         return cls(stored, in_integers=False, matmul=dense.matmul, kernel=dense.kernel)
 
     @property

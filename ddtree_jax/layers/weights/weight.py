@@ -84,7 +84,10 @@ class Weight(struct.PyTreeNode):
         if not kernel.needs_self_test:
             return kernel
         result = self_tests.passed_result(self_test_of(coded.format.name), kernel.gpu)
-        return kernel.as_measured(result) if result else None
+        # Several hosts must compile the same program, and each would have other timings.
+        return (
+            (kernel if jax.process_count() > 1 else kernel.as_measured(result)) if result else None
+        )
 
     def multiply(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
         """Computes `x @ matrix.T` in float32."""
@@ -213,6 +216,10 @@ class Dense(Weight):
     def coded(self) -> Coded | None:
         is_known = self.values.dtype == jnp.bfloat16
         return Coded(formats.BFLOAT16, formats.Codes(self.values)) if is_known else None
+
+    def _kernel_for(self, x: Array) -> Kernel | None:
+        # On several devices the kernel fuses nothing, so it has nothing to gain over XLA.
+        return super()._kernel_for(x) if self.kernel and self.kernel.mesh.size == 1 else None
 
     def in_xla(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
         return self.matmul(x, self.values)

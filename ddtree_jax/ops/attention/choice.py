@@ -1,11 +1,12 @@
-"""What `auto` means on a GPU: the fastest kernel that passes its self-test there."""
+"""What `auto` means on a GPU: the fastest kernel that passes its self-test, and its order."""
 
 from collections.abc import Sequence
 
 from ddtree_jax.errors import InputError
 from ddtree_jax.ops import self_tests
-from ddtree_jax.pallas.gpus import KERNELS, Gpu, require_support
-from ddtree_jax.pallas.tiling import Sizes, ceil_div
+from ddtree_jax.ops.attention.mask import TreeMask
+from ddtree_jax.pallas.gpus import KERNELS, Gpu, current_gpu, interpreted_gpu, require_support
+from ddtree_jax.pallas.tiling import NEAR, Sizes, Tiling, ceil_div, tiling_by_position
 
 _CONTEXT = 4096
 
@@ -15,20 +16,46 @@ def choose_for_gpu(gpu: Gpu, heads: Sequence[tuple[int, int, int]], nodes: int, 
     kernels = [kernel for kernel, majors in KERNELS.items() if gpu.major in majors]
     if not kernels:
         self_tests.say_once(f"no attention kernel runs on the {gpu.name}; using XLA")
-    seconds = {}
+    seconds, refusals = {}, []
     for kernel in kernels:
         try:
             require_support(kernel, gpu, max(size for *_, size in heads), dtype)
         except InputError as refusal:
-            self_tests.say_once(f"using XLA: {refusal}")
-            break
+            refusals.append(refusal)
+            continue
         arguments = (kernel, _timed_shapes(heads[0], nodes), _checked_shapes(heads), dtype)
         self_test = self_tests.SelfTest(
             f"{kernel} attention", f"{__package__}.kernel_check:try_kernel", arguments
         )
         if result := self_tests.passed_result(self_test, gpu):
             seconds[kernel] = result["seconds"]
+    if kernels and len(refusals) == len(kernels):
+        self_tests.say_once(f"using XLA: {refusals[0]}")
     return min(seconds, key=seconds.__getitem__, default="xla")
+
+
+def same_bits_tiling(kernel: str, shape: Sizes, mask: TreeMask, dtype: str) -> Tiling | None:
+    """The tiling that gives a token the same bits in any tree or batch, where that costs little.
+
+    Its first use with these heads on a GPU starts a self-test. The interpreter needs none.
+    """
+    if not mask.is_chain and (mask.depth is None or mask.depth >= NEAR):
+        return None
+    gpu = current_gpu()
+    tiling = tiling_by_position(kernel, shape, gpu or interpreted_gpu(kernel), mask.is_chain)
+    if tiling is None or gpu is None:
+        return tiling
+    heads = (shape.heads, shape.kv_heads, shape.head_size)
+    return tiling if self_tests.gpu_that_passes(same_bits_self_test(kernel, heads, dtype)) else None
+
+
+def same_bits_self_test(
+    kernel: str, heads: tuple[int, int, int], dtype: str
+) -> self_tests.SelfTest:
+    query_heads, kv_heads, size = heads
+    arguments = (kernel, Sizes(1, query_heads, kv_heads, 64, _CONTEXT, size), dtype)
+    function = f"{__package__}.kernel_check:try_same_bits"
+    return self_tests.SelfTest(f"{kernel} same-bits attention", function, arguments)
 
 
 def _timed_shapes(heads: tuple[int, int, int], nodes: int) -> tuple[Sizes, ...]:

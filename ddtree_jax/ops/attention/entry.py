@@ -13,12 +13,12 @@ from jaxtyping import Array, Float
 
 from ddtree_jax.errors import InputError, did_you_mean
 from ddtree_jax.ops.attention import cpu_kernel
-from ddtree_jax.ops.attention.choice import choose_for_gpu
+from ddtree_jax.ops.attention.choice import choose_for_gpu, same_bits_tiling
 from ddtree_jax.ops.attention.cudnn import cudnn_attention
 from ddtree_jax.ops.attention.mask import KeyValues, TreeMask
 from ddtree_jax.ops.attention.xla import xla_attention
 from ddtree_jax.pallas.gpus import KERNELS, current_gpu, require_support
-from ddtree_jax.pallas.tiling import PAGE_SIZE
+from ddtree_jax.pallas.tiling import PAGE_SIZE, Sizes
 
 
 def resolve_implementation(
@@ -84,7 +84,8 @@ def _kernel_attention(
     # Mosaic GPU is slow to import, and older versions of it lack what the kernels use.
     from ddtree_jax.pallas.launch import run_kernel
 
-    return run_kernel(query, own, context, mask, sinks, kernel=kernel, scale=scale)
+    tiling = same_bits_tiling(kernel, Sizes.of(query, context, mask), mask, query.dtype.name)
+    return run_kernel(query, own, context, mask, sinks, kernel=kernel, scale=scale, tiling=tiling)
 
 
 _IMPLEMENTATIONS: dict[str, Callable[..., Array]] = {

@@ -6,16 +6,23 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ddtree_jax.ops.attention import measure
+from ddtree_jax.ops.attention.mask import KeyValues, TreeMask, pack_bits
 from ddtree_jax.ops.attention.xla import xla_attention
 from ddtree_jax.ops.self_tests import MOST_ERROR
 from ddtree_jax.pallas.gpus import current_gpu, interpreted_gpu
 from ddtree_jax.pallas.launch import run_kernel
-from ddtree_jax.pallas.tiling import Sizes, Tiling, choose_tiling
+from ddtree_jax.pallas.tiling import PAGE_SIZE, Sizes, Tiling, choose_tiling, tiling_by_position
 
 _REPEATS = 8
+# A layer's weights are about 12 times the square of its attention's width, at two bytes each. The
+# rest of a layer is taken to last as long as reading them and launching four kernels.
+_LAYER_BYTES, _LAUNCH_SECONDS = 24, 8e-6
+_BYTES_A_SECOND = {9: 3.35e12, 10: 8e12, 12: 1.8e12}
+_PRICE_OF_THE_SAME_BITS = 0.1
 
 
 def _operands(shape: Sizes, dtype: str) -> measure.Operands:
@@ -61,3 +68,65 @@ def try_kernel(
             times = (measure.stopwatch_of(function, operands)() for operands in problems)
             result[name] = statistics.geometric_mean(times)
     return result
+
+
+def as_plain_steps(operands: measure.Operands, nodes: Sequence[int]) -> measure.Operands:
+    """A batch with a row for each of some `nodes` of one tree, whose ancestors are committed."""
+    query, own, context, mask = jax.tree.map(np.asarray, operands)
+    visible, end = np.asarray(mask.visible_in_block())[0, 0], int(mask.end[0, 0])
+
+    def committed(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+        rows = old.repeat(len(nodes), axis=0)
+        for row, node in zip(rows, nodes, strict=True):
+            path = np.flatnonzero(visible[node])[:-1]
+            row[:, end : end + len(path)] = new[0, :, 0][:, path]
+        return rows
+
+    def alone(x: np.ndarray) -> Any:
+        return np.stack([x[0, :, :, node : node + 1] for node in nodes])
+
+    ends = mask.positions[0, 0, nodes][:, None]
+    bits = jnp.ones((len(nodes), 1, 1, 1), np.uint32)
+    steps = TreeMask(0 * ends, ends, ends[..., None], bits, mask.window, depth=0)
+    return alone(query), jax.tree.map(alone, own), jax.tree.map(committed, context, own), steps
+
+
+def as_chain(operands: measure.Operands) -> measure.Operands:
+    query, own, context, mask = operands
+    nodes = jnp.arange(mask.positions.shape[-1])
+    bits = jnp.broadcast_to(pack_bits(nodes[:, None] >= nodes), mask.bits.shape)
+    chain = mask.replace(
+        positions=mask.end[..., None] + nodes, bits=bits, depth=None, is_chain=True
+    )
+    return query, own, context, chain
+
+
+def try_same_bits(kernel: str, fields: Sequence[Any], dtype: str) -> dict[str, Any]:
+    """The self-test of the order by position, for a tree of one row with these `Sizes`.
+
+    It is `repeatable` only if nodes have the bits of plain steps, and fails if it costs too much.
+    """
+    shape, gpu = Sizes(*fields), current_gpu() or interpreted_gpu(kernel)
+
+    def attend(query: Any, own: KeyValues, context: KeyValues, mask: TreeMask) -> Any:
+        tiling = tiling_by_position(kernel, Sizes.of(query, context, mask), gpu, mask.is_chain)
+        return run_kernel(query, own, context, mask, kernel=kernel, tiling=tiling)
+
+    tree = measure.random_operands(shape, dtype, [shape.capacity - 2 * PAGE_SIZE + 5])
+    nodes, run = [0, shape.nodes // 2, shape.nodes - 1], jax.jit(attend)
+    cases = [measure.in_pages(x) for x in (tree, as_plain_steps(tree, nodes), as_chain(tree))]
+    errors, repeatable = zip(*(_check(run, operands) for operands in cases), strict=True)
+    together, apart = (np.asarray(run(*operands)) for operands in cases[:2])
+    is_same = together[0, :, 0, nodes].tobytes() == apart[:, :, 0, 0].tobytes()
+    result = {"error": max(errors), "repeatable": all(repeatable) and is_same}
+    if max(errors) > MOST_ERROR or not result["repeatable"] or current_gpu() is None:
+        return result
+    weights = _LAYER_BYTES * (shape.heads * shape.head_size) ** 2
+    rest = weights / _BYTES_A_SECOND[gpu.major] + _LAUNCH_SECONDS
+    timed = (cases[0], measure.in_pages(as_plain_steps(tree, [0])))
+    ours, usual = (
+        rest + statistics.mean(measure.stopwatch_of(function, operands)() for operands in timed)
+        for function in (attend, functools.partial(run_kernel, kernel=kernel))
+    )
+    allowed = (1 + _PRICE_OF_THE_SAME_BITS) * usual
+    return result | {"seconds": ours, "xla_seconds": allowed, "baseline": "it may in a layer"}

@@ -15,6 +15,7 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
@@ -49,6 +50,9 @@ class TreeMask(struct.PyTreeNode):
             pages. An entry that no query reaches may be anything, such as -1.
         flat: Makes the queries, their own keys and values, and the result flat: they have groups
             in the place of rows, and tokens in the place of nodes. There is then one block.
+        depth: A promise that each row's one block is a tree of at most this depth. A node sees
+            exactly its ancestors and itself, parents come first, and the root is at `end`.
+        is_chain: A promise that each row's one block is a chain, from `end` on.
     """
 
     start: Int[Array, "rows blocks"]
@@ -59,6 +63,8 @@ class TreeMask(struct.PyTreeNode):
     finite: bool = struct.field(pytree_node=False, default=False)
     pages: Int[Array, "rows table"] | None = None
     flat: Flat | None = None
+    depth: int | None = struct.field(pytree_node=False, default=None)
+    is_chain: bool = struct.field(pytree_node=False, default=False)
 
     def pack(self, x: Array, axis: int) -> Array:
         """An array of rows and nodes, in the layout of the queries."""
@@ -87,8 +93,19 @@ class TreeMask(struct.PyTreeNode):
 
     def visible_bits(self, words: int) -> UInt32[Array, "rows blocks nodes words"]:
         """`visible_in_block`, packed like `bits` and padded to a number of `words`."""
-        bits = pack_bits(self.visible_in_block())
+        nodes = self.positions.shape[-1]
+        if self.window is None:  # Only the bits past the last node need clearing.
+            bits = self.bits[..., : -(-nodes // WORD_BITS)] & pack_bits(np.ones(nodes, bool))
+        else:
+            bits = pack_bits(self.visible_in_block())
         return jnp.pad(bits, [(0, 0)] * 3 + [(0, words - bits.shape[-1])])
+
+    def ancestors(self, count: int) -> Int[Array, "rows count nodes"]:
+        """In a tree, the node that is 0, 1, 2 ... positions before each; -1 before the root."""
+        positions, nodes = self.positions[:, 0], jnp.arange(self.positions.shape[-1])
+        distance = positions[:, None, :, None] - positions[:, None, None]
+        is_it = unpack_bits(self.bits, len(nodes)) & (distance == jnp.arange(count)[:, None, None])
+        return jnp.where(is_it, nodes, -1).max(-1)
 
     def first_visible(self) -> Int[Array, "rows blocks nodes"]:
         """The position at which each query's range of the context starts, given the window."""
@@ -138,12 +155,15 @@ def contiguous(context: KeyValues, pages: Int[Array, "rows table"] | None) -> Ke
     return gathered
 
 
-def pack_bits(visible: Bool[Array, "*queries keys"]) -> UInt32[Array, "*queries words"]:
-    """Packs a dense mask into the words of `TreeMask.bits`."""
-    *queries, keys = visible.shape
-    padded = jnp.pad(visible, [(0, 0)] * len(queries) + [(0, -keys % WORD_BITS)])
-    bits = padded.reshape(*queries, -1, WORD_BITS).astype(jnp.uint32)
-    return (bits << jnp.arange(WORD_BITS, dtype=jnp.uint32)).sum(-1, dtype=jnp.uint32)
+def pack_bits(
+    visible: Bool[Array | np.ndarray, "*queries keys"],
+) -> UInt32[Array, "*queries words"]:
+    """Packs a dense mask into the words of `TreeMask.bits`. NumPy packs a constant one."""
+    (*queries, keys), library = visible.shape, np if isinstance(visible, np.ndarray) else jnp
+    padded = library.pad(visible, [(0, 0)] * len(queries) + [(0, -keys % WORD_BITS)])
+    bits = padded.reshape(*queries, -1, WORD_BITS).astype(np.uint32)
+    words: Array = (bits << np.arange(WORD_BITS, dtype=np.uint32)).sum(-1, dtype=np.uint32)
+    return words
 
 
 def unpack_bits(words: UInt32[Array, "*queries words"], keys: int) -> Bool[Array, "*queries keys"]:

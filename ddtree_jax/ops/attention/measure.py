@@ -33,7 +33,7 @@ def random_tree_mask(shape: Sizes, lengths: Sequence[int]) -> TreeMask:
     positions = end[..., None] + visible.sum(-1, dtype=np.int32) - 1
     bits = jax.jit(pack_bits)(np.broadcast_to(visible, (shape.rows, 1, *visible.shape)))
     start, end, positions = jax.device_put((0 * end, end, positions))
-    return TreeMask(start, end, positions, bits, shape.window)
+    return TreeMask(start, end, positions, bits, shape.window, depth=int(visible.sum(-1).max()) - 1)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -155,4 +155,5 @@ def kernel_for(mesh: Mesh) -> Kernel | None:
         gpu = gpus.current_gpu()
     if gpu is None or gpu.major not in _CAPABILITIES or jax.__version_info__ < _OLDEST_JAX:
         return None
-    return Kernel(mesh, gpu, needs_self_test=device in jax.devices())
+    is_present = device in jax.devices()
+    return Kernel(mesh, gpu, needs_self_test=is_present, overlap=not is_present)

@@ -46,7 +46,7 @@ class Buffers(NamedTuple):
         return cls(pieces, None if fused.residual is None else landed)
 
 
-def _columns(first: Array | int) -> Any:
+def _columns(first: Array) -> Any:
     return pl.ds(pl.multiple_of(first, WIDTH), WIDTH)
 
 

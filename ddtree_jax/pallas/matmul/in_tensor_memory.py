@@ -54,8 +54,7 @@ def _multiply(work: "Work", scratch: _Scratch, warpgroup: Array, count: int) -> 
     sums, added = scratch.sums.at[:, pl.ds(warpgroup * tokens, tokens)], scratch.added.at[warpgroup]
     turns = lax.div(work.steps - warpgroup + count - 1, count)
 
-    @pl.loop(0, turns)
-    def _(turn: Array) -> None:
+    def take_step(turn: Array) -> None:
         step = turn * count + warpgroup
         stage = ring.stage(step)
         plgpu.barrier_wait(ring.filled.at[stage])
@@ -82,6 +81,7 @@ def _multiply(work: "Work", scratch: _Scratch, warpgroup: Array, count: int) -> 
         plgpu.wait_load_tmem()
         return total
 
+    pl.loop(0, turns)(take_step)
     zeros = plgpu.layout_cast(jnp.zeros((PANEL, tokens), jnp.float32), ROW_PER_THREAD)
     total = lax.cond(turns > 0, read, lambda: zeros)
     work.threads.store_transposed(work.sums.at[warpgroup], total, ROW_PER_THREAD)

@@ -225,7 +225,11 @@ def kernel_matmul(
         plgpu.ClusterBarrier(collective_axes=("split",), num_arrivals=WARPGROUPS + 1),
         epilogue.Buffers.scratch(fused, dtype),
     )
-    settings = {"format": format, "tiling": tiling, "overlap": overlap and interpret is None}
+    settings: dict[str, Any] = {
+        "format": format,
+        "tiling": tiling,
+        "overlap": overlap and interpret is None,
+    }
     (out, *_), *_ = plgpu.kernel(
         functools.partial(
             _thread_block, **settings, threads=interpreted if interpret else registers

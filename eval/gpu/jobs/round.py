@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import jax
 
 import ddtree_jax as dd
+from ddtree_jax.drafters.tree_choice import for_drafting
 from ddtree_jax.ops import append
 from ddtree_jax.pallas.gpus import KERNELS
 from eval.gpu import models
@@ -32,6 +33,8 @@ class Loop(NamedTuple):
     budget: int
     attention: str
     sampling: str = "greedy"
+    shape: str = "best-first"
+    exact_drafter: bool = False
 
     @property
     def name(self) -> str:
@@ -58,12 +61,19 @@ class Bench:
         self._setup = setup
         self.context, self.rounds = (256, 1) if setup.rehearsal else (context, _ROUNDS)
         self.target, self.drafter = models.random_pair(models.TINY if setup.rehearsal else config)
+        self._as_run = once(lambda: for_drafting(self.target, self.drafter))
 
     def _pair(self, loop: Loop) -> tuple[Any, Any]:
-        return self.target.replace(attention=loop.attention), self.drafter if loop.budget else None
+        target = self.target.replace(attention=loop.attention)
+        if not loop.budget:
+            return target, None
+        return target, self.drafter if loop.exact_drafter else self._as_run()
 
     def lower(self, loop: Loop) -> Any:
-        pair, shape = self._pair(loop), dd.BestFirst(loop.budget) if loop.budget else None
+        pair, shape = (
+            self._pair(loop),
+            models.shape_of(loop.shape, loop.budget) if loop.budget else None,
+        )
         state = models.abstract_state(*pair, self.context, sampling=loop.sampling)
         rounds = functools.partial(dd.run, shape=shape, max_rounds=self.rounds)
         return lowered(rounds, *pair, state, donate_argnums=2)

@@ -44,12 +44,15 @@ def cases(setup: Setup, attention: str) -> Iterator[Case]:
         with mock.patch.multiple(append, append=spy, kernel_serves=serves):
             options = {"tree": dd.BestFirst(15), "batch_size": rows, "max_new_tokens": limit}
             replies = dd.generate(target, drafter, prompts, attention=name, **options)
+            alone = dd.generate(target, None, prompts, attention=name, max_new_tokens=limit)
+        equal = sum(x.token_ids == y.token_ids for x, y in zip(replies, alone, strict=True))
         if not spy.called:
             raise RuntimeError("decoding did not use the append kernel")
         reference = dd.load_target(folders[0], dtype="float32")
         gaps = shortfalls(reference, [(reply.prompt_ids, reply.token_ids) for reply in replies])
         return {
             "attention": name,
+            "summary": f"{equal} of {rows} answers from a batch of trees equal plain decoding's",
             "tokens": len(gaps),
             "longest_path": max(length for reply in replies for length in reply.rounds),
             "argmax_share": gaps.count(0.0) / len(gaps),

@@ -1,19 +1,24 @@
 """The jobs that time each GPU-only variant of the round against a round without it.
 
-Each variant was added to save kernel launches. A patch takes it out while a program is traced.
+A patch takes a variant out while a program is traced. Most were added to save kernel launches.
+"The same bits" is expected to cost a little.
 """
 
 import contextlib
 import dataclasses
 import functools
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 from unittest import mock
 
 import jax
+from jax import lax
 
 from ddtree_jax.layers.attention import Attention
+from ddtree_jax.layers.weights.weight import Dense, Weight
+from ddtree_jax.ops import tree_solve
+from ddtree_jax.ops.attention import entry
 from ddtree_jax.targets.target import Target
 from ddtree_jax.tree import growth, top_k
 from eval.gpu import models
@@ -22,18 +27,28 @@ from eval.gpu.results import Record
 from eval.gpu.timing import TRACING
 from eval.gpu.worker import Case, Measure, Setup, once
 
-_CONFIGS = {"Qwen3-8B": models.QWEN3_8B, "SmolLM2-135M": models.SMOLLM2_135M}
+_CONFIGS = {
+    "Qwen3-8B": models.QWEN3_8B,
+    "SmolLM2-135M": models.SMOLLM2_135M,
+    "Qwen3.6, 8 layers": models.MODELS["Qwen3.6-27B"] | {"num_hidden_layers": 8},
+}
 _CONTEXT, _REPEATS = 512, 3
-_FORWARD = Target.__call__
+_FORWARD, _TESTED_KERNEL, _SCAN = Target.__call__, Weight.tested_kernel, lax.scan
 
 
 class Variant(NamedTuple):
-    """A GPU-only variant: the attribute to patch, its replacement, and the budgets to time."""
+    """A GPU-only variant: the attribute to patch, its replacement, and the loops to time.
+
+    Attributes:
+        absent: What is different in the `Loop` without it.
+    """
 
     owner: Any
     attribute: str
     stand_in: Any
     budgets: tuple[int, ...]
+    shape: str = "best-first"
+    absent: Mapping[str, Any] = {}
 
     @contextlib.contextmanager
     def without(self) -> Iterator[None]:
@@ -55,32 +70,52 @@ def _project_apart(attention: Attention, *arguments: Any) -> Any:
     return attention.replace(joins_heads=False).project(*arguments)
 
 
+def _without_overlap(weight: Weight, dtype: Any) -> Any:
+    kernel = _TESTED_KERNEL(weight, dtype)
+    return kernel and dataclasses.replace(kernel, overlap=False)
+
+
+def _never(*_: Any) -> None:
+    return None
+
+
+def _rolled(*arguments: Any, unroll: Any = 1, **options: Any) -> Any:
+    return _SCAN(*arguments, **options)
+
+
 # A budget of 0 is a plain step.
 VARIANTS = {
-    "all paths at once": Variant(growth, "possible_paths", lambda *_: None, (63,)),
+    "fused matmuls": Variant(Dense, "_kernel_for", _never, (0, 63)),
+    "dependent launch": Variant(Weight, "tested_kernel", _without_overlap, (0, 63)),
+    "drafter in int8": Variant(Target, "__call__", _FORWARD, (63,), absent={"exact_drafter": True}),
+    "the same bits": Variant(entry, "same_bits_tiling", _never, (0, 63)),
+    "the default tree in one graph": Variant(lax, "scan", _rolled, (63,), "ngram"),
+    "all paths at once": Variant(growth, "possible_paths", _never, (63,)),
     "top-k by counting": Variant(top_k, "by_counting", top_k.by_sorting, (63,)),
     "twin token": Variant(Target, "__call__", _without_twin, (0,)),
     "joint projection": Variant(Attention, "_project_together", _project_apart, (0, 63)),
 }
+RECURRENT_VARIANTS = {"the delta rule's kernel": Variant(tree_solve, "for_kernel", _never, (63,))}
 
 
 def cases(setup: Setup, model: str) -> Iterator[Case]:
     bench, attention = Bench(setup, _CONFIGS[model], _CONTEXT), passed_attentions(setup)[0]
+    variants = RECURRENT_VARIANTS if "linear_num_key_heads" in _CONFIGS[model] else VARIANTS
     usual = once(bench.lower)
     usual_program = once(lambda loop: usual(loop).compile())
 
     def prepare(name: str, loop: Loop) -> Measure:
         # Compiled first, so that both programs get the same matmuls from the autotuner's cache.
-        with_it = usual_program(loop)
-        with VARIANTS[name].without():
-            patched = bench.lower(loop)
+        with_it, other = usual_program(loop), loop._replace(**variants[name].absent)
+        with variants[name].without():
+            patched = bench.lower(other)
         if patched.as_text() == usual(loop).as_text() and not setup.rehearsal:
-            raise RuntimeError("the patch changed nothing, so there is nothing to compare")
-        programs = (with_it, patched.compile())
+            return lambda: {"summary": f"{name} is not in use, so there is nothing to compare"}
+        programs = ((loop, with_it), (other, patched.compile()))
 
         def measure() -> Record:
             """Alternates the two programs, so that a drift in the GPU's clock slows both."""
-            pairs = [[bench.seconds(loop, each) for each in programs] for _ in range(_REPEATS)]
+            pairs = [[bench.seconds(*each) for each in programs] for _ in range(_REPEATS)]
             present, absent = zip(*pairs, strict=True)
             return {"model": model, "variant": name, **loop._asdict()} | {
                 "seconds": statistics.median(present),
@@ -90,6 +125,6 @@ def cases(setup: Setup, model: str) -> Iterator[Case]:
 
         return measure
 
-    for name, variant in VARIANTS.items():
-        for loop in (Loop(budget, attention) for budget in variant.budgets):
+    for name, variant in variants.items():
+        for loop in (Loop(budget, attention, shape=variant.shape) for budget in variant.budgets):
             yield Case(f"{name}, {loop.name}", functools.partial(prepare, name, loop), seconds=60)
