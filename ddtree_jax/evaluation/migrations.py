@@ -93,7 +93,11 @@ def open_experiment(folder: Path, drafters: Mapping[str, Drafter]) -> dict[str, 
     if manifest.exists() and "" in drafters and jax.process_index() == 0:
         _, stored = read_manifest(folder, "experiment", EXPERIMENT_VERSION)
         if replaces_stored_drafter(drafters[""], stored.get("models")):
-            aside = folder.resolve().with_name(f"{folder.resolve().name}-earlier-drafter")
+            name = f"{folder.resolve().name}-earlier-drafter"
+            names = (name + f"-{number}" * (number > 1) for number in itertools.count(1))
+            aside = next(
+                path for path in map(folder.resolve().with_name, names) if not path.exists()
+            )
             with locked(folder):
                 folder.rename(aside)
             log.warning("measuring again with the new bundled drafter; the old results: %s", aside)

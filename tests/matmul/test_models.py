@@ -108,7 +108,7 @@ def write_checkpoint(folder, format):
 @pytest.mark.parametrize(
     ("format", "mesh", "kernels"),
     [
-        *[(name, (1, 1), 4) for name in SCHEMES],
+        *[(name, (1, 1), 5) for name in SCHEMES],
         ("int8", (1, 1), 5),
         ("bfloat16", (2, 2), 3),
         ("nvfp4", (2, 2), 7),
