@@ -1,4 +1,4 @@
-"""The last step for bundled.toml: adds a shortlist, softens the scores, and quantises to 8 bits."""
+"""The last step of each bundled run: counts n-grams, softens the scores, and quantises."""
 
 import dataclasses
 from pathlib import Path
@@ -6,19 +6,18 @@ from pathlib import Path
 import numpy as np
 import tyro
 
+import ddtree_jax as dd
 from ddtree_jax.cli import console
 from ddtree_jax.drafters.compact import COMPACT_FILE, write_compact
 from ddtree_jax.drafters.config import OUR_KEY
+from ddtree_jax.drafters.fitted_file import fitted_of, write_fitted
+from ddtree_jax.drafters.loading import SHAPES_FILE
+from ddtree_jax.evaluation.recorded.fitting import starting_shapes
 from ddtree_jax.files.storage import read_json, write_json
 from ddtree_jax.files.tensors import read_header
 from ddtree_jax.layers.checkpoint import WEIGHTS_FILE
-from ddtree_jax.training.data.corpus import read_part
-
-
-def answer_counts(corpus: Path, vocab_size: int) -> np.ndarray:
-    shards = corpus.glob("*.safetensors")
-    answers = (read_part(path, "tokens")[read_part(path, "is_answer")] for path in shards)
-    return sum(np.bincount(tokens, minlength=vocab_size) for tokens in answers)
+from ddtree_jax.training.data.corpus import read_documents
+from ddtree_jax.tree.ngrams import Counts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +25,9 @@ class Finish:
     """Makes a trained DFlash2 drafter ready to be bundled.
 
     Attributes:
-        corpus: The folder of its corpus.
+        corpus: The folder of its corpus. Its n-grams are added to any that the drafter has.
+        kind: Its class, as `FILE.py:NAME`, if that is not built in.
+        megabytes: The size of the table of n-gram counts.
         shortlist: How many of the answers' most frequent tokens are listed.
         temperature: Divides all scores, since a softmax over only the candidates is overconfident.
     """
@@ -34,14 +35,27 @@ class Finish:
     drafter: Path
     corpus: Path
     output: Path
+    kind: str | None = None
+    megabytes: float = 6
     shortlist: int = 8192
     temperature: float = 1.15
 
     def run(self) -> None:
         config = read_json(self.drafter / "config.json")
-        counts = answer_counts(self.corpus, config["vocab_size"])
-        frequent = np.argsort(-counts, kind="stable")[: self.shortlist]
-        config[OUR_KEY]["shortlist"] = sorted(frequent.tolist())
+        target = dd.load_target()
+        documents = read_documents(self.corpus, target)
+        if (self.drafter / SHAPES_FILE).exists():
+            fitted = fitted_of(dd.load_drafter(self.drafter, target, kind=self.kind))
+            assert fitted.counts is not None
+            counts = fitted.counts.grown(int(self.megabytes * 5e5)).plus(documents)
+        else:
+            counts = Counts.of(documents, int(self.megabytes * 5e5))
+            fitted = starting_shapes(counts, shortlist=True)
+        write_fitted(self.output / SHAPES_FILE, fitted.replace(counts=counts), by_training=True)
+        frequent = np.argsort(-counts.of_tokens(config["vocab_size"]), kind="stable")[
+            : self.shortlist
+        ]
+        config[OUR_KEY] |= {"kind": "dflash2", "shortlist": sorted(frequent.tolist())}
         stored = read_header(self.drafter / WEIGHTS_FILE).on_disk()
         tensors = {name: np.asarray(values) for name, values in stored.items()}
         # Both the logits and the selector's scores are linear in the final states.

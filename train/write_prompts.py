@@ -37,7 +37,7 @@ from ddtree_jax.targets.loading import DEFAULT_TARGET
 from ddtree_jax.targets.target import Target
 
 PATTERNS = Path(__file__).parent / "seeds/patterns.toml"
-SHARES = {"mathematics": 4, "code": 4, "chat": 8}
+KINDS = ("mathematics", "code", "chat")
 KEPT_APART = 64  # of each kind
 LONGEST_PROMPT = 272  # tokens, with the chat template
 MOST_INVENTED = 64  # tokens
@@ -59,8 +59,8 @@ def in_parts(items: Iterable) -> Iterator[list]:
 class Patterns:
     """Fills in the patterns, and varies the public prompts."""
 
-    def __init__(self, questions: list[str], more: dict[str, list[str]]) -> None:
-        self.rng, text = random.Random(0), " ".join(questions)
+    def __init__(self, questions: list[str], more: dict[str, list[str]], seed: int) -> None:
+        self.rng, text = random.Random(seed), " ".join(questions)
         lower, inner = set(re.findall(r"\b[a-z]+", text)), re.findall(r"[a-z,] ([A-Z][a-z]+)", text)
         subjects = set(re.findall(r"([A-Z][a-z]+) (?:has|buys|wants|is|bought) ", text))
         self._names = {name for name in subjects & set(inner) if name.lower() not in lower}
@@ -166,9 +166,7 @@ def tuning_rows(
 ) -> Iterator[str]:
     for n, (question, program, task) in enumerate(zip(questions, programs, tasks, strict=True)):
         chat = task_text(task)
-        for kind, text in zip(
-            SHARES, (question, mbpp_forms(program)[2 + n % 2], chat), strict=True
-        ):
+        for kind, text in zip(KINDS, (question, mbpp_forms(program)[2 + n % 2], chat), strict=True):
             if not reported.has_near_copy(text):
                 yield json.dumps({"kind": kind, "text": text}) + "\n"
 
@@ -191,10 +189,14 @@ def main(
     output: Path,
     tuning: Path,
     count: int = 60_000,
+    shares: tuple[int, int, int] = (4, 4, 8),
+    public_share: float = 0.25,
+    seed: int = 0,
     invent: bool = False,
-    batch_size: int = 4096,
+    batch_size: int = 64,
     attention: str = "auto",
     target: str = DEFAULT_TARGET,
+    weights: str | None = None,
 ) -> None:
     """Writes prompts of mathematics, code and chat, shuffled so that any part has the same mix.
 
@@ -206,13 +208,20 @@ def main(
         output: Gets a row for each prompt, with its text and its token ids.
         tuning: Gets public prompts that are kept apart, and that nothing in `output` is made from.
         count: How many prompts to try. Repeats are dropped too.
+        shares: The proportions of mathematics, code and chat.
+        public_share: At most this share of each kind is public prompts, unchanged.
+        seed: Another seed gives other prompts, and the same ones for tuning.
         invent: Has the target finish the prompts that end in `...`, which are else left out.
         batch_size: How many the target finishes at once.
         attention: The attention implementation to decode with.
         target: The model that finishes them.
+        weights: `int8` finishes them sooner, with a quantised copy.
     """
     console.start_jax()
-    author, reported = Author(dd.load_target(target), batch_size, attention), Reported(avoid)
+    author, reported = (
+        Author(dd.load_target(target, weights=weights), batch_size, attention),
+        Reported(avoid),
+    )
     parts = map(split, read_public(gsm8k_train, mbpp, self_instruct))
     (questions, programs, tasks), apart = zip(*parts, strict=True)
     write_atomically(tuning, "".join(tuning_rows(*apart, reported)))
@@ -229,10 +238,11 @@ def main(
         "code": [form for task in programs for form in mbpp_forms(task)] + list(library_stubs()),
         "chat": list(map(task_text, tasks)),
     }
-    patterns, drafts = Patterns(questions, lists), []
-    for kind, share in SHARES.items():
-        wanted = count * share // sum(SHARES.values())
-        texts = patterns.rng.sample(public[kind], min(len(public[kind]), wanted // 4))
+    patterns, drafts = Patterns(questions, lists, seed), []
+    for kind, share in zip(KINDS, shares, strict=True):
+        wanted = count * share // sum(shares)
+        unchanged = min(len(public[kind]), int(wanted * public_share))
+        texts = patterns.rng.sample(public[kind], unchanged)
         texts += [patterns.draft(kind) for _ in range(wanted - len(texts))]
         drafts += [Draft(kind, text) for text in texts]
     patterns.rng.shuffle(drafts)

@@ -27,10 +27,12 @@ from ddtree_jax.tree import Shape
 
 EXPERIMENT_VERSION = 2
 
-# The digests of the drafter that commit 49a5e7d bundled, at block sizes 2 to 8.
+# The digests of the drafters that commits 49a5e7d and d2034db bundled, each at block sizes 2 to 8.
 _ONCE_BUNDLED = (
     *("76aba5e22497392e", "bcc21ddff9081ad7", "cf98cbe919f2c68f", "a53ce0ab32319f35"),
     *("849da6c785d51c08", "7af65f6a3782582a", "e2f9973f2cf66617"),
+    *("f4af3a8d79a33163", "ca2678da50179f6c", "bdd707aaf8d3e811", "3dc51eb6a9104c05"),
+    *("6b8b5688f390ef90", "0bac08a79569a5ba", "85e87159f5fc961c"),
 )
 
 

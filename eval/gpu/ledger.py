@@ -10,6 +10,7 @@ import dataclasses
 import math
 import multiprocessing
 import os
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -98,7 +99,9 @@ def compile_round(device: Any, case: Case, depth: int) -> Compiled:
         lowered = jax.jit(loop.run, donate_argnames="state").lower(*pair, state, shape)
         text = lowered.compile({"xla_dump_to": folder}).as_text()
         dumps = Path(folder).glob("*thunk_sequence_after_thunk_passes.txt")
-        graphs = sum(d.read_text().partition("body:")[2].count("kCommandBuffer") for d in dumps)
+        # The loop's body is indented; what follows it runs once for each call.
+        bodies = (re.split(r"\n(?=\d)", d.read_text().partition("body:")[2])[0] for d in dumps)
+        graphs = sum(body.count("kCommandBuffer") for body in bodies)
 
     states = frozenset(each.state.size for each in state.cache if isinstance(each, Recurrent))
     program, experts = Program(text, states), case.config.get("num_experts", 0)

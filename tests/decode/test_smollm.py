@@ -1,8 +1,10 @@
 import json
 
+import numpy as np
 import pytest
 
 import ddtree_jax as dd
+from ddtree_jax.evaluation import Recording, Replay, record
 from tests.cases import FIXTURES
 
 pytestmark = pytest.mark.hub
@@ -17,3 +19,13 @@ def test_the_bundled_drafter_gives_the_greedy_tokens_of_transformers():
     replies = dd.generate(target, drafter, prompts, tree=dd.BestFirst(7), max_new_tokens=32)
     assert [(r.token_ids, r.text) for r in replies] == [(r["token_ids"], r["text"]) for r in rows]
     assert replies[0].acceptance_length > 1.5
+
+
+def test_a_recording_with_the_drafter_of_commit_d2034db_is_drafted_again():
+    target, old = dd.load_target(), Recording.load(FIXTURES / "stored/format-2/bundled.recording")
+    drafter = dd.load_drafter(None, target)
+    [found] = Replay(target, drafter, old).recording.takes
+    [wanted] = record(target, drafter, [found.prompt_ids], max_new_tokens=4, batch_size=1).takes
+    assert found.token_ids == wanted.token_ids == old.takes[0].token_ids
+    assert old.models["drafter"] != drafter.identity()
+    assert np.abs(found.hidden - wanted.hidden).mean() < 0.1 * np.abs(wanted.hidden).std()

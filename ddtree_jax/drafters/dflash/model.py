@@ -110,9 +110,9 @@ class DFlash(Drafter):
         if self.config.reads_embedding:
             embedded = target.embed(tokens).astype(features.dtype)
             features = jnp.concatenate([embedded[:, :, None], features], axis=2)
-        fused = self.context_norm(model.fuse(features.reshape(*tokens.shape, -1)[:, None]))
+        fused, norm = model.fuse(features.reshape(*tokens.shape, -1)[:, None]), self.context_norm
         rotation = self.config.stack.rope.at(positions[:, None])
-        pending = [attention.project(fused, rotation)[-1] for attention in model._attentions]
+        pending = [attention.project(fused, rotation, norm)[-1] for attention in model._attentions]
         path, attention = committed.path.replace(flat=flat), target.attention if flat else "xla"
         return cast(Caches, commit_layers(cache, pending, path, target.mesh, attention))
 

@@ -15,9 +15,11 @@ TILES = (16, 32, 64, 128)
 
 _MOST_SPLITS, _MOST_STAGES = 8, 6  # A cluster may have up to eight thread blocks.
 _RESERVED_BYTES = 22 * 1024  # for the epilogue's buffers, the norm's weight, barriers and alignment
-# Estimates: starting and ending a thread block, as steps; the share of the multiprocessors that
-# it takes to saturate memory; and the share that clusters of three or more can fill.
-_OVERHEAD_STEPS, _SATURATING, _FILLED_BY_CLUSTERS = 4, 0.75, 0.9
+# Estimates: starting and ending a thread block, as steps; and the share of the multiprocessors
+# that clusters of three or more can fill.
+_OVERHEAD_STEPS, _FILLED_BY_CLUSTERS = 12, 0.9
+# By compute capability: the share of the multiprocessors that it takes to saturate memory.
+_SATURATING = {9: 0.7, 10: 0.75, 12: 0.35}
 
 
 class Tiling(NamedTuple):
@@ -47,7 +49,7 @@ def for_matrix(format: Format, tokens: int, outputs: int, inputs: int, gpu: Gpu)
     def duration(splits: int) -> float:
         at_once = int(gpu.multiprocessors * (_FILLED_BY_CLUSTERS if splits > 2 else 1)) // splits
         waves, rest = divmod(panels, max(at_once, 1))
-        last = max(rest * splits, _SATURATING * gpu.multiprocessors) if rest else 0
+        last = max(rest * splits, _SATURATING[gpu.major] * gpu.multiprocessors) if rest else 0
         return (waves * at_once * splits + last) * (ceil_div(steps, splits) + _OVERHEAD_STEPS)
 
     most = min(_MOST_SPLITS, steps, gpu.multiprocessors)
