@@ -167,5 +167,7 @@ def test_a_shortlist_is_the_default_and_only_its_tokens_are_drafted(tmp_path):
 
 def test_a_drafter_with_no_shortlist_gets_the_lowest_ids_and_the_stop_tokens():
     target, drafter = toys.pair()
-    prepared, _ = prepare_shape(target.replace(stop_ids=(30,)), drafter, Shortlist())
+    prepared, _ = prepare_shape(
+        target.replace(stop_ids=(30,), tokenizer=None), drafter, Shortlist()
+    )
     assert prepared.draft_head.vocabulary.tolist() == [*range(7), 30]

@@ -28,4 +28,5 @@ def test_a_recording_with_the_drafter_of_commit_d2034db_is_drafted_again():
     [wanted] = record(target, drafter, [found.prompt_ids], max_new_tokens=4, batch_size=1).takes
     assert found.token_ids == wanted.token_ids == old.takes[0].token_ids
     assert old.models["drafter"] != drafter.identity()
-    assert np.abs(found.hidden - wanted.hidden).mean() < 0.1 * np.abs(wanted.hidden).std()
+    ours, theirs = np.asarray(found.hidden, "f"), np.asarray(wanted.hidden, "f")
+    assert np.abs(ours - theirs).mean() < 0.1 * theirs.std()

@@ -116,7 +116,7 @@ def test_both_contexts_are_timed_and_dense_matmuls_even_without_the_kernel():
 
 
 @needs_no_gpu
-@pytest.mark.parametrize("is_faulty", [False, True])
+@pytest.mark.parametrize("is_faulty", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_tokens_are_checked_through_the_append_kernel(tmp_path, monkeypatch, is_faulty):
     """A scatter stands in for the kernel. The faulty one writes only a path's first token."""
     from eval.gpu.jobs import tokens

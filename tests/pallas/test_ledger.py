@@ -130,7 +130,7 @@ def run_absent(*names):
 
 @pytest.fixture(scope="module")
 def found():
-    return run_absent("round", "sized", "xla", "xla in pages", "chain", "planted")
+    return run_absent("round", "sized", "xla", "planted")
 
 
 @pytest.mark.parametrize("name", ["round", "sized", "xla"])
@@ -143,8 +143,9 @@ def test_a_layer_is_six_kernels(found):
     assert found["round"]["layer"] == attention + ["matmul_bfloat16"] * 3
 
 
-def test_xlas_attention_gathers_the_pages_of_a_row_and_copies_nothing_else(found):
-    [(_, written, _)] = found["xla in pages"]["faults"]
+@pytest.mark.exhaustive
+def test_xlas_attention_gathers_the_pages_of_a_row_and_copies_nothing_else():
+    [(_, written, _)] = run_absent("xla in pages")["xla in pages"]["faults"]
     assert written == 2 * 8 * 16_384 * 128 * 2  # keys and values, up to the capacity
 
 
@@ -167,8 +168,9 @@ def test_each_variant_can_be_patched_out_of_a_program_for_a_gpu():
     assert run_absent("variants")["variants"] == dict.fromkeys(variants.VARIANTS, True)
 
 
-def test_xla_keeps_every_matmul_of_a_timed_chain(found):
-    assert found["chain"] == 3
+@pytest.mark.exhaustive
+def test_xla_keeps_every_matmul_of_a_timed_chain():
+    assert run_absent("chain")["chain"] == 3
 
 
 @pytest.mark.exhaustive
