@@ -3,25 +3,23 @@
 import functools
 import itertools
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ddtree_jax.decode.pool import PageKind, one_page_of_each
+from ddtree_jax.decode.pool import one_page_of_each
 from ddtree_jax.decode.rules import Rule
-from ddtree_jax.decode.sampling import ALL_STAGES
 from ddtree_jax.decode.state import Sequences, capacity_for
 from ddtree_jax.drafters import Drafter
-from ddtree_jax.drafters.tree_choice import TreeChoice, name_in_use, prepare_shape
-from ddtree_jax.engine import updating
+from ddtree_jax.drafters.tree_choice import TreeChoice, name_in_use
 from ddtree_jax.engine.batches import stages_of
-from ddtree_jax.engine.buckets import Buckets
 from ddtree_jax.engine.clients import ClientJob
 from ddtree_jax.engine.guided import row_of, steering_for
 from ddtree_jax.engine.in_flight import InFlight
 from ddtree_jax.engine.kernel_tests import run_self_tests
-from ddtree_jax.engine.pages import PageAllocator, PageCopy
+from ddtree_jax.engine.models import Models, usual_nodes
+from ddtree_jax.engine.pages import PageAllocator
 from ddtree_jax.engine.planner import Load, Plan, Planner, default_policy
 from ddtree_jax.engine.policies import Policy
 from ddtree_jax.engine.pool_size import CHUNKS_IN_A_STEP, layout_for
@@ -30,14 +28,11 @@ from ddtree_jax.engine.reply import Update
 from ddtree_jax.engine.request import Job, Prompt, Request, prepare
 from ddtree_jax.engine.runner import MOST_ROUNDS, Runner
 from ddtree_jax.engine.scheduler import Scheduler, Step
-from ddtree_jax.engine.warming import compile_programs
+from ddtree_jax.engine.warming import Warmer
 from ddtree_jax.errors import InputError
-from ddtree_jax.layers.attention import attention_heads
-from ddtree_jax.ops.attention.entry import resolve_implementation
 from ddtree_jax.progress import log
 from ddtree_jax.settings import is_integer
 from ddtree_jax.targets.target import Target
-from ddtree_jax.tree import Oracle, Shape
 
 MAX_BATCH_SIZE = 4096
 
@@ -74,9 +69,6 @@ class Engine:
             None, an eighth; or a third for the first 256 steps of a drafter that starts at random.
     """
 
-    _drafter: Drafter | None
-    _tree: Shape | None
-
     def __init__(
         self,
         target: Target,
@@ -99,22 +91,19 @@ class Engine:
         if not (rule is None or callable(rule)):
             raise InputError(f"rule cannot be {rule!r}; use a function of logits and a node")
         drafting = None if tree is None else drafter
-        run_self_tests(target, drafting, attention, _nodes(drafting and tree))
+        run_self_tests(target, drafting, attention, usual_nodes(drafting and tree))
         self._kept_layers, self._learner = tuple(keep_features), None
         if learn is not None:
             from ddtree_jax.learning.learner import Learner
 
             self._learner = Learner(learn, target, drafter, tree, learn_share)
             drafter = self._learner.serving
-        self._given_target, self._choice, self._given_policy = target, tree, policy
-        self._prepare(None if tree is None else drafter)
-        if isinstance(self._tree, Oracle):
-            raise InputError("the oracle needs the answer in advance; use it in `ddtree ablate`")
-        attention = resolve_attention(attention, target, self._drafter, self._tree)
-        self._target = target = target.replace(attention=attention)
+        self._models = models = Models.of(target, drafter, tree, attention)
+        target, self._given_policy = models.target, policy
+        self._policy = policy or default_policy(models.drafter, models.shape)
         self._aware, self._traces, self._has_rule = grammar_aware, trace, rule is not None
         layers = self._kept_layers + (self._learner.layers if self._learner else ())
-        pages: Any = one_page_of_each(target, self._drafter, layers)
+        pages: Any = one_page_of_each(target, models.drafter, layers)
         if successor := self._learner and self._learner.successor:
             pages = pages, one_page_of_each(target, successor, ()).caches.drafter_cache
         layout, kept = layout_for(target, pages, batch_size, kv_cache_bytes, prefix_cache_bytes)
@@ -123,32 +112,24 @@ class Engine:
         self._prefixes = PrefixCache(self._allocator, 2 * batch_size + 2, kept)
         self._scheduler = Scheduler(self._allocator, self._prefixes, batch_size, target.backend)
         self._runner = Runner(layout, layers, grammar_aware, rule)
-        self._runner.use(target, self._drafter, self._tree)
+        self._runner.use(target, models.drafter, models.shape)
+        self._warmer = Warmer(self._runner, layout, batch_size, target.backend)
         self._planners: dict[Load, Planner] = {}
-        self._buckets, self._shards = Buckets.up_to(-(-batch_size // layout.shards)), layout.shards
-        # What `_compile_ahead` has seen; None where it is not wanted, and after `warm_up`.
-        self._compiled_for: set[Hashable] | None = set() if target.backend.compiles_ahead else None
         self._in_flight: dict[int, InFlight] = {}
         self._tickets = itertools.count()
         self._decode_seconds = self._round_seconds = 0.0
         self._updates: list[Update] = []
         self._warned_of_thinking = self._has_new_requests = False
 
-    def _prepare(self, drafter: Drafter | None) -> None:
-        self._given_drafter = drafter
-        prepared = drafter and prepare_shape(self.target, drafter, self._choice or "auto")
-        self._drafter, self._tree = prepared or (None, None)
-        self._policy = self._given_policy or default_policy(self._drafter, self._tree)
-
     @property
     def target(self) -> Target:
         """The target in use. `update` changes it."""
-        return self._given_target
+        return self._models.given_target
 
     @property
     def drafter(self) -> Drafter | None:
         """The drafter in use. `update` changes it, and so does learning."""
-        return self._given_drafter
+        return self._models.given_drafter
 
     @property
     def learns(self) -> bool:
@@ -187,37 +168,10 @@ class Engine:
         if self._learner:
             self._learner.warm_up()
             if self._learner.successor:
-                self._switch_to(self._learner.successor)
-                self._compile(most_rows)
-                self._switch_to(self._learner.serving)
-        self._compile(most_rows)
-
-    def _compile(self, most_rows: int) -> None:
-        runner, layout = self._runner, self._allocator.layout
-        room = layout.pages[PageKind()] * layout.page_size
-        runner.capacity, runner.stages = min(room, self._target.config.context_length), ALL_STAGES
-        self._buckets, self._compiled_for = self._buckets.thinned(), None
-        together = min(self._target.backend.prompts_at_once, self._buckets.plain[-1])
-        self._compile_buckets(self._buckets.at_most(most_rows), 1 < together <= most_rows)
-        runner.copy([PageCopy(kind, 0, 0) for kind in layout.pages])
-        runner.scores(None, 0, 0)
-        runner.features(None, 0, 0)
-
-    def _compile_ahead(self, compiled_for: set[Hashable]) -> None:
-        """Compiles all that the queued requests can need, so that none pauses once it has begun."""
-        self._buckets = self._buckets.thinned()
-        guided = [self._traces or bool(request.steering) for request in self._in_flight.values()]
-        buckets = self._buckets.holding(len(guided), free=not all(guided), guided=any(guided))
-        needs = (buckets, min(len(guided), self._buckets.plain[-1]) > 1)
-        if (key := (needs, self._runner.capacity, self._runner.stages)) not in compiled_for:
-            compiled_for.add(key)
-            self._compile_buckets(*needs)
-
-    def _compile_buckets(self, buckets: Buckets, prefills_together: bool) -> None:
-        prefills = (1, self._target.backend.prompts_at_once if prefills_together else 1)
-        compile_programs(
-            self._runner, self._planner(), self._shape, self._shards, prefills, buckets
-        )
+                self._use(self._models.with_learnt(self._learner.successor))
+                self._warmer.for_any_request(self._models, self._planner(), most_rows)
+                self._follow_learner()
+        self._warmer.for_any_request(self._models, self._planner(), most_rows)
 
     def update(self, *, target: Target | None = None, drafter: Drafter | None = None) -> None:
         """Takes new weights of the same shapes, from the next round on. Nothing is compiled.
@@ -229,31 +183,17 @@ class Engine:
             why = "learns its own" if self._learner else "was made with no"
             raise InputError(f"this engine {why} drafter; make a new Engine for another")
         if target is not None or drafter is not None:
-            self._take_weights(target, drafter)
+            self._use(self._models.with_weights(target, drafter))
         if target is not None and self._learner:
             self._learner.change_target(target)
 
-    def _take_weights(self, target: Target | None, drafter: Drafter | None) -> None:
-        model = self._target if target is None else updating.target_like(self._target, target)
-        if self.drafter and self._drafter and self._tree:
-            given = updating.drafter_like(self.drafter, drafter, model) if drafter else self.drafter
-            old = self._drafter, self._tree
-            self._drafter, self._tree = updating.prepared_like(old, model, given, self._choice)
-            self._given_drafter = given
-        self._given_target, self._target = target or self.target, model
-        self._scheduler.drop_caches()
-        self._runner.use(model, self._drafter, self._tree)
-
-    def _switch_to(self, drafter: Drafter) -> None:
-        """Takes a learnt drafter, which may be of another kind and then has its own programs."""
-        old = self._drafter, self._tree
-        self._prepare(drafter)
-        if updating.is_same_structure(old, (self._drafter, self._tree)):
-            self._drafter, self._tree = updating.placed_like(old, (self._drafter, self._tree))
-        else:
+    def _use(self, models: Models) -> None:
+        if not models.shares_programs_with(self._models):
+            self._policy = self._given_policy or default_policy(models.drafter, models.shape)
             self._planners.clear()
+        self._models = models
         self._scheduler.drop_caches()
-        self._runner.use(self._target, self._drafter, self._tree)
+        self._runner.use(models.target, models.drafter, models.shape)
 
     def learn_step(self) -> bool:
         """Does one short piece of learning, beyond its share. Returns whether there was any to do.
@@ -272,27 +212,23 @@ class Engine:
 
     def _follow_learner(self) -> None:
         if self._learner and self._learner.serving is not self.drafter:
-            self._switch_to(self._learner.serving)
+            self._use(self._models.with_learnt(self._learner.serving))
 
     def submit(self, request: Request | Prompt | Job) -> int:
         """Queues a request, and returns its ticket. A bad one fails alone, in the next step."""
         job = request if isinstance(request, Job) else None
         asked = request.request if isinstance(request, Job) else request
         asked = asked if isinstance(asked, Request) else Request(asked)
-        ticket, error = next(self._tickets), None
+        ticket, target, error = next(self._tickets), self._models.target, None
         try:
-            job = job or prepare(self._target, asked)
+            job = job or prepare(target, asked)
             self._check_room(job)
-            steering = (
-                job.steering if isinstance(job, ClientJob) else steering_for(self._target, job)
-            )
+            steering = job.steering if isinstance(job, ClientJob) else steering_for(target, job)
         except InputError as refusal:
             job, steering, error = Job(asked, (), 0, (), ()), None, str(refusal)
         lossy = not error and (self._has_rule or asked.lossy)
-        shape = name_in_use(self._tree, not error and asked.temperature > 0 and not lossy)
-        answer = InFlight(
-            ticket, job, self._target.tokenizer, shape, self._runner.now(), steering, lossy
-        )
+        shape = name_in_use(self._models.shape, not error and asked.temperature > 0 and not lossy)
+        answer = InFlight(ticket, job, target.tokenizer, shape, self._runner.now(), steering, lossy)
         if error:
             answer.fail(error, refused=True)
             self._report(answer)
@@ -317,8 +253,9 @@ class Engine:
         if self._learner:  # It comes first, so that no finished token waits for it.
             self._learner.spend()
             self._follow_learner()
-        if self._has_new_requests and self._compiled_for is not None:
-            self._compile_ahead(self._compiled_for)
+        if self._has_new_requests and self._warmer.follows_requests:
+            guided = [self._traces or bool(each.steering) for each in self._in_flight.values()]
+            self._warmer.for_requests(self._models, self._planner(), guided)
         self._has_new_requests = False
         started = self._runner.now()
         was_idle, chunks = not self._scheduler.decoding, CHUNKS_IN_A_STEP
@@ -356,11 +293,12 @@ class Engine:
     def _decode(self, max_rounds: int) -> None:
         scheduler, planner, plan = self._scheduler, self._planner(), Plan()
         is_guided = self._traces or any(answer.steering for answer in scheduler.decoding)
-        rows = scheduler.rows_among(self._buckets.guided if is_guided else self._buckets.drafted)
+        buckets = self._warmer.buckets
+        rows = scheduler.rows_among(buckets.guided if is_guided else buckets.drafted)
         if planner:
-            plan = planner.plan(len(scheduler.decoding), rows * self._shards)
+            plan = planner.plan(len(scheduler.decoding), rows * self._allocator.layout.shards)
         if not (is_guided or plan.budget):
-            rows = scheduler.rows_among(self._buckets.plain)
+            rows = scheduler.rows_among(buckets.plain)
         step = scheduler.next_decode(rows, min(max_rounds, plan.most_rounds), plan.budget + 1)
         if not step.live:
             return
@@ -380,9 +318,9 @@ class Engine:
 
     def _run_rounds(self, step: Step, plan: Plan, is_guided: bool) -> Plan:
         """Makes one call for the step; or some for each round, if the host has a part in them."""
-        shape, sizing = self._shape(plan), plan.sizing
+        shape, sizing = self._models.shape_at(plan.budget), plan.sizing
         # Where an idle row is free, a large batch goes on until a group of prompts has rows.
-        least = len(step.live) - len(step.live) // 16 * self._target.backend.has_free_tokens
+        least = len(step.live) - len(step.live) // 16 * self._models.target.backend.has_free_tokens
         if not is_guided:
             sequences, sizing = self._runner.rounds(step, shape, sizing, least)
             self._follow(step, sequences)
@@ -396,9 +334,6 @@ class Engine:
             if len(step.live) < least or not any(answer.steering for _, answer in step.live):
                 break
         return Plan(plan.budget, sizing)
-
-    def _shape(self, plan: Plan) -> Shape | None:
-        return self._tree.replace(budget=plan.budget) if self._tree and plan.budget else None
 
     def _copy_pages(self) -> None:
         """Copies the shared pages that a step is about to write."""
@@ -426,24 +361,24 @@ class Engine:
         return features(0, answer.length)[:, :count] if count else None
 
     def _planner(self) -> Planner | None:
-        if self._drafter is None or self._tree is None:
+        target, drafter, shape = self._models.target, self._models.drafter, self._models.shape
+        if drafter is None or shape is None:
             return None
         guides = [answer.steering.guide for answer in self._scheduler.decoding if answer.steering]
         # Reasoning is open text, which keeps the shape's own trees.
         aware = self._aware and not all(guide.is_reasoning for guide in guides)
         load: Load = "aware" if aware else "blind" if guides else "free"
         if load not in self._planners:
-            models = (self._target, self._drafter)
-            self._planners[load] = Planner(*models, self._tree, self._policy, load)
+            self._planners[load] = Planner(target, drafter, shape, self._policy, load)
         return self._planners[load]
 
     def _report(self, answer: InFlight, features: np.ndarray | None = None) -> None:
-        self._updates.append(answer.update(self._target.attention, features))
+        self._updates.append(answer.update(self._models.target.attention, features))
         if answer.finish_reason:
             self._in_flight.pop(answer.ticket, None)
 
     def _warn_of_thinking(self, request: Request) -> None:
-        drafter = self._drafter
+        drafter = self._models.drafter
         mismatch = drafter and request.thinking and not drafter.metadata.thinking
         if mismatch and not self._warned_of_thinking:
             self._warned_of_thinking = True
@@ -451,17 +386,3 @@ class Engine:
                 "thinking is on, and the drafter is not known to be trained with it; the output "
                 "stays exact, but acceptance may fall by more than half"
             )
-
-
-def resolve_attention(
-    name: str, target: Target, drafter: Drafter | None, tree: Shape | None
-) -> str:
-    if name == "auto" and target.backend.packs_weights:
-        return target.backend.attention  # Only with it does a token have the same bits in any tree.
-    heads = attention_heads(target, drafter)
-    return resolve_implementation(name, heads=heads, nodes=_nodes(tree), dtype=target.dtype)
-
-
-def _nodes(tree: Any) -> int:
-    """The size of tree to choose an attention kernel for, given a shape, its name or None."""
-    return 1 if tree is None else 1 + (getattr(tree, "budget", None) or 63)

@@ -15,7 +15,7 @@ from ddtree_jax.decode.state import State, place
 from ddtree_jax.drafters import Drafter
 from ddtree_jax.drafters.tree_choice import prepare_shape, uses_shortlist
 from ddtree_jax.engine.batches import new_state
-from ddtree_jax.engine.engine import resolve_attention
+from ddtree_jax.engine.models import resolve_attention
 from ddtree_jax.engine.request import Request
 from ddtree_jax.progress import progress
 from ddtree_jax.targets.target import Target

@@ -16,7 +16,7 @@ from ddtree_jax.drafters import Drafter
 from ddtree_jax.drafters.kinds import is_trainable
 from ddtree_jax.drafters.tree_choice import TreeChoice, prepare_shape
 from ddtree_jax.engine.in_flight import InFlight
-from ddtree_jax.engine.updating import is_same_structure
+from ddtree_jax.engine.models import is_same_structure
 from ddtree_jax.errors import InputError
 from ddtree_jax.learning import trials
 from ddtree_jax.learning.folder import Folder, Progress

@@ -1,7 +1,7 @@
-"""Fits new weights into the structure that an engine's programs were compiled for."""
+"""The models that an engine decodes with, and how new weights are fitted into its programs."""
 
 import dataclasses
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,17 +9,89 @@ import jax.numpy as jnp
 from ddtree_jax.drafters import Drafter
 from ddtree_jax.drafters.tree_choice import TreeChoice, named_shape, prepare_shape
 from ddtree_jax.errors import InputError
+from ddtree_jax.layers.attention import attention_heads
+from ddtree_jax.ops.attention.entry import resolve_implementation
 from ddtree_jax.progress import log
 from ddtree_jax.targets.target import Target
 from ddtree_jax.text.tokenizer import tokenizer_identity
-from ddtree_jax.tree import NGram, Shape
+from ddtree_jax.tree import NGram, Oracle, Shape
 
 Arrays = TypeVar("Arrays")
 
 _CURE = "make a new Engine for it"
 
 
-def target_like(old: Target, new: Target) -> Target:
+class Models(NamedTuple):
+    """An engine's models, as the user gave them and as its programs take them.
+
+    Attributes:
+        target: `given_target`, with its attention chosen.
+        drafter, shape: As `prepare_shape` gives them for `choice`; None for plain decoding.
+    """
+
+    given_target: Target
+    given_drafter: Drafter | None
+    choice: TreeChoice
+    target: Target
+    drafter: Drafter | None
+    shape: Shape | None
+
+    @classmethod
+    def of(
+        cls, target: Target, drafter: Drafter | None, choice: TreeChoice, attention: str
+    ) -> "Models":
+        given = prepared = shape = None
+        if drafter is not None and choice is not None:
+            given, (prepared, shape) = drafter, prepare_shape(target, drafter, choice)
+        if isinstance(shape, Oracle):
+            raise InputError("the oracle needs the answer in advance; use it in `ddtree ablate`")
+        attention = resolve_attention(attention, target, prepared, shape)
+        return cls(target, given, choice, target.replace(attention=attention), prepared, shape)
+
+    def with_weights(self, target: Target | None, drafter: Drafter | None) -> "Models":
+        """The same models with new weights, which the compiled programs can take."""
+        models = self
+        if target is not None:
+            models = self._replace(given_target=target, target=_target_like(self.target, target))
+        if not (self.given_drafter and self.drafter and self.shape):
+            return models
+        given = self.given_drafter
+        if drafter is not None:
+            given = _drafter_like(given, drafter, models.target)
+        old = self.drafter, self.shape
+        prepared, shape = _prepared_like(old, models.target, given, self.choice)
+        return models._replace(given_drafter=given, drafter=prepared, shape=shape)
+
+    def with_learnt(self, drafter: Drafter) -> "Models":
+        """The models with a learnt drafter. One of another kind needs programs of its own."""
+        new: Any = prepare_shape(self.given_target, drafter, self.choice or "auto")
+        if is_same_structure(old := (self.drafter, self.shape), new):
+            new = _placed_like(old, new)
+        return self._replace(given_drafter=drafter, drafter=new[0], shape=new[1])
+
+    def shares_programs_with(self, other: "Models") -> bool:
+        return is_same_structure((self.drafter, self.shape), (other.drafter, other.shape))
+
+    def shape_at(self, budget: int) -> Shape | None:
+        """The shape of a round that verifies so many drafts; None for a plain step."""
+        return self.shape.replace(budget=budget) if self.shape and budget else None
+
+
+def resolve_attention(
+    name: str, target: Target, drafter: Drafter | None, tree: Shape | None
+) -> str:
+    if name == "auto" and target.backend.packs_weights:
+        return target.backend.attention  # Only with it does a token have the same bits in any tree.
+    heads = attention_heads(target, drafter)
+    return resolve_implementation(name, heads=heads, nodes=usual_nodes(tree), dtype=target.dtype)
+
+
+def usual_nodes(tree: Any) -> int:
+    """The size of tree to choose an attention kernel for, given a shape, its name or None."""
+    return 1 if tree is None else 1 + (getattr(tree, "budget", None) or 63)
+
+
+def _target_like(old: Target, new: Target) -> Target:
     """The new target's weights, with all else from the old one."""
     if not isinstance(new, Target):
         raise InputError(f"target cannot be a {type(new).__name__}; use what load_target returns")
@@ -37,10 +109,10 @@ def target_like(old: Target, new: Target) -> Target:
             f"the new target has {other}; load it with the same dtype and weights, from tensors of "
             f"the same types, or {_CURE}"
         )
-    return placed_like(old, new)
+    return _placed_like(old, new)
 
 
-def drafter_like(old: Drafter, new: Drafter, target: Target) -> Drafter:
+def _drafter_like(old: Drafter, new: Drafter, target: Target) -> Drafter:
     """A copy of the new drafter, with the old one's block and window.
 
     It is a copy since a training loop may donate the arrays. It has the old shortlist unless its
@@ -64,10 +136,10 @@ def drafter_like(old: Drafter, new: Drafter, target: Target) -> Drafter:
         shortlist = old.metadata.shortlist
     changes: dict[str, Any] = {"shapes": new.metadata.shapes, "folder": new.metadata.folder}
     metadata = dataclasses.replace(old.metadata, shortlist=shortlist, **changes)
-    return placed_like(old, jax.tree.map(jnp.copy, new)).replace(metadata=metadata)
+    return _placed_like(old, jax.tree.map(jnp.copy, new)).replace(metadata=metadata)
 
 
-def prepared_like(
+def _prepared_like(
     old: tuple[Drafter, Shape], target: Target, drafter: Drafter, choice: TreeChoice
 ) -> tuple[Drafter, Shape]:
     """As `prepare_shape`, for the shape in use. It takes the drafter's fitted weights if it can."""
@@ -79,7 +151,7 @@ def prepared_like(
             shape = fresh
         else:
             log.info("The engine keeps its fitted shapes, since the new ones have other sizes")
-    return placed_like(old_drafter, prepare_shape(target, drafter, shape)[0]), shape
+    return _placed_like(old_drafter, prepare_shape(target, drafter, shape)[0]), shape
 
 
 def is_same_structure(old: Any, new: Any) -> bool:
@@ -103,7 +175,7 @@ def _difference(old: Any, new: Any) -> str:
     return ""
 
 
-def placed_like(old: Arrays, new: Arrays) -> Arrays:
+def _placed_like(old: Arrays, new: Arrays) -> Arrays:
     """The new arrays, in the structure of the old ones and on their devices."""
     olds, structure = jax.tree.flatten(old)
     placed = jax.device_put(jax.tree.leaves(new), [x.sharding for x in olds])
