@@ -42,6 +42,40 @@ class Settings:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class StackSettings(Settings):
+    """The recipe keys of a drafter made of decoder layers. Sizes left out are the target's.
+
+    Attributes:
+        block_size: The number of tokens in a block: the root and the drafts after it.
+        feature_layers: Target layers, counted from 0. Each kind has its own default.
+    """
+
+    layers: int = within(2, 1, 64)
+    block_size: int = within(8, 2, MAX_BLOCK_SIZE)
+    feature_layers: tuple[int, ...] | None = within(None, 0)
+    mlp_size: int | None = within(None, 1)
+    heads: int | None = within(None, 1)
+    kv_heads: int | None = within(None, 1)
+    head_size: int | None = within(None, 2)
+
+    def layers_json(self, target: Target) -> dict[str, Any]:
+        """The keys of a new drafter's config.json that describe its layers."""
+        stack = target.config
+        return {
+            "vocab_size": stack.vocab_size,
+            "hidden_size": stack.hidden_size,
+            "intermediate_size": self.mlp_size or stack.mlp_size or 3 * stack.hidden_size,
+            "num_attention_heads": self.heads or stack.heads,
+            "num_key_value_heads": self.kv_heads or stack.kv_heads,
+            "head_dim": self.head_size or stack.head_size,
+            "num_hidden_layers": self.layers,
+            "rms_norm_eps": 1e-6,
+            "rope_theta": 1e6,
+            "max_position_embeddings": stack.context_length,
+        }
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class DrafterConfig:
     """A drafter's sizes.
 

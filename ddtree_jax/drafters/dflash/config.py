@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
-from ddtree_jax.drafters.config import MAX_BLOCK_SIZE, OUR_KEY, DrafterConfig, Settings
+from ddtree_jax.drafters.config import OUR_KEY, DrafterConfig, Settings, StackSettings
 from ddtree_jax.drafters.dflash import speculators
 from ddtree_jax.drafters.dflash.formats import CAUSAL_KEYS, LAYOUT_KEYS, agreed, kind_in
 from ddtree_jax.errors import InputError
@@ -22,32 +22,21 @@ from ddtree_jax.settings import within
 from ddtree_jax.targets.target import Target
 
 _FEATURE_LAYERS = 5
-_ROPE_BASE = 1e6
 _EMBEDDING = -1  # among the feature layers of a config.json
 _OTHER_KEYS = ("dflash_config", "num_target_layers", "is_causal", OUR_KEY)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class BlockSettings(Settings):
-    """The recipe keys of every block drafter. Sizes that are left out are the target's.
+class BlockSettings(StackSettings):
+    """The recipe keys of every block drafter. By default it reads five evenly spread layers.
 
     Attributes:
-        block_size: The number of tokens in a block, the root included, whether or not the layout is
-            shifted.
-        feature_layers: Target layers, counted from 0; five, spread evenly, if None.
         mask_token_id: Ideally a token that never occurs in text; the vocabulary's last if None.
         vocabulary: Restricts the drafter to this many frequent tokens, which makes its head cheap.
         causal: Whether a slot attends only to those before it, so that a small tree needs only the
             first few.
     """
 
-    layers: int = within(2, 1, 64)
-    block_size: int = within(8, 2, MAX_BLOCK_SIZE)
-    feature_layers: tuple[int, ...] | None = within(None, 0)
-    mlp_size: int | None = within(None, 1)
-    heads: int | None = within(None, 1)
-    kv_heads: int | None = within(None, 1)
-    head_size: int | None = within(None, 2)
     mask_token_id: int | None = within(None, 0)
     vocabulary: int | None = within(None, 2)
     causal: bool = False
@@ -143,20 +132,11 @@ class DFlashConfig(DrafterConfig):
         raw = {
             "architectures": [cls.architecture],
             "model_type": "qwen3",
-            "vocab_size": stack.vocab_size,
-            "hidden_size": stack.hidden_size,
-            "intermediate_size": settings.mlp_size or stack.mlp_size or 3 * stack.hidden_size,
-            "num_attention_heads": settings.heads or stack.heads,
-            "num_key_value_heads": settings.kv_heads or stack.kv_heads,
-            "head_dim": settings.head_size or stack.head_size,
-            "num_hidden_layers": settings.layers,
+            **settings.layers_json(target),
             "num_target_layers": stack.depth,
             "layer_types": [FULL] * settings.layers,
             "hidden_act": "silu",
             "attention_bias": False,
-            "rms_norm_eps": 1e-6,
-            "rope_theta": _ROPE_BASE,
-            "max_position_embeddings": stack.context_length,
             "block_size": settings.block_size - cls.usually_shifted,
             "dflash_config": {
                 "mask_token_id": stack.vocab_size - 1 if mask_id is None else mask_id,

@@ -75,6 +75,19 @@ def _check_layout(raw: Mapping[str, Any]) -> None:
         )
 
 
+def header(kind: str, drafts: int, target_name: str) -> dict[str, Any]:
+    """The keys with which a config.json of speculators names its kind and its target."""
+    return {
+        "speculators_model_type": kind,
+        "speculators_config": {
+            "algorithm": kind,
+            "default_proposal_method": "greedy",
+            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": drafts}],
+            "verifier": {"architectures": [], "name_or_path": split_revision(target_name)[0]},
+        },
+    }
+
+
 def from_z_lab(
     raw: Mapping[str, Any], kind: str, drafts: int, draft_vocab_size: int, target_name: str
 ) -> dict[str, Any]:
@@ -84,16 +97,9 @@ def from_z_lab(
     """
     settings, block_size = raw["dflash_config"], raw["block_size"]
     layers = _without(raw, "architectures", "dflash_config", "block_size", "num_target_layers")
-    proposal = {"proposal_type": "greedy", "speculative_tokens": drafts}
     return {
         "architectures": raw["architectures"],
-        "speculators_model_type": kind,
-        "speculators_config": {
-            "algorithm": kind,
-            "default_proposal_method": "greedy",
-            "proposal_methods": [proposal],
-            "verifier": {"architectures": [], "name_or_path": split_revision(target_name)[0]},
-        },
+        **header(kind, drafts, target_name),
         "transformer_layer_config": layers,
         "aux_hidden_state_layer_ids": [layer + 1 for layer in settings["target_layer_ids"]],
         "block_size": block_size,

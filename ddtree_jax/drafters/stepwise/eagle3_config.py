@@ -6,9 +6,9 @@ import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
-from ddtree_jax.drafters.config import MAX_BLOCK_SIZE, OUR_KEY, DrafterConfig, Settings
+from ddtree_jax.drafters.config import OUR_KEY, DrafterConfig, StackSettings
+from ddtree_jax.drafters.dflash import speculators
 from ddtree_jax.errors import InputError
-from ddtree_jax.files.hub import split_revision
 from ddtree_jax.layers.config import (
     FULL,
     SLIDING,
@@ -45,22 +45,17 @@ _NEUTRAL = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Eagle3Settings(Settings):
-    """The recipe keys of an EAGLE-3 drafter. Sizes that are left out are the target's.
+class Eagle3Settings(StackSettings):
+    """The recipe keys of an EAGLE-3 drafter.
+
+    Training unrolls a step for each draft of the block. By default the drafter reads a low, a
+    middle and a high layer of the target.
 
     Attributes:
-        block_size: One for the root, plus the number of steps that training unrolls.
-        feature_layers: Target layers, counted from 0; a low, a middle and a high one if None.
         vocabulary: Restricts the drafter to this many frequent tokens, which makes its head cheap.
     """
 
     layers: int = within(1, 1, 64)
-    block_size: int = within(_BLOCK_SIZE, 2, MAX_BLOCK_SIZE)
-    feature_layers: tuple[int, ...] | None = within(None, 0)
-    mlp_size: int | None = within(None, 1)
-    heads: int | None = within(None, 1)
-    kv_heads: int | None = within(None, 1)
-    head_size: int | None = within(None, 2)
     vocabulary: int | None = within(None, 2)
 
 
@@ -114,35 +109,15 @@ class Eagle3Config(DrafterConfig):
     @classmethod
     def for_target(cls, target: Target, settings: Eagle3Settings) -> Self:
         """A new drafter's config, in the format of speculators, which vLLM reads."""
-        stack = target.config
-        heads = settings.heads or stack.heads
-        layers = {
-            # transformers, and so speculators, refuses Llama's layers unless the number of heads
-            # divides the hidden size.
-            "model_type": "qwen3" if stack.hidden_size % heads else "llama",
-            "vocab_size": stack.vocab_size,
-            "hidden_size": stack.hidden_size,
-            "intermediate_size": settings.mlp_size or stack.mlp_size or 3 * stack.hidden_size,
-            "num_attention_heads": heads,
-            "num_key_value_heads": settings.kv_heads or stack.kv_heads,
-            "head_dim": settings.head_size or stack.head_size,
-            "num_hidden_layers": settings.layers,
-            "rms_norm_eps": 1e-6,
-            "rope_theta": 1e6,
-            "max_position_embeddings": stack.context_length,
-        }
+        stack, layers = target.config, settings.layers_json(target)
+        # transformers, and so speculators, refuses Llama's layers unless the number of heads
+        # divides the hidden size.
+        family = "qwen3" if stack.hidden_size % layers["num_attention_heads"] else "llama"
         features = settings.feature_layers or default_feature_layers(stack.depth)
-        proposal = {"proposal_type": "greedy", "speculative_tokens": settings.block_size - 1}
         raw = {
             "architectures": ["Eagle3DraftModel"],
-            "speculators_model_type": "eagle3",
-            "speculators_config": {
-                "algorithm": "eagle3",
-                "default_proposal_method": "greedy",
-                "proposal_methods": [proposal],
-                "verifier": {"architectures": [], "name_or_path": split_revision(target.name)[0]},
-            },
-            "transformer_layer_config": layers,
+            **speculators.header("eagle3", settings.block_size - 1, target.name),
+            "transformer_layer_config": {"model_type": family, **layers},
             _LAYER_IDS: [layer + 1 for layer in features],
             "draft_vocab_size": min(settings.vocabulary or stack.vocab_size, stack.vocab_size),
             "block_size": settings.block_size,
