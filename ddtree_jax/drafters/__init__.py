@@ -5,8 +5,7 @@ from ddtree_jax.drafters.dflash.dflash2 import DFlash2
 from ddtree_jax.drafters.dflash.domino import Domino
 from ddtree_jax.drafters.dflash.dspark import DSpark
 from ddtree_jax.drafters.dflash.model import DFlash
-from ddtree_jax.drafters.prediction import Prediction
-from ddtree_jax.drafters.protocol import Anchors, Committed, Drafter
+from ddtree_jax.drafters.protocol import Anchors, Committed, Drafter, Prediction
 from ddtree_jax.drafters.stepwise.eagle3 import Eagle3
 
 __all__ = [

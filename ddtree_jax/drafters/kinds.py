@@ -7,8 +7,12 @@ from typing import Any
 import jax
 
 from ddtree_jax.drafters.config import OUR_KEY, DrafterConfig, Metadata, Settings
+from ddtree_jax.drafters.dflash.dflash2 import DFlash2
+from ddtree_jax.drafters.dflash.domino import Domino
+from ddtree_jax.drafters.dflash.dspark import DSpark
 from ddtree_jax.drafters.dflash.formats import kind_in
-from ddtree_jax.drafters.dflash.kinds import BLOCK_KINDS
+from ddtree_jax.drafters.dflash.model import DFlash
+from ddtree_jax.drafters.dflash.ubtree import UBTree
 from ddtree_jax.drafters.protocol import Drafter
 from ddtree_jax.drafters.stepwise.eagle3 import Eagle3
 from ddtree_jax.drafters.stepwise.untrained import Untrained
@@ -22,7 +26,9 @@ from ddtree_jax.settings import from_table, is_integer
 Kind = str | type
 """A built-in kind's name, `FILE.py:NAME`, or a subclass of `Drafter`."""
 
-KINDS: dict[str, type[Drafter]] = {kind.kind: kind for kind in (*BLOCK_KINDS, Eagle3)}
+KINDS: dict[str, type[Drafter]] = {
+    kind.kind: kind for kind in (DFlash, DFlash2, UBTree, DSpark, Domino, Eagle3)
+}
 FORMAT_VERSION = 1
 
 _UNTRAINED = ("lookup", "mtp")

@@ -11,8 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from ddtree_jax.drafters.dflash.config import DFlashConfig, DFlashSettings
 from ddtree_jax.drafters.dflash.model import Caches, DFlash
-from ddtree_jax.drafters.prediction import Prediction
-from ddtree_jax.drafters.protocol import Anchors
+from ddtree_jax.drafters.protocol import Anchors, Prediction
 from ddtree_jax.errors import InputError
 from ddtree_jax.layers.layer import Hidden, Layer
 from ddtree_jax.layers.linear import Linear

@@ -20,8 +20,7 @@ from ddtree_jax.drafters.dflash.correction import (
 )
 from ddtree_jax.drafters.dflash.formats import agreed
 from ddtree_jax.drafters.dflash.model import Caches
-from ddtree_jax.drafters.prediction import Prediction
-from ddtree_jax.drafters.protocol import Anchors
+from ddtree_jax.drafters.protocol import Anchors, Prediction
 from ddtree_jax.errors import InputError
 from ddtree_jax.layers.linear import Linear
 from ddtree_jax.layers.skeleton import Scope

@@ -15,8 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from ddtree_jax.drafters.dflash.dflash2 import CandidateSelector, DFlash2
 from ddtree_jax.drafters.dflash.model import Caches, DFlash
-from ddtree_jax.drafters.prediction import Prediction
-from ddtree_jax.drafters.protocol import Anchors
+from ddtree_jax.drafters.protocol import Anchors, Prediction
 from ddtree_jax.layers.linear import Linear
 from ddtree_jax.layers.names import Names
 from ddtree_jax.layers.skeleton import Scope

@@ -13,8 +13,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from ddtree_jax.drafters.prediction import Prediction
-from ddtree_jax.drafters.protocol import Anchors, Committed
+from ddtree_jax.drafters.protocol import Anchors, Committed, Prediction
 from ddtree_jax.drafters.stepwise.beam import Search, Step, Stepwise, pick
 from ddtree_jax.layers.cache import ByPosition
 from ddtree_jax.layers.layer import Block, Hidden, Layer
