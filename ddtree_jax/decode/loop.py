@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array
 
@@ -33,41 +32,27 @@ def run(
 
     Both may be traced. Under `jit`, donate `state`, so that the caches are updated in place.
     """
-    return _rounds(target, drafter, state, shape, lambda turn: turn < max_rounds, min_running)
+    return rounds(target, drafter, state, shape, max_rounds, min_running, is_interrupted=None)
 
 
-def interruptible_run(
+def rounds(
     target: Target,
     drafter: Drafter | None,
     state: State,
     shape: Shape | None,
     max_rounds: int | Array,
     min_running: int | Array,
+    is_interrupted: Callable[[Array], Array] | None,
 ) -> State:
-    """As `run`, but ends after a round if the back end can tell that a request is waiting."""
+    """As `run`, but also ends after any round if `is_interrupted`, as in `Backend`, says so."""
 
-    def has_time(turn: Array) -> Array:
-        is_interrupted = target.backend.is_interrupted
-        is_wanted = (turn > 0) & is_interrupted(turn) if is_interrupted else np.False_
-        return (turn < max_rounds) & ~is_wanted
+    def go_on(turn: Array, state: State) -> Array:
+        has_time = turn < max_rounds
+        if is_interrupted:
+            has_time &= ~((turn > 0) & is_interrupted(turn))
+        return has_time & (state.sequences.running.sum() >= min_running)
 
-    return _rounds(target, drafter, state, shape, has_time, min_running)
-
-
-def _rounds(
-    target: Target,
-    drafter: Drafter | None,
-    state: State,
-    shape: Shape | None,
-    has_time: Callable[[Array], Array],
-    min_running: int | Array,
-) -> State:
-    return _repeat(
-        target,
-        lambda state: decode_round(target, drafter, state, shape),
-        lambda turn, state: has_time(turn) & (state.sequences.running.sum() >= min_running),
-        state,
-    )
+    return _repeat(target, lambda state: decode_round(target, drafter, state, shape), go_on, state)
 
 
 def prefill(

@@ -7,7 +7,6 @@ after `propose`, and compute the masks during `forward`.
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from ddtree_jax.decode import loop
@@ -19,7 +18,7 @@ from ddtree_jax.ops.backend import Backend
 from ddtree_jax.ops.mesh import DATA, constrain
 from ddtree_jax.targets.target import Forward, Target
 from ddtree_jax.tree import Draft, Shape, Tree
-from ddtree_jax.tree.draft import each_row
+from ddtree_jax.tree.draft import each_row, scored_logits
 from ddtree_jax.tree.rules import broken_rule
 
 # In a prefill of several prompts, the rectangle that attention and the drafter may fill is this
@@ -59,7 +58,8 @@ def rounds(
     min_running: Array,
 ) -> tuple[Pool, Outcome]:
     state = attach(target, drafter, pool, batch)
-    state = loop.interruptible_run(target, drafter, state, shape, max_rounds, min_running)
+    is_interrupted = target.backend.is_interrupted
+    state = loop.rounds(target, drafter, state, shape, max_rounds, min_running, is_interrupted)
     return detach(target, pool, batch, state)
 
 
@@ -73,10 +73,7 @@ class Proposal(NamedTuple):
 
 def propose(target: Target, drafter: Drafter, pool: Pool, batch: Batch, shape: Shape) -> Proposal:
     def scores(draft: Draft) -> Array:
-        logits = draft.logits / shape.scoring.temperature
-        ids = jnp.arange(logits.shape[-1]) if draft.vocabulary is None else draft.vocabulary
-        noise = draft.noise_of(jnp.broadcast_to(ids, logits.shape)) if shape.scoring.noisy else 0
-        return jax.nn.log_softmax(logits + noise)
+        return jax.nn.log_softmax(scored_logits(draft, shape.scoring))
 
     drafts, tree = stage.propose(target, drafter, attach(target, drafter, pool, batch), shape)
     broken = jax.vmap(broken_rule, (0, 0, None))(tree, drafts.root, target.config.vocab_size)

@@ -171,13 +171,9 @@ class Draft(struct.PyTreeNode):
         width, known = min(width, vocab), (self.known or {}).get(scoring)
         if known is not None and width <= known.tokens.shape[-1]:
             return Candidates(known.tokens[:, :width], known.log_probs[:, :width])
-        ids = jnp.arange(vocab) if self.vocabulary is None else self.vocabulary
-        logits = self.logits / scoring.temperature
-        if scoring.noisy:
-            logits += self.noise_of(jnp.broadcast_to(ids, logits.shape))
-        best, index, log_total = self.rank(logits, width)
+        best, index, log_total = self.rank(scored_logits(self, scoring), width)
         log_probs = best - log_total[..., None]
-        return Candidates(index if self.vocabulary is None else ids[index], log_probs)
+        return Candidates(index if self.vocabulary is None else self.vocabulary[index], log_probs)
 
     def _along_the_best_path(self, width: int, scoring: Scoring) -> Candidates:
         path, found = self.root[None, None], []
@@ -227,6 +223,15 @@ class Draft(struct.PyTreeNode):
         if self.selector is None:
             return BySlot(*self.top(width, scoring))
         return lambda depth, frontier: self.best_after(depth, frontier.tokens, width, scoring)
+
+
+def scored_logits(draft: Draft, scoring: Scoring) -> Float[Array, "slots vocab"]:
+    """The draft's logits at the rule's temperature, plus the sampling noise if it asks for that."""
+    logits = draft.logits / scoring.temperature
+    if not scoring.noisy:
+        return logits
+    ids = jnp.arange(logits.shape[-1]) if draft.vocabulary is None else draft.vocabulary
+    return logits + draft.noise_of(jnp.broadcast_to(ids, logits.shape))
 
 
 def best_of(candidates: Candidates, width: int) -> Candidates:
