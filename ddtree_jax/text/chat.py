@@ -11,7 +11,7 @@ from ddtree_jax.text.conversation import (
     SYSTEM_ROLES,
     Message,
     conversation_of,
-    function_of,
+    functions_of,
     is_answer,
     question_of,
 )
@@ -55,7 +55,7 @@ class Chat:
         """The prompt's own system message wins over `system`, and `functions` over its tools."""
         given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         messages = [dict(message) for message in conversation_of(given)]
-        own = [function_of(tool) for tool in messages[0].pop("tools", ())]
+        own = functions_of(messages[0].pop("tools", None))
         for message in messages:
             if message["role"] == "developer" and "developer" not in tokenizer.template_source:
                 message["role"] = "system"

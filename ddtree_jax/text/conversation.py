@@ -122,6 +122,14 @@ def function_of(tool: Mapping[str, Any]) -> Mapping[str, Any]:
     return function if isinstance(function, Mapping) else tool
 
 
+def functions_of(tools: Any) -> list[Mapping[str, Any]]:
+    """The functions in a message's `tools`, which data sets also store as JSON text."""
+    listed = _listed(tools or [])
+    if not all(isinstance(tool, Mapping) for tool in listed):
+        raise InputError("a message's tools are malformed; give a list with an object for each")
+    return list(map(function_of, listed))
+
+
 def _is_calls(calls: Sequence[Any]) -> bool:
     return all(
         isinstance(c, Mapping) and isinstance(function_of(c).get("name"), str) for c in calls

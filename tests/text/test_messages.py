@@ -191,3 +191,16 @@ def test_a_result_that_is_a_list_of_no_parts_stays_json(result):
 def test_a_result_is_marked_where_the_template_would_write_it_as_a_question():
     chat = [said("user", "Go."), calling(("a", "f", {})), said("tool", "17", tool_call_id="a")]
     assert "user\n<tool_response>\n17\n</tool_response><" in prompt("smollm3", chat)
+
+
+@pytest.mark.parametrize("tools", [json.dumps(TOOLS), TOOLS[0]])
+def test_the_first_messages_tools_may_be_json_text_or_one_object(tools):
+    wanted = prompt("calls", [said("user", "q", tools=TOOLS)])
+    assert wanted != prompt("calls", [said("user", "q")])
+    assert prompt("calls", [said("user", "q", tools=tools)]) == wanted
+
+
+@pytest.mark.parametrize("tools", ["f", ["f"], 3])
+def test_malformed_tools_in_a_message_are_refused(tools):
+    with pytest.raises(dd.InputError, match="tools are malformed"):
+        prompt("calls", [said("user", "q", tools=tools)])
