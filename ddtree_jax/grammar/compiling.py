@@ -31,6 +31,8 @@ CACHED_GRAMMARS = 64
 _SHOWN_WARNINGS = 20
 # How many times more work a token mask may take in decoding than in the trial (`trial.py`).
 _MARGIN = 10
+# The stack size of new threads is one setting for the whole process.
+_STACK_SIZE_LOCK = threading.Lock()
 
 
 def matcher_for(
@@ -82,7 +84,7 @@ def compiled(vocabulary: Vocabulary, pickled: bytes, salt: str | None) -> Gramma
 
 def _parser(vocabulary: Vocabulary, lark: str, lexer_states: int) -> "LLMatcher":
     """Compiles in a thread with a large stack, as the caller's may be smaller than the trial's."""
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+    with concurrent.futures.ThreadPoolExecutor(1) as pool, _STACK_SIZE_LOCK:
         usual = threading.stack_size(4 * isolation.STACK_BYTES)
         try:
             parser = pool.submit(parser_for, vocabulary, lark, parser_limits(_MARGIN, lexer_states))

@@ -6,12 +6,14 @@ import json
 import os
 import random
 import signal
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from ddtree_jax import InputError
-from ddtree_jax.grammar import Choice, Constraint, Lark, Regex, Tools, isolation
+from ddtree_jax.grammar import Choice, Constraint, Lark, Regex, Tools, compiling, isolation
 from tests.grammar import formats, kit
 
 
@@ -140,3 +142,11 @@ def test_a_class_of_the_users_stays_in_its_process():
             return "start: /[0-9]+/"
 
     assert kit.accepts(kit.guide(Digits()), "12")
+
+
+def test_concurrent_compilations_leave_the_stack_size_of_new_threads_alone(monkeypatch):
+    monkeypatch.setattr(compiling, "parser_for", lambda *_: None)
+    usual = threading.stack_size(0)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: compiling._parser(None, "", 1), range(200)))
+    assert threading.stack_size(usual) == 0
