@@ -11,7 +11,6 @@ from ddtree_jax.grammar.vocabulary import Vocabulary
 from ddtree_jax.serve.bodies import ChatBody
 from ddtree_jax.serve.choice import Choice, finite, token_text
 from ddtree_jax.serve.errors import Json
-from ddtree_jax.text.reasoning import KNOWN_MARKERS
 
 
 class ChatMessage(Choice):
@@ -41,7 +40,7 @@ class ChatMessage(Choice):
     def shown(self, reply: Reply) -> Json:
         content, calls = self._content(reply.answer or "", final=True), self._calls(reply)
         message = {"role": "assistant", "content": content or (None if calls else "")}
-        more = self._reasoning_fields(self._reasoning(reply.reasoning or "", final=True))
+        more = self._reasoning_fields(reply.reasoning or "")
         more |= {"tool_calls": calls} if calls else {}
         return message | {"refusal": None} | more
 
@@ -56,9 +55,7 @@ class ChatMessage(Choice):
                 if update.reply
                 else self._reasoning_format.settled(self._text)
             )
-            delta |= self._reasoning_fields(
-                self._take_unsent("reasoning", self._reasoning(so_far or "", final))
-            )
+            delta |= self._reasoning_fields(self._take_unsent("reasoning", so_far or ""))
         if content := self._take_unsent("content", self._content(self._answer, final)):
             delta["content"] = content
         if update.reply and (calls := self._calls(update.reply)):
@@ -68,11 +65,6 @@ class ChatMessage(Choice):
     def _content(self, answer: str, final: bool) -> str:
         tools = self._tools
         return tools.content(answer, self._vocabulary.template, final) if tools else answer
-
-    def _reasoning(self, text: str, final: bool) -> str:
-        """The reasoning text, without the opening tag that the model may have generated."""
-        tag = KNOWN_MARKERS.get(self._reasoning_format.end, "") if self._reasoning_format else ""
-        return "" if tag.startswith(text) and not final else text.removeprefix(tag)
 
     def _take_unsent(self, part: str, so_far: str) -> str:
         piece = so_far[self._sent_lengths[part] :]

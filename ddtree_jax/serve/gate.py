@@ -58,6 +58,6 @@ async def read_body(request: Request, most: int) -> bytes:
                     raise too_large
     except TimeoutError:
         raise ApiError(
-            408, f"the body took over {CLIENT_TIMEOUT_SECONDS} seconds to come"
+            408, f"the body took over {CLIENT_TIMEOUT_SECONDS} seconds to arrive; send it faster"
         ) from None
     return bytes(content)

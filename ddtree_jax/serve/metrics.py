@@ -57,10 +57,7 @@ class Metrics:
         self._rounds = counter(
             "vllm:spec_decode_num_drafts", "Speculative rounds, summed over sequences."
         )
-        self._proposed = counter(
-            "vllm:spec_decode_num_draft_tokens",
-            "Draft nodes verified.",
-        )
+        self._proposed = counter("vllm:spec_decode_num_draft_tokens", "Draft nodes verified.")
         self._accepted = counter("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted.")
         self._by_depth = counters(
             "vllm:spec_decode_num_accepted_tokens_per_pos",
