@@ -151,8 +151,8 @@ class Signature:
 
     def kinds(self, key: str | None) -> frozenset[str]:
         """The JSON types of an argument. A `key` of None means any argument that is not listed."""
-        is_listed = key is not None and key in self.listed
-        return declared_kinds(self.listed[str(key)] if is_listed else self._unlisted, self.schema)
+        schemas = self._unlisted if key is None else self.listed.get(key, self._unlisted)
+        return declared_kinds(schemas, self.schema)
 
 
 def _mapping(value: Any) -> dict[str, Any]:

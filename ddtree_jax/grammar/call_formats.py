@@ -32,10 +32,6 @@ _FORMATS: tuple[tuple[CallFormat, tuple[str, ...]], ...] = (
 )
 
 
-def takes_tools(template: str) -> bool:
-    return bool(re.search(r"\btools\b", template))
-
-
 @functools.lru_cache(maxsize=8)
 def known_format(template: str) -> CallFormat | None:
     """The template's call format, or None if it is not recognised.
@@ -49,7 +45,7 @@ def known_format(template: str) -> CallFormat | None:
         found = as_elements.QwenXml(PythonNotation())
     if isinstance(found, as_json.Llama) and "invoke" in source:
         found = None  # It lists the tools as Llama's templates do, but calls them in another way.
-    if takes_tools(template) or isinstance(found, as_json.Described):
+    if re.search(r"\btools\b", template) or isinstance(found, as_json.Described):
         return found
     return as_json.Hermes()
 

@@ -44,7 +44,11 @@ def json_expression(schema: Schema) -> str:
 
 def is_satisfiable(schema: Schema) -> bool:
     """Whether any value meets a schema, which must be a valid one of numbers or strings."""
-    return complaint(f"start: {json_expression(schema)}") is None
+    return _complaint(schema) is None
+
+
+def _complaint(schema: Schema) -> str | None:
+    return complaint(f"start: {json_expression(schema)}")
 
 
 def prepared(schema: Any, what: str) -> Schema:
@@ -75,7 +79,7 @@ def prepared(schema: Any, what: str) -> Schema:
             f"{MAX_CHOICES:,}"
         )
     _rewrite(root, parts)
-    if cause := complaint(f"start: {json_expression(root)}"):
+    if cause := _complaint(root):
         raise InputError(f"{what}{_locate(parts, cause)}; mend it")
     if loop := _endless_reference(root, parts):
         raise InputError(
@@ -101,7 +105,7 @@ def schema_complaint(schema: Schema) -> str | None:
     """llguidance's error about a schema, if any, once its strings and unions are rewritten."""
     root = json.loads(json.dumps(schema))
     _rewrite(root, list(walk(root, "#")))
-    return complaint(f"start: {json_expression(root)}")
+    return _complaint(root)
 
 
 def _rewrite(root: Schema, parts: list[tuple[str, Schema]]) -> None:
@@ -153,11 +157,7 @@ def _locate(parts: list[tuple[str, Schema]], cause: str) -> str:
     """Adds a location to llguidance's error: the innermost subschema that gives it on its own."""
     unsatisfiable = cause.startswith("Unsatisfiable")
     for where, part in reversed(parts):
-        own = (
-            complaint(f"start: {json_expression(part)}")
-            if '"$ref"' not in json.dumps(part)
-            else None
-        )
+        own = _complaint(part) if '"$ref"' not in json.dumps(part) else None
         if own and (own == cause or (unsatisfiable and own.startswith("Unsatisfiable"))):
             return f", at {where} ({', '.join(k for k in part if k in ENFORCED)}): {own}"
     return f": {cause}"

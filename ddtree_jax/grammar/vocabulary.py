@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import tokenizers
 from jaxtyping import Bool, Int, UInt32
 
 from ddtree_jax.errors import InputError
@@ -119,7 +120,6 @@ def _with_masks(tokenizer_json: str, size: int, template: str) -> Vocabulary:
 
 
 def _built(tokenizer_json: str, size: int, template: str) -> Vocabulary:
-    import tokenizers
     from llguidance import LLTokenizer, TokenizerWrapper
 
     extended = tokenizers.Tokenizer.from_str(tokenizer_json)

@@ -7,8 +7,8 @@ import re
 import string
 from collections.abc import Mapping, Sequence
 
-from ddtree_jax.grammar.calls.form import Call, CallFormat, Functions, Marked, Openings
-from ddtree_jax.grammar.calls.notation import expect, read_json
+from ddtree_jax.grammar.calls.form import Call, CallFormat, Functions, Marked, Openings, read_call
+from ddtree_jax.grammar.calls.notation import expect
 from ddtree_jax.grammar.calls.rules import ANY_TEXT, Rules, quoted
 
 
@@ -27,9 +27,8 @@ class Described(Marked):
 
     def read(self, answer: str, start: int, functions: Functions) -> tuple[Call, int]:
         before, between, after = map(re.escape, self.parts)
-        head = expect(f"{before}(.+?){between}", answer, start)
-        arguments, end = read_json(answer, head.end())
-        return Call(name=head[1], arguments=arguments), expect(after, answer, end).end()
+        call, end = read_call(f"{before}(.+?){between}", answer, start)
+        return call, expect(after, answer, end).end()
 
     def written(self, *calls: tuple[str, str]) -> str:
         """Writes calls in this format, each from a tool's name and its arguments as JSON text."""
@@ -79,9 +78,7 @@ class Kimi(Marked):
         return f"{head} /[0-9]{{1,6}}/ {mark} {arguments}"
 
     def read(self, answer: str, start: int, functions: Functions) -> tuple[Call, int]:
-        head = expect(rf"functions\.(.+?):\d+{re.escape(self._ARGUMENTS)}", answer, start)
-        arguments, end = read_json(answer, head.end())
-        return Call(name=head[1], arguments=arguments), end
+        return read_call(rf"functions\.(.+?):\d+{re.escape(self._ARGUMENTS)}", answer, start)
 
 
 class Llama(CallFormat):
@@ -102,10 +99,9 @@ class Llama(CallFormat):
     def parse(self, answer: str, functions: Functions) -> list[Call]:
         answer = answer.lstrip(string.whitespace).removeprefix(self._TAG)
         with contextlib.suppress(ValueError, RecursionError):
-            head = expect(r'\{"name": "([\w.-]+)", "parameters": ', answer, 0)
-            arguments, end = read_json(answer, head.end())
+            call, end = read_call(r'\{"name": "([\w.-]+)", "parameters": ', answer, 0)
             expect("}", answer, end)
-            return [Call(name=head[1], arguments=arguments)]
+            return [call]
         return []
 
     def content(self, answer: str, final: bool) -> str:

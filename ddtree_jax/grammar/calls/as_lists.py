@@ -1,8 +1,7 @@
 """The call formats of Granite 3 and Mistral, which are mostly one JSON list after a marker."""
 
 from ddtree_jax.grammar.calls.as_json import Described
-from ddtree_jax.grammar.calls.form import Call, Functions, Marked
-from ddtree_jax.grammar.calls.notation import expect, read_json
+from ddtree_jax.grammar.calls.form import Call, Functions, Marked, read_call
 from ddtree_jax.grammar.calls.rules import Rules
 
 _CALL_ID = "/[a-zA-Z0-9]{9}/"  # Mistral's models may make one up. It is dropped.
@@ -48,6 +47,4 @@ class Mistral(Marked):
         return f"{name} ({before_id} {_CALL_ID})? {before_arguments} {arguments}"
 
     def read(self, answer: str, start: int, functions: Functions) -> tuple[Call, int]:
-        head = expect(r"(.+?)(?:\[CALL_ID\]\w+)?\[ARGS\]", answer, start)
-        arguments, end = read_json(answer, head.end())
-        return Call(name=head[1], arguments=arguments), end
+        return read_call(r"(.+?)(?:\[CALL_ID\]\w+)?\[ARGS\]", answer, start)

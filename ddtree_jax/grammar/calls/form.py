@@ -1,11 +1,11 @@
 """The interface of a tool call format, and a base class that most formats share."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 from ddtree_jax.grammar.alternatives import Signature
-from ddtree_jax.grammar.calls.notation import JSON, Notation
+from ddtree_jax.grammar.calls.notation import JSON, Notation, expect, read_json
 from ddtree_jax.grammar.calls.rules import ANY_TEXT, Rules, quoted, without
 from ddtree_jax.grammar.calls.values import Values
 from ddtree_jax.grammar.keywords import Schema
@@ -20,6 +20,15 @@ _NEWLINES = r"/\n{1,2}/?"
 class Call(TypedDict):
     name: str
     arguments: dict[str, Any]
+
+
+def read_call(
+    head: str, answer: str, start: int, read: Callable[[str, int], tuple[Any, int]] = read_json
+) -> tuple[Call, int]:
+    """Parses the regex `head`, whose first group is the tool's name, and then the arguments."""
+    found = expect(head, answer, start)
+    arguments, end = read(answer, found.end())
+    return Call(name=found[1], arguments=arguments), end
 
 
 class Openings(NamedTuple):

@@ -1,7 +1,7 @@
 """Gemma 4's tool calls: `call:NAME`, followed by the arguments in Gemma's own notation."""
 
-from ddtree_jax.grammar.calls.form import Call, Functions, Marked
-from ddtree_jax.grammar.calls.notation import GemmaNotation, expect
+from ddtree_jax.grammar.calls.form import Call, Functions, Marked, read_call
+from ddtree_jax.grammar.calls.notation import GemmaNotation
 from ddtree_jax.grammar.calls.rules import Rules
 
 
@@ -13,6 +13,4 @@ class Gemma(Marked):
         return f"{rules.literal(f'call:{name}')} {arguments}"
 
     def read(self, answer: str, start: int, functions: Functions) -> tuple[Call, int]:
-        head = expect(r"call:([\w.-]+)(?=\{)", answer, start)
-        arguments, end = self.notation.read(answer, head.end())
-        return Call(name=head[1], arguments=arguments), end
+        return read_call(r"call:([\w.-]+)(?=\{)", answer, start, self.notation.read)

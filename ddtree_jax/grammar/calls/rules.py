@@ -25,7 +25,7 @@ def but(terminal: str, texts: Collection[str]) -> str:
 
 def without(text: str) -> str:
     """A terminal that matches any text that does not contain `text`, for use with `&`."""
-    return f"~({ANY_TEXT} {json.dumps(text)} {ANY_TEXT})"
+    return f"~({ANY_TEXT} {quoted(text)} {ANY_TEXT})"
 
 
 def preceded(expression: str, lark: str) -> str:
