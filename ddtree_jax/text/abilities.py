@@ -13,22 +13,22 @@ from ddtree_jax.text.tool_results import CallId
 
 
 class Abilities(NamedTuple):
-    """What a template writes as it is given. `Chat` rewrites the rest.
+    """Which inputs a chat template renders correctly. `Chat` rewrites the others for it.
 
     Attributes:
-        plain: Questions and answers in turn, as text.
+        plain: Alternating user and assistant messages, with only text.
         system: A system message at the start.
         later_system: System messages elsewhere, and several of them.
         repeated_roles: Two messages in a row with the same role.
-        stray_end: The end of a turn that it writes between two answers, with no header after it.
-            Empty if it writes none, or a header.
+        stray_end: The end-of-turn tag that it writes between two assistant messages without
+            starting a new turn. Empty if it writes no tag there, or does start a turn.
         tools: The list of tools.
-        tool_defaults: The keys without which it cannot list a tool.
-        calls: An earlier turn's calls of tools.
+        tool_defaults: Default values for the keys that it needs in every tool's description.
+        calls: The tool calls of an earlier turn.
         several_calls: More than one call in a message.
         text_before_calls: A message's text, ahead of its calls.
         text_with_reasoning: Both text and reasoning beside a call.
-        reasoning_alone: The reasoning of a message that precedes a call, and makes none.
+        reasoning_alone: The reasoning of a message without calls that precedes one with calls.
         results: Messages with the role `tool`, in a way that tells them from the user's. A model
             that takes a result for a question calls the tool again.
         call_id: The form of id that it needs for a call.
@@ -64,9 +64,9 @@ _NINE_CHARACTERS = "call00000"
 
 @functools.lru_cache(maxsize=8)
 def abilities_of(tokenizer: Tokenizer, has_tools: bool = False) -> Abilities:
-    """A checkpoint may have another template for conversations that offer tools."""
+    """Probes the chat template. With `has_tools`, that is the template for tool use, if any."""
     source, usual_tool = tokenizer.template_source, _TOOL_DEFAULTS[-1] if has_tools else None
-    # A template that writes the time must not differ by that.
+    # The clock is frozen, since the probes compare texts and a template may write the time.
     tokenizer = dataclasses.replace(tokenizer, now=datetime.datetime.now())
 
     def text(*messages: Message, tool: Any = usual_tool, thinking: bool | None = True) -> str:
@@ -88,7 +88,7 @@ def abilities_of(tokenizer: Tokenizer, has_tools: bool = False) -> Abilities:
 
     call, thought = _calling("xqa"), dict.fromkeys(REASONING_KEYS, "xqthought")
     spoken = {**call, "content": "xqtext"}
-    # A template that wants the arguments as text writes Python's spelling of a dict.
+    # A template that expects the arguments as a JSON string would print our dict's `repr`.
     calls = "xqa" in with_calls(call) and "{'key'" not in with_calls(call)
     listed = [x for x in _TOOL_DEFAULTS if "xqtool" in text(question, tool=x)]
     systems = ["system", "developer"] if "developer" in source else ["system"]

@@ -25,10 +25,10 @@ _END_OF_TEXT = new_mark()
 
 @dataclasses.dataclass(frozen=True)
 class Chat:
-    """A conversation, and all else that decides what the model reads for it.
+    """A conversation, with the settings that determine its prompt.
 
     Attributes:
-        messages: In the one form, with each result after its call.
+        messages: Normalised by `conversation_of`, with each tool result after its call.
         functions: The description of each tool that the model may call.
         thinking: None leaves the choice to the template.
         options: More variables for the template.
@@ -52,7 +52,11 @@ class Chat:
         functions: Sequence[Mapping[str, Any]] = (),
         options: Mapping[str, Any] | None = None,
     ) -> "Chat":
-        """The prompt's own system message wins over `system`, and `functions` over its tools."""
+        """Normalises a prompt.
+
+        `system` is used only if the prompt has no system message. `functions`, if given, replace
+        the prompt's own tools.
+        """
         given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         messages = [dict(message) for message in conversation_of(given)]
         own = functions_of(messages[0].pop("tools", None))
@@ -89,10 +93,10 @@ class Chat:
         return control_tokens_of(self.tokenizer).encode(text)
 
     def reasoned_ids(self, messages: Sequence[Message]) -> list[int]:
-        """Messages up to the end of a last answer that opens with the template's reasoning tag.
+        """The ids of a conversation whose last answer opens with the template's reasoning tag.
 
-        The answer stays as the model wrote it, where a template would cut or reframe it. The result
-        is empty for any other answer.
+        That answer is appended verbatim, because the template would strip or reformat its
+        reasoning. The result is empty if the answer has no such tag.
         """
         control, source = control_tokens_of(self.tokenizer), self.tokenizer.template_source
         answer = control.escape_message(messages[-1])["content"].lstrip()
@@ -106,7 +110,7 @@ class Chat:
         return control.encode((start if is_opened else prompt) + answer)
 
     def ids(self, messages: Sequence[Message], answered: bool = False) -> list[int]:
-        """Some of its messages, with the header of a new answer unless they are `answered`."""
+        """The ids of these messages, with the generation prompt unless they are `answered`."""
         return control_tokens_of(self.tokenizer).encode(self._text(messages, answered))
 
     @property
@@ -131,14 +135,17 @@ class Chat:
         return text.replace(GOES_ON + self._abilities.stray_end, "").replace(GOES_ON, "")
 
     def _check_none_is_lost(self, messages: Sequence[Message], answered: bool) -> None:
-        """Renders stand-ins for the texts, since a template may trim or quote the real ones."""
+        """Refuses a conversation from which the template would drop a message.
+
+        It renders placeholders for the texts, since a template may trim or quote the real ones.
+        """
         stand_ins = [
             {**message, "content": f"{_END_OF_TEXT}x{number}x"} if message["content"] else message
             for number, message in enumerate(messages)
         ]
         text = self._render(stand_ins, answered)
         for message in stand_ins:
-            # Words beside a call may count as reasoning, which templates drop from past turns.
+            # Text beside a call may count as reasoning, which templates drop from past turns.
             if message["content"] not in text and "tool_calls" not in message:
                 raise InputError(
                     f"the chat template leaves out a message with the role {message['role']!r}; "
@@ -147,7 +154,7 @@ class Chat:
 
 
 def _is_plain(messages: Sequence[Message]) -> bool:
-    """Whether they are questions and answers in turn, after at most one system message."""
+    """Whether user and assistant messages alternate, after at most one system message."""
     roles = [message["role"] for message in messages]
     roles = roles[1:] if roles[0] == "system" else roles
     return set(roles[::2]) == {"user"} and set(roles[1::2]) <= {"assistant"}

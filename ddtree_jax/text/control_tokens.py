@@ -1,4 +1,4 @@
-"""Keeps what a message says from becoming a control token, such as the one that ends a turn.
+"""Stops a message's text from being tokenised as a control token, such as the end of a turn.
 
 Before a template sees a message, a mark is put after each character that could begin a control
 token. So in the rendered text, the control tokens that are still whole are the template's own.
@@ -19,13 +19,13 @@ from ddtree_jax.text.tokenizer import Tokenizer
 
 
 def new_mark() -> str:
-    """A text that no message holds. Digits survive a template's `tojson`, `upper` and `trim`."""
+    """A random sentinel. It is all digits, which survive `tojson`, `upper` and `trim` unchanged."""
     return f"1{secrets.randbelow(10**15):015d}"
 
 
 _MARK = new_mark()
 _MOST_MARKS = 1_000_000  # Each takes 16 bytes in several copies of the text.
-# Tokens that open another speaker's part, though a plain conversation may not show them.
+# Matches tokens that start another role's turn, which a plain conversation may not contain.
 _OTHER_SPEAKER = re.compile(r"response|result|observation|output|system|developer|user", re.I)
 
 
@@ -37,7 +37,7 @@ class ControlTokens:
         self._added = tokenizer.native.get_added_tokens_decoder()
         turns = _plain_conversation(tokenizer)
         written = tokenizer.template_source + turns
-        # The unknown token is how the model reads a rare character, so text may well give it.
+        # Rare characters in ordinary text encode to the unknown token, so it is no control token.
         unknown = getattr(tokenizer.native.model, "unk_token", None)
         if isinstance(tokenizer.native.model, tokenizers.models.Unigram):
             unknown = tokenizer.special_tokens.get("unk_token")
@@ -99,13 +99,16 @@ class ControlTokens:
 
     @functools.cached_property
     def _renamed(self) -> tuple[tokenizers.Tokenizer, dict[int, list[int]]]:
-        """The tokenizer with an alias for each control token, and what its odd ids stand for."""
+        """A copy of the tokenizer in which each control token has a secret alias.
+
+        The dict translates the copy's ids to the original's, where they differ.
+        """
         native = self._tokenizer.native
         renamed = tokenizers.Tokenizer(native.model)
         renamed.normalizer, renamed.pre_tokenizer = native.normalizer, native.pre_tokenizer
         own_ids = {}
         for text, number in self._ids.items():
-            # A SentencePiece model can reach a control token from its characters, too.
+            # SentencePiece can also merge characters into a control token, so split it again.
             if native.model.token_to_id(text) == number:
                 spelled = map(native.model.tokenize, text if len(text) > 1 else "")
                 own_ids[number] = [token.id for tokens in spelled for token in tokens]
@@ -133,17 +136,17 @@ def _alias(number: int) -> str:
 
 
 def _is_tag(text: str) -> bool:
-    """Some tokenizers add plain words and runs of white space, which a template holds by chance."""
+    """Whether an added token is markup, and not a word or white space that any text may hold."""
     return len(text.strip()) > 1 and not text[0].isalnum() and not text[0].isspace()
 
 
 def _any_of(texts: Iterable[str]) -> str:
-    """A pattern that takes the longest of some texts, as the tokenizer does."""
+    """A regex for any of these texts, which prefers the longest as the tokenizer does."""
     return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
 
 
 def _plain_conversation(tokenizer: Tokenizer) -> str:
-    """What the template writes for every role, and to end an answer."""
+    """Renders a short conversation, to find the tokens that start and end each role's turn."""
     roles = ["system", "user", "assistant", "user", "assistant"]
     for start in (0, 1):  # Some templates take no system message.
         try:

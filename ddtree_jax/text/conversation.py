@@ -1,4 +1,4 @@
-"""The one form of a conversation, from files and from Python: a list of OpenAI's messages.
+"""Normalises a conversation, from a file or from Python, to a list of OpenAI's messages.
 
 `content` is always text. A call's `arguments` are parsed, as templates want them. The tools that
 the model may call, if the conversation brings any, are the first message's `tools`.
@@ -14,7 +14,7 @@ from ddtree_jax.text.reasoning import without_opening_tag
 Message = Mapping[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-"""Templates differ in which they read, so a message has all or none."""
+"""Templates differ in which key they read, so a message has its reasoning under all of them."""
 SYSTEM_ROLES = ("system", "developer")
 KEYS = ("role", "content", "name", "tool_calls", "tool_call_id", "tools", "weight", *REASONING_KEYS)
 
@@ -52,7 +52,7 @@ def is_answer(message: Message) -> bool:
 
 
 def joined(first: Message, second: Message) -> Message:
-    """One answer with the texts and the calls of two."""
+    """Merges two assistant messages, with the texts and the calls of both."""
     both = {**first, **second}
     for key in both.keys() & {"content", *REASONING_KEYS}:
         both[key] = "\n\n".join(filter(None, [first.get(key), second.get(key)]))
@@ -99,7 +99,7 @@ def _malformed() -> InputError:
 
 
 def _kind(part: Any) -> str | None:
-    """The key under which a part of some content has its text; None if it is no such part."""
+    """The key that holds a content part's text; None if the value is not a text part."""
     if not isinstance(part, Mapping) or not ("type" in part or len(part) == 1):
         return None
     keys = ("text", "thinking", "refusal")

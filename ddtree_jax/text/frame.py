@@ -1,4 +1,4 @@
-"""What a chat template writes around a turn, found by rendering a few."""
+"""The text that a chat template writes around a turn, found by rendering probe conversations."""
 
 import os.path
 import re
@@ -17,10 +17,10 @@ class Frame(NamedTuple):
     Attributes:
         openings: The tags before a conversation's first question.
         after_question: What ends a user's turn.
-        before_answer: That, and the header which every answer has.
+        before_answer: `after_question`, followed by the header that every answer has.
         after_answer: The tag that ends an answer; empty if there is none.
         between: What follows an earlier answer, up to the next question.
-        invitations: What follows `after_question` in a prompt: without thinking, and with it.
+        invitations: The generation prompts that follow `after_question`, with thinking off and on.
     """
 
     openings: tuple[str, ...]
@@ -80,7 +80,7 @@ class Frame(NamedTuple):
         return [found.span() for found in re.finditer(pattern, text, re.DOTALL) if found[0]]
 
     def question(self, text: str, thinking: bool) -> str:
-        """Framed text as a prompt: without a whole answer at its end, and inviting one."""
+        """Makes a prompt of templated text: drops a final answer, and adds a generation prompt."""
         start, end = [(0, 0), *self.answers(text)][-1]
         is_whole = self.after_answer and text[start:end].endswith(self.after_answer)
         if is_whole and not text[end:].strip():

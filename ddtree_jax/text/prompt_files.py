@@ -1,4 +1,4 @@
-"""Prompt files, through one reader for every command."""
+"""Reads prompt files, for every command."""
 
 import ast
 import contextlib
@@ -42,15 +42,15 @@ _PYTHON_CHAT = re.compile(r"\s*\[\{'(role|content|from)':")
 
 
 class Row(NamedTuple):
-    """One prompt of a file, and what its other fields say.
+    """One row of a prompt file.
 
     Attributes:
         constraint: The object that a JSON row holds under that key, if it has one.
-        labelled: All of its token ids and which are labels, if it says so itself.
-        fault: Why it cannot be used.
+        labelled: All of its token ids and their loss mask, if the row has a mask or labels.
+        fault: Why the row cannot be used.
         answer: The messages that follow the prompt, from a field such as `completion`.
-        answered: What they answer, if that field makes it differ from the prompt.
-        answer_fault: Why that field cannot be used, which matters only to those who want it.
+        answered: The conversation before `answer`, if that field makes it differ from `prompt`.
+        answer_fault: Why that field cannot be used. Only a caller that needs the answer raises it.
     """
 
     prompt: Prompt
@@ -65,7 +65,7 @@ class Row(NamedTuple):
 
 
 def read_prompts(path: str | Path, field: str | None = None, count: int | None = None) -> list[Row]:
-    """The first `count` rows, or all. One that cannot be used is refused."""
+    """Reads the first `count` rows, or all. Raises InputError at a row that cannot be used."""
     rows = []
     for row in itertools.islice(stream_prompts(path, field), count):
         if row.fault:
@@ -75,7 +75,7 @@ def read_prompts(path: str | Path, field: str | None = None, count: int | None =
 
 
 def stream_prompts(path: str | Path, field: str | None = None) -> Iterator[Row]:
-    """Reads the first row at once, so that a wrong path or format is refused at once.
+    """Yields a file's rows. The first is read eagerly, so a wrong path or format fails here.
 
     Args:
         path: A file, a folder or a pattern of files, perhaps after its format, as in `csv:`; or
@@ -92,7 +92,7 @@ def stream_prompts(path: str | Path, field: str | None = None) -> Iterator[Row]:
 
 
 def _items(record: Record, fields: Sequence[str]) -> Iterator[tuple[Record, Sequence[str]]]:
-    """A file's only value may be one row, or a list of rows, or an object of such lists."""
+    """Splits a record into rows. A whole file may be one row, a list of rows, or columns."""
     items: Any = None
     value = record.value
     if record.is_whole and isinstance(value, Mapping):
@@ -147,7 +147,7 @@ class _Fields:
         return self.named[key] if key else None
 
     def structure(self, key: str) -> Any:
-        """A list or an object, which tables and many data sets store as text."""
+        """A field's list or object, parsed if the table or data set stores it as text."""
         value = _literal(self.get(key))
         # Data sets also store each message as text, where the messages differ in shape.
         items = list(map(_literal, value)) if isinstance(value, list) and key != "turns" else []
@@ -316,7 +316,7 @@ def _with_setting(prompt: Prompt, fields: _Fields, key: str) -> Prompt:
 
 
 def _without_padding(value: Any) -> Any:
-    """Tools without the nulls that a table with one shape for all rows has left in an export."""
+    """Removes from tools the nulls that a columnar format adds to give all rows the same keys."""
     if isinstance(value, Mapping):
         kept = (key for key in value if value[key] is not None or key in ("default", "const"))
         return {key: _without_padding(value[key]) for key in kept}

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 
-# How reasoning opens, by the marker that ends it.
+# Maps each marker that ends reasoning to the tag that opens it.
 KNOWN_MARKERS = {"</think>": "<think>", "</seed:think>": "<seed:think>", "[/THINK]": "[THINK]"}
 MAX_MARKER_LENGTH = 256
 
@@ -12,7 +12,7 @@ _THOUGHT, _END_OF_THOUGHT = "<|channel>thought\n", "<channel|>"  # Gemma 4's
 REASONING_TAGS = (*KNOWN_MARKERS, *KNOWN_MARKERS.values(), _THOUGHT, _END_OF_THOUGHT)
 """The tags that may stand in the text of an earlier answer, where templates look for them."""
 
-# gpt-oss's
+# The markers of gpt-oss's channels.
 _ASSISTANT, _END = "<|start|>assistant", "<|end|>"
 NEXT_MESSAGE = _END + _ASSISTANT
 _ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
@@ -27,7 +27,7 @@ def before(marker: str, text: str, final: bool = False) -> str:
 
 
 def without_opening_tag(reasoning: str) -> str:
-    """Some reasoning, without the tag with which the model itself may have opened it."""
+    """Strips the opening tag, such as `<think>`, that the model may have generated itself."""
     for tag in KNOWN_MARKERS.values():
         if reasoning.lstrip().startswith(tag):
             return reasoning.partition(tag)[2]
@@ -39,8 +39,9 @@ class Reasoning:
     """How an answer's reasoning is marked.
 
     Attributes:
-        opening: What the model has yet to write, if it is to reason at all. A guide forces it.
-        binding: The start of `end` after which a guide forces the rest; empty for none.
+        end: The marker that ends the reasoning.
+        opening: The text with which the model must start in order to reason. A guide forces it.
+        binding: A prefix of `end` after which a guide forces the rest of it; empty for none.
     """
 
     end: str
@@ -65,13 +66,15 @@ class Reasoning:
         return before(self.binding or self.end, reasoning) if start is None else reasoning
 
     def decided(self, text: str) -> int:
-        """How much of a text that has no answer yet is sure to lie before it."""
+        """How many characters certainly precede the answer, in a text where it has not begun."""
         return len(text) if text.startswith(self.opening) else 0
 
 
 class _Channels(Reasoning):
-    """Messages with headers. The answer is the first that is not analysis: a call, with its
-    header, or else just the text."""
+    """gpt-oss's format, a series of messages whose headers name a channel.
+
+    The answer is the first message that is not analysis. Only a tool call keeps its header.
+    """
 
     def split(self, text: str) -> tuple[str, int | None]:
         thoughts: list[str] = []
@@ -95,7 +98,7 @@ def template_reasoning(template: str, prompt: str, thinking: bool, calls: bool) 
         calls: Whether the answer may be a call of a tool.
     """
     if "<|channel|>" in template and prompt.endswith(_ASSISTANT):
-        # Then the grammar of calls chooses the channel.
+        # With tools, the marker ends before the next header, since their grammar picks the channel.
         return _Channels(NEXT_MESSAGE + FINAL * (not calls), _ANALYSIS, _END)
     if _END_OF_THOUGHT in template and (thinking or prompt.endswith(_THOUGHT)):
         return Reasoning(_END_OF_THOUGHT, "" if prompt.endswith(_THOUGHT) else _THOUGHT)
@@ -106,7 +109,7 @@ def template_reasoning(template: str, prompt: str, thinking: bool, calls: bool) 
 
 
 def begun_reasoning(answer: str) -> Reasoning | None:
-    """The reasoning that an unfinished answer has opened and not closed."""
+    """The format of any reasoning that an unfinished answer has opened and not closed."""
     for marker, opening in {**KNOWN_MARKERS, _END_OF_THOUGHT: _THOUGHT}.items():
         if answer.rfind(opening) > answer.rfind(marker):
             return Reasoning(marker)

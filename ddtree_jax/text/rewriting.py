@@ -1,4 +1,4 @@
-"""Rewrites a conversation into messages that a given template can write, and loses none."""
+"""Rewrites a conversation so that a given chat template can render all of its messages."""
 
 import itertools
 import json
@@ -10,7 +10,7 @@ from ddtree_jax.text.control_tokens import new_mark
 from ddtree_jax.text.conversation import REASONING_KEYS, SYSTEM_ROLES, Message, is_answer, joined
 
 GOES_ON = new_mark()
-"""Ends a text whose turn goes on. It is cut from the rendered text, along with `stray_end`."""
+"""Marks a message whose turn continues. After rendering it is removed, with the `stray_end`."""
 
 
 class CallSpelling(Protocol):
@@ -113,7 +113,7 @@ def _result_as_question(result: Message) -> Message:
 
 
 def _with_one_system_message(messages: Sequence[Message], has_role: bool) -> list[Message]:
-    """All system messages as one at the start, or else as the start of the first question."""
+    """Merges the system messages at the start; without `has_role`, into the first user turn."""
     system = [message for message in messages if message["role"] in SYSTEM_ROLES]
     others = [message for message in messages if message["role"] not in SYSTEM_ROLES]
     if not system or has_role:

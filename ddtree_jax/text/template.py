@@ -1,4 +1,4 @@
-"""Runs a checkpoint's chat template, which is a stranger's Jinja code, in a sandbox.
+"""Runs a checkpoint's chat template, which is untrusted Jinja code, in a sandbox.
 
 The environment is the one that transformers documents for templates. It is set up here because
 importing transformers would add a third to the time of a short command.
@@ -21,7 +21,7 @@ from ddtree_jax.errors import InputError
 
 
 def render(source: str, variables: Mapping[str, Any], now: datetime.datetime | None = None) -> str:
-    """The text that a template writes. `now` is the time that it sees; the clock's if None."""
+    """Renders a template. `now` is the time that it sees, by default the current time."""
 
     def strftime_now(format: str) -> str:
         return (now or datetime.datetime.now()).strftime(format)
@@ -34,7 +34,7 @@ def render(source: str, variables: Mapping[str, Any], now: datetime.datetime | N
 
 
 def _as_json_data(value: Any) -> Any:
-    """The sandbox lets a template call the methods of a richer object, even those that write."""
+    """Copies a value as plain JSON data, since a template could call other objects' methods."""
     text = json.dumps(value, default=lambda x: dict(x) if isinstance(x, Mapping) else str(x))
     return json.loads(text)
 
@@ -86,7 +86,7 @@ class _Dict:
 
 
 class _Namespace(jinja2.utils.Namespace):
-    """A namespace that holds no attribute, such as `__html__`, which Python itself would call."""
+    """A namespace on which a template cannot define hooks, such as `__html__`, that get called."""
 
     def __getattribute__(self, name: str) -> Any:
         if name.startswith("_") and name != "_Namespace__attrs":

@@ -15,7 +15,8 @@ from ddtree_jax.text.conversation import Message
 from ddtree_jax.text.frame import Frame
 from ddtree_jax.text.template import render
 
-# What is set here, the special tokens, and the arguments that transformers takes for itself.
+# Names that a template option cannot have: the variables that `render_chat` sets, the special
+# tokens, and the arguments of transformers' `apply_chat_template`.
 _RESERVED = re.compile(
     r"(enable_)?thinking|add_generation_prompt|messages|tools|documents|\w+_tokens?|self"
     r"|conversations?|chat_template|continue_final_message|tokenize|tokenizer_kwargs|return_\w+"
@@ -31,7 +32,7 @@ class Tokenizer:
         native: The tokenizers library's own object.
         chat_template: The template's source, or several by name; None if there is none.
         special_tokens: The text of `bos_token`, `eos_token` and so on, which a template can read.
-        now: What a chat template takes for the time; the clock's if None.
+        now: The time that the chat template sees; None for the current time.
     """
 
     native: tokenizers.Tokenizer = dataclasses.field(repr=False)
@@ -67,7 +68,7 @@ class Tokenizer:
         return self._encode(text, add_special_tokens=True)
 
     def encode_framed(self, text: str) -> list[int]:
-        """The ids of a template's text, to which nothing is added: it writes its own BOS."""
+        """Encodes templated text. No special token is added, as the template writes its own BOS."""
         return self._encode(text, add_special_tokens=False)
 
     def decode(self, token_ids: Sequence[int]) -> str:
@@ -81,11 +82,11 @@ class Tokenizer:
         tools: Sequence[Mapping[str, Any]] | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> str:
-        """The template's text for messages just as they are. `Chat` prepares a user's messages.
+        """Renders messages unchanged. A user's messages must go through `Chat` instead.
 
         Args:
             thinking: None leaves the choice to the template.
-            answered: Leaves out the header that invites the assistant's next turn.
+            answered: Leaves out the generation prompt, which starts the assistant's next turn.
             options: More variables for the template, such as `reasoning_effort`.
         """
         for key in options or ():

@@ -22,7 +22,7 @@ _OTHER_FILES = (
     *("tokenizer.model", "vocab.json", "merges.txt"),
 )
 _SETTINGS_FORMAT = 3
-"""Raise it with any change to `_settings`, so that none that were kept are used again."""
+"""Increase this whenever `_settings` changes, to invalidate its cached results."""
 
 
 def load_tokenizer(files: ModelFiles) -> Tokenizer | None:

@@ -73,7 +73,7 @@ def _distinct(calls: Sequence[dict[str, Any]]) -> Sequence[dict[str, Any]]:
 
 
 def _call_of(result: Message, turns: Sequence[_Turn]) -> tuple[_Turn, int] | None:
-    """The turn and the call that a result answers; None if it follows no call that we can see."""
+    """The turn and the call that a result answers; None if no call comes before it."""
     given = result.get("tool_call_id")
     # Some clients number their calls afresh in each turn, so the latest turn comes first.
     for turn in reversed(turns) if given else ():
@@ -92,7 +92,7 @@ def _call_of(result: Message, turns: Sequence[_Turn]) -> tuple[_Turn, int] | Non
 
 
 def _check_no_gap(turn: _Turn) -> None:
-    """A result that follows a missing one would be read as that one."""
+    """Refuses a missing result before a given one, which would be paired with the wrong call."""
     for index, call in enumerate(turn.calls[: max(turn.results, default=0)]):
         if index not in turn.results:
             raise InputError(

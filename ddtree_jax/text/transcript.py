@@ -10,12 +10,12 @@ _MOST_TOKENS_IN_A_CHARACTER = 4
 
 
 class Transcript:
-    """The text of an answer, a token at a time. It never takes back what it has given out.
+    """Decodes an answer incrementally. Text that `take` has returned is never revised.
 
     Args:
-        prompt_ids: The tokens that the text goes on from, if it does not start afresh.
-        outside_calls: Gives the start of an answer that is sure to lie before its tool calls.
-            Stop strings then apply only to that.
+        prompt_ids: The prompt's tokens, if the answer continues the prompt's text.
+        outside_calls: Returns the part of an answer that certainly precedes its tool calls. Stop
+            strings then apply only to that part.
     """
 
     def __init__(
@@ -37,7 +37,7 @@ class Transcript:
         self._settled = _last_whole_characters(tokenizer, prompt_ids)
         self._open: list[int] = []
         self._settled_length = 0
-        self._ends = [0]  # of the settled text, after each count of tokens
+        self._ends = [0]  # the settled text's length after each number of tokens
 
     def add(self, token: int, may_stop: bool = True) -> None:
         self._open.append(token)
@@ -51,7 +51,7 @@ class Transcript:
         self._ends.append(self._settled_length)
 
     def _start_of_stop(self) -> int | None:
-        """Where the first stop string begins that the newest text has completed or made sure of."""
+        """The position of the first stop string that the newest token completed or confirmed."""
         answer, end, searched = self._answer_start(), len(self.text), self._settled_length
         if self._outside_calls:
             end, searched = answer + len(self._outside_calls(self.text[answer:])), 0
@@ -71,12 +71,12 @@ class Transcript:
         return reasoning, self.text[self._answer_start() :]
 
     def between(self, first: int, end: int) -> str:
-        """The text of the tokens from `first` up to `end`. A split character goes to its last."""
+        """The text of tokens `first` up to `end`. A split character belongs to its last token."""
         start, stop = (self._ends[n] if n < len(self._ends) - 1 else None for n in (first, end))
         return "" if start is None else self.text[start:stop]
 
     def take(self, final: bool) -> str:
-        """The text since the last call, less a part of a character, a stop string or a header."""
+        """New text. Unless `final`, a partial character, stop string or header is held back."""
         end = len(self.text)
         if not final:
             settled = self.text[: self._settled_length]
