@@ -227,24 +227,24 @@ def each_part(model: Model, kind: type, change: Callable[[Any], Any]) -> Model:
     return changed
 
 
-def _convertible(stored: np.dtype, wanted: np.dtype) -> bool:
-    """Whether a stored dtype may be cast to the wanted one.
-
-    A dtype of one byte holds quantised codes, which mean nothing in another dtype.
-    """
+def require_castable(name: str, stored: np.dtype, wanted: np.dtype) -> None:
+    """Refuses a stored tensor whose dtype may not be cast to the wanted one."""
     if 1 in (stored.itemsize, wanted.itemsize):
-        return stored == wanted
-    return jnp.issubdtype(stored, jnp.floating) == jnp.issubdtype(wanted, jnp.floating)
+        # A dtype of one byte holds quantised codes, which mean nothing in another dtype.
+        is_castable = stored == wanted
+    else:
+        is_castable = jnp.issubdtype(stored, jnp.floating) == jnp.issubdtype(wanted, jnp.floating)
+    if not is_castable:
+        raise InputError(
+            f"{name} is {stored}, which config.json does not explain; use the config that came "
+            "with these weights"
+        )
 
 
 def read_part(tensor: Tensor, source: Source, index: Any, dtype: DTypeLike = "f") -> np.ndarray:
     """Reads a slice of a tensor, in its declared dtype if it has one, or else in `dtype`."""
     values, wanted = tensor.read(source, index), np.dtype(tensor.dtype or dtype)
-    if not _convertible(values.dtype, wanted):
-        raise InputError(
-            f"{tensor.name} is {values.dtype}, which config.json does not explain; use the config "
-            "that came with these weights"
-        )
+    require_castable(tensor.name, values.dtype, wanted)
     return values.astype(wanted, order="C", copy=False)
 
 

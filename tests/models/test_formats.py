@@ -8,8 +8,9 @@ import pytest
 
 import ddtree_jax as dd
 from ddtree_jax.files.hub import open_model
-from ddtree_jax.layers import conversion
+from ddtree_jax.layers import Linear, Projections, conversion
 from ddtree_jax.layers.checkpoint import Checkpoint
+from ddtree_jax.layers.weights.kernel_check import random_weight
 from ddtree_jax.layers.weights.packed import Packed
 from ddtree_jax.layers.weights.schemes import formats_of
 from ddtree_jax.layers.weights.weight import Weight
@@ -87,6 +88,33 @@ def test_a_device_reads_only_its_part_of_the_experts(name, monkeypatch):
     assert 0.4 < min(shares) <= max(shares) <= 0.5
     codes = jax.tree.leaves(experts.down)[0]
     assert 2 * codes.addressable_shards[0].data.size == codes.size
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "int4", "fp8"])
+def test_loaded_weights_are_fused_as_a_drafter_on_a_gpu_needs(format):
+    parts = [random_weight(format, (8, 64), seed) for seed in range(2)]
+    if format == "nvfp4":
+        parts[1] = parts[1].replace(factor=3 * parts[1].factor)
+    fused = Projections.of(*map(Linear, parts)).joined().whole.weight
+    wanted = np.vstack([part.matrix("float32") for part in parts])
+    np.testing.assert_array_equal(fused.matrix("float32"), wanted)
+
+
+def test_weights_of_two_formats_or_group_sizes_stay_apart():
+    first = random_weight("int4", (8, 64))
+    for other in (first.replace(scales=first.scales[:, :1]), random_weight("mxfp4", (8, 64))):
+        assert Projections.of(Linear(first), Linear(other)).joined().whole is None
+
+
+@pytest.mark.parametrize("weights", [None, "int8"])
+@pytest.mark.parametrize("dtype", ["int32", "float8_e4m3fn"])
+def test_codes_in_the_place_of_a_dense_weight_are_refused(dtype, weights):
+    folder = cases.FIXTURES / "qwen3/target"
+    target = dd.load_target(folder)
+    tensors, name = target.names.published(target), "model.layers.0.mlp.down_proj.weight"
+    tensors[name] = tensors[name].astype(dtype)
+    with pytest.raises(dd.InputError, match=f"{name} is {dtype}, which config"):
+        dd.load_target(folder, tensors=tensors, weights=weights)
 
 
 def integers(layout="pack-quantized", **changes):

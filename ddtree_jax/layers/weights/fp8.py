@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -12,9 +12,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from ddtree_jax.errors import InputError
-from ddtree_jax.layers.skeleton import Index, Scope, Source, Tensor, concatenate, static
-from ddtree_jax.layers.weights.scales import filled, split_of_scales
-from ddtree_jax.layers.weights.weight import GroupedCodes, Weight
+from ddtree_jax.layers.skeleton import Index, Scope, Source, Tensor, static
+from ddtree_jax.layers.weights.scales import GroupScaled, filled, split_of_scales
+from ddtree_jax.layers.weights.weight import GroupedCodes
 from ddtree_jax.ops.backend import backend_for
 from ddtree_jax.ops.matmul.gpu_kernel import Coded
 from ddtree_jax.ops.mesh import MODEL
@@ -46,7 +46,7 @@ def _blocks(outputs: int, inputs: int, block: tuple[int, int]) -> tuple[int, int
     return -(-outputs // block[0]), -(-inputs // block[1])
 
 
-class Fp8(Weight):
+class Fp8(GroupScaled):
     """An FP8 weight: each entry is its code times the scale of its `group` consecutive inputs.
 
     Attributes:
@@ -130,12 +130,3 @@ class Fp8(Weight):
 
     def grouped_codes(self) -> GroupedCodes:
         return GroupedCodes("fp8", self.group, self.codes, self.scales)
-
-    def joined(self, others: Sequence[Weight]) -> Weight | None:
-        parts: list[Any] = [self, *others]
-        if all(isinstance(weight, Fp8) and weight.group == self.group for weight in parts):
-            return self.replace(
-                codes=concatenate([weight.codes for weight in parts], axis=-2),
-                scales=concatenate([weight.scales for weight in parts], axis=-2),
-            )
-        return None

@@ -1,16 +1,15 @@
 """Symmetric INT4, in compressed-tensors' `pack-quantized` format."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
-from ddtree_jax.layers.skeleton import Scope, concatenate
-from ddtree_jax.layers.weights.scales import filled, split_of_scales
-from ddtree_jax.layers.weights.weight import GroupedCodes, Weight
+from ddtree_jax.layers.skeleton import Scope
+from ddtree_jax.layers.weights.scales import GroupScaled, filled, split_of_scales
+from ddtree_jax.layers.weights.weight import GroupedCodes
 from ddtree_jax.ops.backend import backend_for
 from ddtree_jax.ops.matmul.gpu_kernel import Coded
 from ddtree_jax.pallas.matmul.formats import INT4, Codes
@@ -20,7 +19,7 @@ KERNEL_GROUP = 32
 _IN_A_WORD, _ZERO = 8, 8
 
 
-class Int4(Weight):
+class Int4(GroupScaled):
     """An INT4 weight: each entry is its code minus 8, times the scale of its group of inputs.
 
     Attributes:
@@ -82,13 +81,3 @@ class Int4(Weight):
 
     def grouped_codes(self) -> GroupedCodes:
         return GroupedCodes("int4", self.group, self.codes, self.scales)
-
-    def joined(self, others: Sequence[Weight]) -> Weight | None:
-        parts: list[Any] = [self, *others]
-        kind = (self.group, self.scales.dtype)
-        if all(isinstance(w, Int4) and (w.group, w.scales.dtype) == kind for w in parts):
-            return self.replace(
-                codes=concatenate([weight.codes for weight in parts], axis=-2),
-                scales=concatenate([weight.scales for weight in parts], axis=-2),
-            )
-        return None

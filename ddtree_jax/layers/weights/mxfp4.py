@@ -1,7 +1,7 @@
 """MXFP4: gpt-oss's stacks of experts, and compressed-tensors' single matrices."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -10,10 +10,10 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, UInt8
 
-from ddtree_jax.layers.skeleton import Index, Scope, Source, Tensor, concatenate, static
+from ddtree_jax.layers.skeleton import Index, Scope, Source, Tensor, static
 from ddtree_jax.layers.weights.nvfp4 import fp4_values
-from ddtree_jax.layers.weights.scales import filled, split_of_scales
-from ddtree_jax.layers.weights.weight import GroupedCodes, Weight
+from ddtree_jax.layers.weights.scales import GroupScaled, filled, split_of_scales
+from ddtree_jax.layers.weights.weight import GroupedCodes
 from ddtree_jax.ops.backend import backend_for
 from ddtree_jax.ops.matmul.gpu_kernel import Coded
 from ddtree_jax.pallas.matmul.formats import MXFP4, STEP_BYTES, Codes
@@ -40,7 +40,7 @@ class _Blocks(Tensor):
         yield self.name, array.reshape(*array.shape[:-1], -1, _GROUP_BYTES)
 
 
-class Mxfp4(Weight):
+class Mxfp4(GroupScaled):
     """An MXFP4 weight: each entry is its code's value times 2 ** (scale - 127).
 
     Each scale covers `group` consecutive inputs.
@@ -101,12 +101,3 @@ class Mxfp4(Weight):
 
     def grouped_codes(self) -> GroupedCodes:
         return GroupedCodes("fp4", self.group, self.codes, self.scales)
-
-    def joined(self, others: Sequence[Weight]) -> Weight | None:
-        parts: list[Any] = [self, *others]
-        if all(isinstance(weight, Mxfp4) and weight.group == self.group for weight in parts):
-            return self.replace(
-                codes=concatenate([weight.codes for weight in parts], axis=-2),
-                scales=concatenate([weight.scales for weight in parts], axis=-2),
-            )
-        return None

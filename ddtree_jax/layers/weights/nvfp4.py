@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, UInt8
 
 from ddtree_jax.layers.skeleton import Index, Scope, Source, Tensor, concatenate
+from ddtree_jax.layers.weights.scales import GroupScaled
 from ddtree_jax.layers.weights.weight import GroupedCodes, Weight
 from ddtree_jax.ops.backend import backend_for
 from ddtree_jax.ops.matmul.gpu_kernel import Coded
@@ -41,10 +42,6 @@ class _ForEachOutput(Tensor):
 
     whole: Tensor
 
-    @classmethod
-    def of(cls, whole: Tensor, outputs: int) -> Self:
-        return cls(whole.name, (*whole.shape, outputs), dtype=whole.dtype, whole=whole)
-
     def read(self, source: Source, index: Index) -> np.ndarray:
         factors = np.asarray(self.whole.read(source, index[:-1]))
         return factors[..., None].repeat(self.shape[-1], -1)[..., index[-1]]
@@ -60,6 +57,13 @@ class _ForEachOutput(Tensor):
         yield self.whole, array[..., 0]
 
 
+def _for_each_output(factor: Any, outputs: int) -> Any:
+    """Repeats a matrix's factor for each output, in a skeleton or in a loaded model."""
+    if not isinstance(factor, Tensor):
+        return factor[..., None].repeat(outputs, -1)
+    return _ForEachOutput(factor.name, (*factor.shape, outputs), dtype=factor.dtype, whole=factor)
+
+
 def fp4_values(codes: UInt8[Array, "outputs pairs"]) -> Float[Array, "outputs inputs"]:
     """Decodes two FP4 values from each byte, to float32."""
     nibbles = jnp.stack([codes & 15, codes >> 4], -1).reshape(len(codes), -1).astype(jnp.uint16)
@@ -69,7 +73,7 @@ def fp4_values(codes: UInt8[Array, "outputs pairs"]) -> Float[Array, "outputs in
     return small.astype(jnp.float32) * 2.0**14
 
 
-class Nvfp4(Weight):
+class Nvfp4(GroupScaled):
     """An NVFP4 weight: a code's value, times the scale of its 16 inputs, times `factor`.
 
     Attributes:
@@ -111,6 +115,10 @@ class Nvfp4(Weight):
     def shape(self) -> tuple[int, ...]:
         return *self.codes.shape[:-1], 2 * self.codes.shape[-1]
 
+    @property
+    def group(self) -> int:
+        return GROUP
+
     def matrix(self, dtype: DTypeLike) -> Float[Array, "outputs inputs"]:
         scales = jnp.repeat(self.scales.astype(jnp.float32) * self.factor[..., None], GROUP, axis=1)
         return (fp4_values(self.codes) * scales).astype(dtype)
@@ -122,15 +130,12 @@ class Nvfp4(Weight):
     def grouped_codes(self) -> GroupedCodes:
         factors: Any = self.factor
         if factors.shape != self.shape[:-1]:
-            factors = _ForEachOutput.of(factors, self.shape[-2])
+            factors = _for_each_output(factors, self.shape[-2])
         return GroupedCodes("fp4", GROUP, self.codes, self.scales, factors)
 
-    def joined(self, others: Sequence[Weight]) -> Weight | None:
+    def joined(self, others: Sequence[Weight]) -> Self | None:
+        if (fused := super().joined(others)) is None:
+            return None
         parts: list[Any] = [self, *others]
-        if all(isinstance(weight, Nvfp4) for weight in parts):
-            return self.replace(
-                codes=concatenate([weight.codes for weight in parts], axis=-2),
-                scales=concatenate([weight.scales for weight in parts], axis=-2),
-                factor=concatenate([_ForEachOutput.of(w.factor, w.shape[-2]) for w in parts], -1),
-            )
-        return None
+        factors = [_for_each_output(weight.factor, weight.shape[-2]) for weight in parts]
+        return fused.replace(factor=concatenate(factors, axis=-1))

@@ -11,9 +11,8 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from ddtree_jax.errors import InputError
 from ddtree_jax.layers.padding import SkipsPadding
-from ddtree_jax.layers.skeleton import Index, Source, Tensor, static
+from ddtree_jax.layers.skeleton import Index, Source, Tensor, require_castable, static
 from ddtree_jax.layers.weights.weight import Dense, Weight
 from ddtree_jax.ops.backend import Backend
 from ddtree_jax.ops.flat import Flat
@@ -153,11 +152,7 @@ class _Converted(Tensor):
 @functools.lru_cache(maxsize=1)  # A weight's arrays and their shards are read one after another.
 def last_conversion(source: Any, whole: Tensor, dtype: np.dtype, in_panels: bool) -> PackedWeight:
     matrix = whole.read(source, (slice(None),) * len(whole.shape))
-    if not jnp.issubdtype(matrix.dtype, jnp.floating) or matrix.dtype.itemsize == 1:
-        raise InputError(
-            f"{whole.name} is {matrix.dtype}, which config.json does not explain; use the config "
-            "that came with these weights"
-        )
+    require_castable(whole.name, matrix.dtype, np.dtype(np.float32))
     if dtype == jnp.int8:
         return layout.quantise(matrix, in_panels=in_panels)
     return layout.pack(matrix.astype(dtype, copy=False))
