@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 from ddtree_jax.layers.cache import WINDOW_MARGIN
 from ddtree_jax.layers.config import StackConfig
 from ddtree_jax.layers.kv_cache import ByHead
-from ddtree_jax.layers.layer import Block, Hidden, Layer, Mixer, Mlp
+from ddtree_jax.layers.layer import Block, Hidden, Mixer
 from ddtree_jax.layers.linear import Linear, Projections
 from ddtree_jax.layers.norm import RmsNorm
 from ddtree_jax.layers.rope import Rope, Rotation
@@ -234,26 +234,6 @@ class Attention(Mixer):
         if gate is not None:
             attended *= jax.nn.sigmoid(gate)
         return attended.reshape(*x.shape[:-1], -1), own
-
-
-def llama_layer(
-    scope: Scope, stack: StackConfig, index: int, bias: bool = False, mlp_bias: bool = False
-) -> Layer:
-    """Declares a Llama layer. `bias` is that of the attention's projections."""
-    attention = Attention.declare(
-        scope / "self_attn", stack, index, input_bias=bias, output_bias=bias
-    )
-    mlp = Mlp.declare(scope / "mlp", stack.hidden_size, stack.mlp_size, mlp_bias)
-    return Layer.declare(scope, stack, attention, mlp)
-
-
-def qwen3_layer(scope: Scope, stack: StackConfig, index: int, bias: bool) -> Layer:
-    """Declares a Qwen3 layer, which most drafters are made of too."""
-    attention = Attention.declare(
-        scope / "self_attn", stack, index, head_norms=True, input_bias=bias, output_bias=bias
-    )
-    mlp = Mlp.declare(scope / "mlp", stack.hidden_size, stack.mlp_size)
-    return Layer.declare(scope, stack, attention, mlp)
 
 
 def attention_heads(*models: Any) -> list[tuple[int, int, int]]:

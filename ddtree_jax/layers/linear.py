@@ -86,16 +86,6 @@ class Linear(struct.PyTreeNode):
         return self.weight.apply(x, FusedOps(bias=self.bias), jnp.float32)
 
 
-def packed_stack(
-    scope: Scope, name: str, count: int, outputs: int, inputs: int, split: int
-) -> Weight | None:
-    """Declares a stack of quantised matrices stored under `name`; None if not quantised."""
-    if scope.formats is None:
-        return None
-    packed: Weight | None = scope.formats.stack(scope, name, (count, outputs, inputs), split)
-    return packed
-
-
 def declare_matrix(scope: Scope, outputs: int, inputs: int, split: int | None = None) -> Any:
     """Declares a weight as a plain array, which is dequantised as it loads.
 

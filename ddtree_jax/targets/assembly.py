@@ -1,11 +1,9 @@
-"""Makes a whole target of a family's layers."""
+"""Assembles a target from a family's layers, the embedding, the final norm and the head."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from ddtree_jax.layers.config import (
-    StackConfig,
-)
+from ddtree_jax.layers.config import StackConfig
 from ddtree_jax.layers.layer import Layer
 from ddtree_jax.layers.linear import Linear
 from ddtree_jax.layers.norm import RmsNorm

@@ -13,7 +13,7 @@ from ddtree_jax.layers.config import FULL, SLIDING, check_layer_types, parse_sta
 from ddtree_jax.layers.experts import Experts, dense_stack
 from ddtree_jax.layers.layer import Layer, Mlp
 from ddtree_jax.layers.layouts import transposed
-from ddtree_jax.layers.linear import Linear, Projections, packed_stack
+from ddtree_jax.layers.linear import Linear, Projections
 from ddtree_jax.layers.routing import Router, declare_scorer
 from ddtree_jax.layers.skeleton import Scope, select
 from ddtree_jax.ops.same_bits import sigmoid
@@ -49,7 +49,7 @@ def gpt_oss(raw: Raw, scope: Scope) -> Target:
 
     def layer(at: Scope, index: int) -> Layer:
         attention = Attention.declare(
-            at / "self_attn", stack, index, head_norms=False, input_bias=bias, output_bias=bias
+            at / "self_attn", stack, index, input_bias=bias, output_bias=bias
         )
         sinks = at.tensor("self_attn.sinks", stack.heads, split=0)
         scorer = declare_scorer(at / "mlp.router", config.num_local_experts, hidden, bias=True)
@@ -69,7 +69,7 @@ def _experts(scope: Scope, config: Any) -> Mlp:
 
     def stack(name: str, outputs: int, inputs: int, split: int) -> Linear:
         dense = transposed(scope.tensor(name, count, inputs, outputs, split=2 - split))
-        weight = packed_stack(scope, name, count, outputs, inputs, split)
+        weight = scope.formats and scope.formats.stack(scope, name, (count, outputs, inputs), split)
         bias = scope.tensor(f"{name}_bias", count, outputs, split=None if split else 1, fill=0.0)
         return Linear(weight or dense_stack(dense, scope), bias)
 

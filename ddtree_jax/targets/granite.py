@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from flax import struct
 
-from ddtree_jax.layers.attention import llama_layer
 from ddtree_jax.layers.config import parse_stack, with_defaults
 from ddtree_jax.layers.experts import Experts, declare_experts
 from ddtree_jax.layers.layer import Hidden, Layer
@@ -12,11 +11,15 @@ from ddtree_jax.layers.routing import Router, declare_scorer
 from ddtree_jax.layers.skeleton import Scope, static
 from ddtree_jax.ops.same_bits import times
 from ddtree_jax.targets.assembly import assemble
+from ddtree_jax.targets.dense import llama_layer
 from ddtree_jax.targets.family import Raw
 from ddtree_jax.targets.target import Target
 
 _MULTIPLIERS = (
-    *("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling"),
+    "attention_multiplier",
+    "embedding_multiplier",
+    "residual_multiplier",
+    "logits_scaling",
 )
 
 

@@ -1,11 +1,11 @@
 """SmolLM3, in which some layers have no RoPE."""
 
-from ddtree_jax.layers.attention import llama_layer
 from ddtree_jax.layers.config import FULL, SLIDING, check_layer_types, parse_stack, with_defaults
 from ddtree_jax.layers.layer import Layer
 from ddtree_jax.layers.rope import Rope
 from ddtree_jax.layers.skeleton import Scope
 from ddtree_jax.targets.assembly import assemble
+from ddtree_jax.targets.dense import llama_layer
 from ddtree_jax.targets.family import Raw
 from ddtree_jax.targets.target import Target
 
