@@ -46,7 +46,7 @@ class AcceptedPath(struct.PyTreeNode):
         return cls(jnp.broadcast_to(jnp.arange(length), (len(count), length)), count, start)
 
     def after(self, result: Array) -> Self:
-        """The same path, which XLA can compute only once it has each row of `result`.
+        """The same path, with a data dependency on each row of `result`, so that it comes later.
 
         Unless the writes to a cache wait for the forward pass that reads it, XLA copies the whole
         cache for that pass. A barrier is no cure, since XLA drops it before it places the copies.

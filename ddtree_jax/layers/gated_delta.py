@@ -26,6 +26,7 @@ from ddtree_jax.layers.norm import RmsNorm
 from ddtree_jax.layers.skeleton import Scope, select, static
 from ddtree_jax.ops import tree_solve
 from ddtree_jax.ops.attention.mask import unpack_bits
+from ddtree_jax.ops.matmul.xla import einsum
 from ddtree_jax.ops.mesh import DATA, MODEL, constrain, for_each_shard
 
 PerNode = Float[Array, "rows heads nodes size"]
@@ -60,17 +61,13 @@ class Recurrent(LayerCache):
 
         inputs, key, update, log_decay = jax.tree.map(along_path, pending)
         decayed_key = key * jnp.exp(_sums_of_later(log_decay))[..., None]
-        added = _einsum("rhnk,rhnv->rhkv", decayed_key, update)
+        added = einsum("rhnk,rhnv->rhkv", decayed_key, update)
         state = self.state * jnp.exp(log_decay.sum(-1))[..., None, None] + added
         return Recurrent(state, tuple(map(slide, self.tails, inputs)))
 
     def place(self, mesh: Mesh) -> "Recurrent":
         placed: Recurrent = jax.tree.map(lambda x: constrain(x, mesh, DATA, MODEL), self)
         return placed
-
-
-def _einsum(spec: str, *operands: Array) -> Array:
-    return jnp.einsum(spec, *operands, precision=lax.Precision.HIGHEST)
 
 
 def _sums_of_later(values: Array) -> Array:
@@ -99,6 +96,8 @@ class Convolved(struct.PyTreeNode):
 
 
 class GatedDelta(Mixer):
+    """A Gated DeltaNet sublayer, the recurrent layer of Qwen3.5."""
+
     projections: Projections  # of the query, the key and the value
     streams: tuple[Convolved, ...]
     gate: Linear
@@ -218,12 +217,12 @@ def _delta_rule(
     from_ancestor = jnp.where(ancestors[:, None], jnp.exp(_sums_of_later(on_path)), 0)
 
     def overlap(x: Array) -> Array:
-        return from_ancestor * _einsum("rhik,rhjk->rhij", x, key)
+        return from_ancestor * einsum("rhik,rhjk->rhij", x, key)
 
     def read_state(x: Array) -> Array:
-        return from_state * _einsum("rhnk,rhkv->rhnv", x, state)
+        return from_state * einsum("rhnk,rhkv->rhnv", x, state)
 
     beta = beta[..., None]
     update = tree_solve.solve(beta * overlap(key), beta * (value - read_state(key)), paths)
-    read = read_state(query) + _einsum("rhij,rhjv->rhiv", overlap(query), update)
+    read = read_state(query) + einsum("rhij,rhjv->rhiv", overlap(query), update)
     return read * query.shape[-1] ** -0.5, update

@@ -17,6 +17,7 @@ _LEAST_EXPONENT = -87.0
 
 
 def sum_in_pairs(terms: Array, axis: int = 0) -> Array:
+    """A pairwise sum along `axis`, whose order depends only on the number of terms."""
     terms = jnp.moveaxis(terms, axis, 0)
     spare = (1 << (len(terms) - 1).bit_length()) - len(terms)
     terms = jnp.pad(terms, [(0, spare)] + [(0, 0)] * (terms.ndim - 1))

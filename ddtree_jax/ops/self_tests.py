@@ -12,7 +12,6 @@ import fcntl
 import functools
 import hashlib
 import json
-import logging
 import os
 import pkgutil
 import re
@@ -30,6 +29,7 @@ from jax.sharding import Mesh
 
 from ddtree_jax.files import cache_folder, write_atomically
 from ddtree_jax.pallas import gpus
+from ddtree_jax.progress import log
 
 # Rounding to bfloat16 gives under 0.01; a wrong mask, layout or merge gives tenths.
 MOST_ERROR = 0.03
@@ -48,7 +48,6 @@ _LACK_OF_RESOURCES = re.compile(
 )
 # These come from outside, as from the out-of-memory killer. A fault gives SIGABRT or SIGSEGV.
 _INTERRUPTIONS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-_log = logging.getLogger("ddtree_jax")
 _results: dict[Path, dict[str, Any]] = {}
 
 
@@ -93,7 +92,7 @@ def gpu_that_passes(self_test: SelfTest, mesh: Mesh | None = None) -> gpus.Gpu |
 
 @functools.cache
 def say_once(message: str) -> None:
-    _log.warning(message)
+    log.warning(message)
 
 
 @functools.cache
@@ -126,7 +125,7 @@ def run_together(self_tests: Iterable[SelfTest], gpu: gpus.Gpu) -> None:
     if not (missing := {path: test for path, test in paths.items() if not _is_known(path)}):
         return
     subjects = ", ".join(dict.fromkeys(test.subject for test in missing.values()))
-    _log.warning("checking and timing kernels on this GPU, once: %s", subjects)
+    log.warning("checking and timing kernels on this GPU, once: %s", subjects)
     device = jax.local_devices().index(gpus.current_device())
     at_once = min(max((os.cpu_count() or 1) // 2, 1), _MOST_AT_ONCE, len(missing))
     with tempfile.NamedTemporaryFile() as lock, ThreadPoolExecutor(at_once) as pool:
@@ -202,6 +201,7 @@ def _transient(failure: str) -> dict[str, Any]:
 
 
 def fault_in(result: dict[str, Any]) -> str | None:
+    """Why a self-test's result rules its kernel out, or None if the kernel may be used."""
     if "failure" in result:
         return result["failure"]
     if not result["error"] <= MOST_ERROR:

@@ -66,8 +66,7 @@ def _several(logits: Logits, k: int) -> tuple[Array, Array]:
 
 
 def _with_log_total(logits: Logits, k: int) -> tuple[Array, Array, Array]:
-    found: tuple[Array, Array, Array] = _in_kernel(logits, k, True)
-    return found
+    return _in_kernel(logits, k, True)
 
 
 TOP_K_IN_XLA = TopK(top_k.first_best, top_k.top_k, top_k.with_log_total)

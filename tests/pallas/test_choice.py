@@ -32,8 +32,7 @@ def resolve(name="auto", head_size=128, dtype="bfloat16"):
 def forget():
     """As a new process would."""
     self_tests._results.clear()
-    for cached in (self_tests.say_once, entry._announce_interpreter):
-        cached.cache_clear()
+    self_tests.say_once.cache_clear()
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ from ddtree_jax.ops.matmul.layout import PackedWeight
 from ddtree_jax.ops.matmul.xla import einsum, gpu_xla_matmul
 from ddtree_jax.ops.mesh import DATA, MODEL
 from ddtree_jax.ops.norm import Norm
-from ddtree_jax.ops.self_tests import MOST_ERROR, wait_until_alone
+from ddtree_jax.ops.self_tests import fault_in, wait_until_alone
 from ddtree_jax.pallas import gpus
 from ddtree_jax.pallas.matmul.formats import BLOCK_FP8, FORMATS
 from ddtree_jax.pallas.matmul.tiling import TILES
@@ -241,6 +241,4 @@ def try_kernel(format: str) -> dict[str, Any]:
     with _threads() as pool:
         errors, repeatable = zip(*pool.map(lambda case: check(*case), cases), strict=True)
     result = {"error": max(errors), "repeatable": all(repeatable)}
-    if max(errors) > MOST_ERROR or not all(repeatable):
-        return result
-    return result | _timings(format, kernel)
+    return result if fault_in(result) else result | _timings(format, kernel)

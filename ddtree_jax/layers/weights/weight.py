@@ -116,8 +116,7 @@ class Weight(struct.PyTreeNode):
         return self.without_gpu_kernel(x, fused, dtype)
 
     def without_gpu_kernel(self, x: Array, fused: FusedOps, dtype: DTypeLike) -> Array:
-        sums = self.multiply(fused.start(x).reshape(-1, x.shape[-1]))
-        return fused.finish(sums.reshape(*x.shape[:-1], -1), dtype, in_float32=False)
+        return fused.around(self.multiply, x, dtype)
 
     def take(self, outputs: Int[Array, " kept"]) -> "Weight":
         taken: Weight = jax.tree.map(lambda x: x[outputs] if x.ndim else x, self)
@@ -131,7 +130,10 @@ class Weight(struct.PyTreeNode):
         return spanned
 
     def joined(self, others: Sequence["Weight"]) -> "Weight | None":
-        """Fuses a skeleton's weights along their outputs, or returns None if the format cannot."""
+        """Fuses weights along their outputs, or returns None if the format cannot.
+
+        They may be a skeleton's, or loaded ones.
+        """
         return None
 
 
@@ -150,8 +152,7 @@ def _jvp(kernel: Kernel, dtype: DTypeLike, primals: Any, tangents: Any) -> tuple
     """Under a derivative XLA computes the result too, since it needs the same intermediates."""
 
     def in_xla(weight: Weight, x: Array, fused: FusedOps) -> Array:
-        sums = weight.in_xla(fused.start(x).reshape(-1, x.shape[-1]))
-        return fused.finish(sums.reshape(*x.shape[:-1], -1), dtype, in_float32=False)
+        return fused.around(weight.in_xla, x, dtype)
 
     return jvp_where_varying(in_xla, primals, tangents)
 

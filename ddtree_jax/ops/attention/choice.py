@@ -1,4 +1,4 @@
-"""What `auto` means on a GPU: the fastest kernel that passes its self-test, and its order."""
+"""Chooses the attention kernel that `auto` means on a GPU, and the order in which it sums."""
 
 from collections.abc import Sequence
 

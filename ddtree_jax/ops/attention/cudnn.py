@@ -5,7 +5,6 @@ prompt's length.
 """
 
 import functools
-import logging
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
@@ -14,16 +13,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from ddtree_jax.ops.attention import measure
-from ddtree_jax.ops.attention.mask import (
-    KeyValues,
-    TreeMask,
-    contiguous,
-    with_short_table,
-)
+from ddtree_jax.ops.attention.mask import KeyValues, TreeMask, contiguous, with_short_table
 from ddtree_jax.ops.attention.xla import xla_attention
 from ddtree_jax.ops.self_tests import MOST_ERROR
 from ddtree_jax.pallas.gpus import WIDEST_HEAD, current_device, current_gpu
 from ddtree_jax.pallas.tiling import Sizes
+from ddtree_jax.progress import log
 
 _MASK_ALIGNMENT = 64
 _LEAST_CONTEXT = 2048
@@ -122,5 +117,5 @@ def _cudnn_works(device: Any, shape: Sizes, dtype: str) -> bool:
         reason = f"relative error {self_test.result():.2g}"
     else:
         return True
-    logging.getLogger("ddtree_jax").warning("prefill uses XLA, not cuDNN (%s)", reason)
+    log.warning("prefill uses XLA, not cuDNN (%s)", reason)
     return False

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from ddtree_jax.ops.attention.choice import choose_for_gpu, same_bits_tiling
 from ddtree_jax.ops.attention.cudnn import cudnn_attention
 from ddtree_jax.ops.attention.mask import KeyValues, TreeMask
 from ddtree_jax.ops.attention.xla import xla_attention
+from ddtree_jax.ops.self_tests import say_once
 from ddtree_jax.pallas.gpus import KERNELS, current_gpu, require_support
 from ddtree_jax.pallas.tiling import PAGE_SIZE, Sizes
 
@@ -44,18 +44,14 @@ def resolve_implementation(
     if name in KERNELS:
         require_support(name, gpu, max(head_sizes), dtype)
         if gpu is None:
-            _announce_interpreter(name)
+            say_once(
+                f"no NVIDIA GPU: the {name} kernel runs in the Pallas interpreter, which is very "
+                "slow"
+            )
         # Importing Pallas adds settings to jit's cache key. Left until the first trace, it would
         # make the second call compile everything again.
         importlib.import_module("ddtree_jax.pallas.launch")
     return name
-
-
-@functools.cache
-def _announce_interpreter(kernel: str) -> None:
-    logging.getLogger("ddtree_jax").warning(
-        "no NVIDIA GPU: the %s kernel runs in the Pallas interpreter, which is very slow", kernel
-    )
 
 
 def _kernel_attention(

@@ -12,7 +12,7 @@ import numpy as np
 from ddtree_jax.ops.attention import measure
 from ddtree_jax.ops.attention.mask import KeyValues, TreeMask, pack_bits
 from ddtree_jax.ops.attention.xla import xla_attention
-from ddtree_jax.ops.self_tests import MOST_ERROR, wait_until_alone
+from ddtree_jax.ops.self_tests import fault_in, wait_until_alone
 from ddtree_jax.pallas.gpus import current_gpu, interpreted_gpu
 from ddtree_jax.pallas.launch import run_kernel
 from ddtree_jax.pallas.tiling import PAGE_SIZE, Sizes, Tiling, choose_tiling, tiling_by_position
@@ -72,7 +72,7 @@ def try_kernel(
         cases += [(functools.partial(attend, tiling=t), operands) for t in _tilings(kernel, shape)]
     errors, repeatable = zip(*(_check(jax.jit(f), operands) for f, operands in cases), strict=True)
     result = {"error": max(errors), "repeatable": all(repeatable)}
-    if max(errors) <= MOST_ERROR and all(repeatable):
+    if not fault_in(result):
         result["seconds"], result["xla_seconds"] = map(
             statistics.geometric_mean, _seconds((attend, xla_attention), problems)
         )
@@ -128,7 +128,7 @@ def try_same_bits(kernel: str, fields: Sequence[Any], dtype: str) -> dict[str, A
     together, apart = (np.asarray(run(*operands)) for operands in cases[:2])
     is_same = together[0, :, 0, nodes].tobytes() == apart[:, :, 0, 0].tobytes()
     result = {"error": max(errors), "repeatable": all(repeatable) and is_same}
-    if max(errors) > MOST_ERROR or not result["repeatable"] or current_gpu() is None:
+    if fault_in(result) or current_gpu() is None:
         return result
     weights = _LAYER_BYTES * (shape.heads * shape.head_size) ** 2
     rest = weights / _BYTES_A_SECOND[gpu.major] + _LAUNCH_SECONDS

@@ -9,11 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from ddtree_jax.ops.attention.mask import (
-    KeyValues,
-    TreeMask,
-    contiguous,
-)
+from ddtree_jax.ops.attention.mask import KeyValues, TreeMask, contiguous
 from ddtree_jax.ops.matmul.xla import einsum
 from ddtree_jax.pallas.gpus import current_device
 

@@ -3,6 +3,7 @@
 The C++ kernel and the GPU kernel both take this description, and are tested against `finish`.
 """
 
+from collections.abc import Callable
 from typing import Self
 
 import jax
@@ -87,6 +88,11 @@ class FusedOps(struct.PyTreeNode):
         result = result if self.residual is None else self.residual + result
         result = self.heads(result) if self.heads else result
         return result.astype(dtype) if in_float32 else result
+
+    def around(self, multiply: Callable[[Array], Array], x: Array, dtype: DTypeLike) -> Array:
+        """Applies these operations around `multiply`, an XLA matmul of `[tokens, inputs]`."""
+        sums = multiply(self.start(x).reshape(-1, x.shape[-1]))
+        return self.finish(sums.reshape(*x.shape[:-1], -1), dtype, in_float32=False)
 
     def by_token(self, tokens: tuple[int, ...]) -> Self:
         """The same operations for inputs whose axes of `tokens` have been flattened into one."""

@@ -15,7 +15,7 @@ from ddtree_jax.cpu import library
 from ddtree_jax.errors import InputError
 from ddtree_jax.ops.matmul.fused import FusedOps
 from ddtree_jax.ops.matmul.layout import CODINGS, GROUP, LEVELS, PANEL, PackedWeight, describe
-from ddtree_jax.ops.matmul.xla import jvp_where_varying
+from ddtree_jax.ops.matmul.xla import einsum, jvp_where_varying
 from ddtree_jax.ops.norm import Norm, normalise_in_xla
 from ddtree_jax.ops.same_bits import sum_in_pairs
 
@@ -177,9 +177,7 @@ def _behind_barrier(x: Array, weight: PackedWeight) -> tuple[Array, PackedWeight
 
 def _float_matmul(x: Array, weight: PackedWeight) -> Array:
     x, weight = _behind_barrier(x, weight)
-    precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
-    values = weight.values.astype(x.dtype)
-    sums = jnp.einsum("ti,oi->to", x, values, precision=precision, preferred_element_type="float32")
+    sums = einsum("ti,oi->to", x, weight.values.astype(x.dtype))
     return sums if weight.scales is None else sums * weight.scales
 
 
