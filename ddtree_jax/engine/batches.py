@@ -31,7 +31,11 @@ def new_state(
     rule: Rule | None = None,
 ) -> State:
     """A batch with a row for each request, ready for `prefill`. Runs on the host."""
+    if isinstance(requests, str | Request):
+        raise InputError("requests must be a list; put a single request in brackets")
     jobs = [prepare(target, r if isinstance(r, Request) else Request(r)) for r in requests]
+    if not jobs:
+        raise InputError("the list of requests is empty; give at least one")
     if any(job.is_guided for job in jobs):
         raise InputError("a constraint or a limit on reasoning needs the host; use dd.Engine")
     capacity = capacity_for(max(job.size for job in jobs))

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,16 @@ MAX_BATCH_SIZE = 4096
 def check_batch_size(batch_size: int) -> None:
     if not is_integer(batch_size) or not 1 <= batch_size <= MAX_BATCH_SIZE:
         raise InputError(f"the batch size cannot be {batch_size!r}; use 1 to {MAX_BATCH_SIZE}")
+
+
+def _checked_layers(target: Target, layers: Sequence[int]) -> tuple[int, ...]:
+    depth = len(target.layers)
+    kept = tuple(layers) if isinstance(layers, Iterable) else None
+    if kept is None or not all(is_integer(layer) and -depth <= layer < depth for layer in kept):
+        raise InputError(
+            f"keep_features cannot be {layers!r}; use a list of layers from 0 to {depth - 1}"
+        )
+    return kept
 
 
 class Engine:
@@ -90,9 +100,12 @@ class Engine:
         check_batch_size(batch_size)
         if not (rule is None or callable(rule)):
             raise InputError(f"rule cannot be {rule!r}; use a function of logits and a node")
+        if not (policy is None or callable(policy)):
+            raise InputError(f"policy cannot be {policy!r}; use one such as FixedBudget(15)")
+        kept_layers = _checked_layers(target, keep_features)
         drafting = None if tree is None else drafter
         run_self_tests(target, drafting, attention, usual_nodes(drafting and tree))
-        self._kept_layers, self._learner = tuple(keep_features), None
+        self._kept_layers, self._learner = kept_layers, None
         if learn is not None:
             from ddtree_jax.learning.learner import Learner
 
@@ -317,9 +330,10 @@ class Engine:
         self._close(step)
 
     def _run_rounds(self, step: Step, plan: Plan, is_guided: bool) -> Plan:
-        """Makes one call for the step; or some for each round, if the host has a part in them."""
+        """Runs the step's rounds in one call, or one by one if grammars or traces need the host."""
         shape, sizing = self._models.shape_at(plan.budget), plan.sizing
-        # Where an idle row is free, a large batch goes on until a group of prompts has rows.
+        # The call ends once fewer than `least` rows are running. Where an idle row costs nothing, a
+        # sixteenth of the rows may finish first, so that new prompts are prefilled in groups.
         least = len(step.live) - len(step.live) // 16 * self._models.target.backend.has_free_tokens
         if not is_guided:
             sequences, sizing = self._runner.rounds(step, shape, sizing, least)

@@ -141,6 +141,7 @@ def test_thinking_with_a_drafter_trained_without_it_warns_once(caplog):
         (["a"], {"tree": dd.BestFirst(-1)}, "0 to 1024"),
         (["a"], {"tree": dd.BestFirst(10**6)}, "0 to 1024"),
         (["a"], {"tree": 15}, "use a shape"),
+        (["a"], {"policy": 15}, "policy cannot be 15"),
         (["a"], {"batch_size": 0}, "batch size"),
         (["a"], {"samples": 0}, "samples"),
         (["a"], {"attention": "flash"}, "flash"),
@@ -149,6 +150,21 @@ def test_thinking_with_a_drafter_trained_without_it_warns_once(caplog):
 def test_bad_input(prompts, options, message):
     with pytest.raises(dd.InputError, match=message):
         dd.generate(*toys.pair(), prompts, **options)
+
+
+@pytest.mark.parametrize("layers", [[99], [-99], [0.5], 0])
+def test_only_layers_that_the_target_has_can_be_kept(layers):
+    with pytest.raises(dd.InputError, match="keep_features cannot be"):
+        dd.Engine(*toys.pair(), keep_features=layers)
+
+
+@pytest.mark.parametrize(
+    ("requests", "message"),
+    [("ab", "in brackets"), (dd.Request("a"), "in brackets"), ([], "empty")],
+)
+def test_a_new_state_needs_a_list_of_requests(requests, message):
+    with pytest.raises(dd.InputError, match=message):
+        dd.new_state(*toys.pair(), requests)
 
 
 def test_a_shortlist_is_the_default_and_only_its_tokens_are_drafted(tmp_path):
