@@ -60,7 +60,7 @@ def choices_after(
             return score(logits, token, target.backend.top_k)
 
         if stages.switched and not state.sampling.rule:
-            # One test spares a greedy token those of all the stages.
+            # With one test here, a greedy token skips every stage's own test.
             branches = (functools.partial(chosen, each) for each in (Stages(), stages))
             token = lax.cond(is_argmax[row].all(), *branches)
         else:

@@ -30,7 +30,7 @@ class Pool(NamedTuple):
     """Caches with no page tables, whose arrays start with an axis of pages.
 
     Attributes:
-        text: The requests' tokens, so that a call need not be sent those that it has had before.
+        text: The requests' tokens, so that the host sends each of them only once.
     """
 
     caches: Caches
@@ -112,7 +112,7 @@ def page_bytes(pool: Any) -> dict[PageKind, int]:
 
 
 def new_pool(target: Target, one_page: Pool, pages: Mapping[PageKind, int]) -> Pool:
-    """A pool of that many pages of each kind, which hold nothing in particular."""
+    """A pool of that many pages of each kind, whose contents are arbitrary."""
 
     whole = NamedSharding(target.mesh, jax.P())
 
@@ -146,7 +146,7 @@ def attach(target: Target, drafter: Drafter | None, pool: Pool, batch: Batch) ->
             empty,
         )
 
-    # Of these, only the first state of each row is used, and so computed.
+    # A new row takes its initial recurrent state from these. XLA drops the rest as unused.
     empty = empty_caches(target, drafter, len(is_new), target.config.context_length, kept_layers)
     caches = place_caches(target.mesh, each_cache(of_batch, pool.caches, empty))
     text = pool.text.replace(pages=batch.tables[PageKind()])

@@ -1,7 +1,7 @@
 """The functions that an engine compiles. Each attaches the pool of pages to a batch, and runs.
 
-A round under a grammar is `decode_round` in three of them, so that the host can build the tree
-after `propose`, and compute the masks during `forward`.
+Under a grammar, `decode_round` is split into `propose`, `forward` and `settle`, so that the host
+can build the tree after the first and compute the masks during the second.
 """
 
 from typing import NamedTuple

@@ -76,7 +76,7 @@ def draft(target: Target, drafter: Drafter, state: State, slots: int | None = No
     anchors = Anchors(*place, slots, state.sampling.noise, sequences.generated[:, None])
     context = jax.vmap(recent)(sequences.tokens, sequences.length)
     blank = Draft.blank(context, sequences.generated, slots, state.sampling.noise)
-    # To stop early takes a loop, each turn of which an accelerator would wait for its host.
+    # Stopping early needs a while loop, in which an accelerator waits for the host at every turn.
     if state.sizing and not target.backend.has_free_tokens:
         floor = state.sizing.floor(sequences.running, row_groups(target.mesh, state.rows))
         anchors, blank = anchors.replace(floor=floor[:, None]), blank.replace(floor=floor)
@@ -190,7 +190,7 @@ def _with_round(sequences: Sequences, count: Int[Array, " rows"], tree: Tree) ->
 
 
 def _end_if_impossible(sequences: Sequences, tree: Tree, vocab: int) -> Sequences:
-    """Ends each row whose tree is malformed, since it would give wrong tokens in silence."""
+    """Ends each row whose tree is malformed, since it would silently give wrong tokens."""
     rule = jax.vmap(broken_rule, (0, 0, None))(tree, sequences.root, vocab)
     ends = sequences.running & (rule >= 0)
     return sequences.replace(status=jnp.where(ends, Status.IMPOSSIBLE + rule, sequences.status))

@@ -26,7 +26,7 @@ MOST_CANDIDATES = 64
 
 
 class Stages(NamedTuple):
-    """The work that some row of a batch needs. The rest is not compiled.
+    """The sampling stages that some row of a batch needs. The others are not compiled.
 
     Attributes:
         candidates: If not 0, every row that filters has a `top_k` of at most this.
@@ -47,7 +47,7 @@ class Stages(NamedTuple):
     switched: bool = False
 
     def joined(self, other: "Stages") -> "Stages":
-        """Stages that serve both. So that there are few, two unlike sets give all of them."""
+        """Stages that serve both sets. Two different ones give all stages, to keep programs few."""
         if Stages() in (self, other) or self == other:
             return max(self, other)
         return ALL_STAGES
@@ -75,7 +75,7 @@ class Sampling(struct.PyTreeNode):
 
     Attributes:
         biased_ids, biases: Of `logit_bias`, padded with a bias of 0.
-        late_ids: Cannot be among the first `min_tokens`. Padded with -1.
+        late_ids: The tokens that cannot be among the first `min_tokens`, padded with -1.
         logprobs, prompt_logprobs: Whether the row wants them.
         rule: A user's verification rule, which applies to all rows.
     """
@@ -119,7 +119,10 @@ class Sampling(struct.PyTreeNode):
 
     @property
     def noise(self) -> Noise | None:
-        """What a shape may know. A lossy row's draws must not depend on its tree's noise."""
+        """The noise that shapes may read.
+
+        It is 0 in a lossy row, whose tree affects the draw and so must not depend on the noise.
+        """
         temperature = jnp.where(self.lossy | bool(self.rule), 0, self.temperature)
         return Noise(self.key, temperature, self.stages.switched) if self.stages.noise else None
 
@@ -153,7 +156,7 @@ def choose(
         peak, token = top_k.first(if_sampled(each(_with_noise), logits))
         return jnp.where(jnp.isfinite(peak + top_k.first(biased)[0]), token, -1)
     peak, token = top_k.first(if_sampled(lambda x: each(_with_noise)(scaled(x)), logits))
-    # The other stages leave the peak finite just if it was.
+    # After the biases, only these stages can change whether the greatest logit is finite.
     if asked.stages.penalties or asked.stages.thresholds:
         peak, _ = top_k.first(biased)
     return jnp.where(jnp.isfinite(peak), token, -1)
@@ -218,7 +221,7 @@ def _filtered(logits: Float[Array, "tokens vocab"], asked: Sampling, top_k: TopK
 def _cut_off(logits: Logits, best: Float[Array, " candidates"], sampling: Sampling) -> Array:
     """The least logit that both filters keep, given the `best` ones in falling order.
 
-    Every token that ties with it is kept, and may be no candidate.
+    Every token that ties with it is kept, even one that is not among `best`.
     """
     peak, cut = best[0], best.take(sampling.top_k - 1, mode="clip")
     if sampling.stages.top_p:

@@ -27,10 +27,10 @@ _MEMORY, _PLAIN_MEMORY = 128, 512
 
 
 class Acceptance(struct.PyTreeNode):
-    """A fading record of how the drafts of recent rounds fared.
+    """Exponentially decaying counts of the drafts that recent rounds verified and accepted.
 
     Attributes:
-        hits, expected: At each knot, how many nodes were right, and how many their scores promised.
+        hits, expected: At each knot, how many nodes were right, and how many the scores predicted.
         rounds: The number of rounds with drafts.
         accepted, nodes: Summed over those rounds, the mean row's accepted and verified drafts.
     """
@@ -76,7 +76,7 @@ def _nearness(log_prob: Array) -> Float[Array, "*nodes knots"]:
 
 
 def _scores(tree: Tree) -> Float[Array, "rows nodes"]:
-    """The nodes' log-probabilities, with -inf for padding and for anything that is no number."""
+    """The nodes' log-probabilities, with -inf for padding and for NaN."""
     is_usable = tree.valid & ~jnp.isnan(tree.log_prob)
     return jnp.where(is_usable, jnp.minimum(tree.log_prob, 0), -jnp.inf).astype(jnp.float32)
 
@@ -100,13 +100,11 @@ class Sizing(struct.PyTreeNode):
         return jnp.take(self.seconds, jnp.round(tokens).astype(jnp.int32), mode="clip")
 
     def _usual(self, live: Array) -> tuple[Array, Array]:
-        """For so many rows: the tokens a second, and the tokens that a round verifies."""
+        """The recent tokens a second and tokens verified in a round, for `live` rows."""
         seen = self.acceptance
         # Before any round, one is assumed in which a row had two drafts and accepted one.
-        accepted, nodes = (
-            (seen.accepted + 1) / (seen.rounds + 1),
-            (seen.nodes + 2) / (seen.rounds + 1),
-        )
+        accepted = (seen.accepted + 1) / (seen.rounds + 1)
+        nodes = (seen.nodes + 2) / (seen.rounds + 1)
         return live * (1 + accepted) / self._cost(live * (1 + nodes)), live * (1 + nodes)
 
     def floor(self, running: Bool[Array, " rows"], groups: int) -> Float[Array, " rows"]:

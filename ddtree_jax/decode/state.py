@@ -32,7 +32,7 @@ class Status(enum.IntEnum):
 
 
 class Sequences(struct.PyTreeNode):
-    """The tokens of each row, and what is known about them. Small, and whole on every device.
+    """The tokens of each row, and what is known about them. It is replicated on every device.
 
     Attributes:
         tokens: The prompt, then the answer.
@@ -89,8 +89,8 @@ class State(struct.PyTreeNode):
     """A batch in the middle of decoding.
 
     Attributes:
-        cache: The target's.
-        drafter_cache: Empty without a drafter.
+        cache: The target's KV cache.
+        drafter_cache: The drafter's cache, which is empty if there is no drafter.
         features: For each cached token, the outputs of the target layers `kept_layers`.
         sizing: Chooses how much of each tree to verify. With None, all of it is.
     """
@@ -145,7 +145,7 @@ def with_own_caches(
 
 
 def place_caches(mesh: Mesh, caches: Caches) -> Caches:
-    """Pins the shardings of some caches. Those that the host reads are whole on each device."""
+    """Pins the shardings of some caches. Those that the host reads are replicated."""
     cache, drafter_cache = each_cache(lambda cache: cache.place(mesh), caches[:2])
     features, scores = jax.tree.map(lambda x: constrain(x, mesh), caches[2:])
     return Caches(cache, drafter_cache, features, scores)

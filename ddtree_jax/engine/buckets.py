@@ -13,15 +13,15 @@ class Buckets(NamedTuple):
 
     @classmethod
     def up_to(cls, rows: int) -> "Buckets":
-        """The powers of two, so that a thin batch costs little."""
+        """The powers of two up to `rows`, so that a small batch has little padding."""
         sizes = tuple(min(1 << power, rows) for power in range((rows - 1).bit_length() + 1))
         return cls(sizes, sizes, sizes)
 
     def thinned(self) -> "Buckets":
-        """Few enough to compile in advance.
+        """A subset of the sizes that is small enough to compile in advance.
 
-        An idle row costs the drafter its full time, and a plain step hardly any. A guided round is
-        three programs.
+        Drafted rounds keep the most, since a padding row costs the drafter its full time and a
+        plain step hardly any. Guided rounds keep few, since each is three programs.
         """
         return Buckets(_some(self.drafted, 6), _some(self.plain, 3), _some(self.guided, 3))
 
@@ -29,7 +29,7 @@ class Buckets(NamedTuple):
         return Buckets(*(tuple(size for size in sizes if size <= rows) for sizes in self))
 
     def holding(self, rows: int, free: bool, guided: bool) -> "Buckets":
-        """Those that so many rows may use as they drain, without grammars or with them."""
+        """The sizes that `rows` requests can need as they finish, if some are free or guided."""
 
         def used(sizes: tuple[int, ...]) -> tuple[int, ...]:
             return sizes[: bisect.bisect_left(sizes, rows) + 1]

@@ -54,7 +54,7 @@ class Work(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Costs:
-    """A belief about the seconds that each of `Work.terms` costs.
+    """The Kalman filter's estimate of the seconds that each of `Work.terms` costs.
 
     Attributes:
         free_tokens, skips_padding: As in `Backend`. The first guess follows from them.
@@ -72,10 +72,8 @@ class Costs:
     def guess(cls, free_tokens: float, skips_padding: bool) -> "Costs":
         """A guess in units of the time to read the weights."""
         token = 0.6 / free_tokens
-        others, slopes = (
-            np.array([0.5, 1, token, token, 0.2, 2 * token]),
-            np.full(len(_KNOTS), token),
-        )
+        others = np.array([0.5, 1, token, token, 0.2, 2 * token])
+        slopes = np.full(len(_KNOTS), token)
         # Either the live tokens cost time, or all that were compiled. With experts, both do.
         mean = np.append(others, slopes if skips_padding else 0.1 * slopes)
         mean[3] *= 0.05 if skips_padding else 1
@@ -108,7 +106,7 @@ class Costs:
         return float(np.sqrt(max(difference @ self.covariance @ difference, 0)))
 
     def after(self, rounds: Work, seconds: float) -> Self:
-        """The belief once a call has been timed, given arrays with an entry for each round."""
+        """The estimate once a call has been timed, given arrays with an entry for each round."""
         terms = rounds.terms(calls=1 / len(rounds.tokens)).sum(0)
         expected = terms @ self.mean
         scale = 1 if self.is_timed else seconds / expected
@@ -119,7 +117,7 @@ class Costs:
         covariance = covariance + _DRIFT**2 * np.outer(mean, mean) + np.diag(wander)
         along = covariance @ terms
         variance = terms @ along + (_NOISE * expected) ** 2
-        # A stall must not be believed, so no surprise counts for more than two deviations.
+        # A stall would distort the estimate, so the error is clipped to two standard deviations.
         surprise = np.clip(seconds - expected, -2 * variance**0.5, 2 * variance**0.5)
         # If tokens seemed free, all trees would be full, and no timing could then show otherwise.
         least = widest**0.5 * np.where(np.arange(len(mean)) < len(mean) - len(_KNOTS), 0.01, 0.25)

@@ -50,9 +50,16 @@ def generate(
     Raises:
         InputError: If every request fails. If only some do, their replies say why.
     """
-    options: dict[str, Any] = {"batch_size": batch_size, "attention": attention, "trace": trace}
     engine = Engine(
-        target, drafter, tree=tree, policy=policy, grammar_aware=grammar_aware, rule=rule, **options
+        target,
+        drafter,
+        tree=tree,
+        policy=policy,
+        batch_size=batch_size,
+        attention=attention,
+        trace=trace,
+        grammar_aware=grammar_aware,
+        rule=rule,
     )
     replies = list(in_order(updates(engine, requests_for(prompts, samples, **settings))))
     failures = [(index, reply.error) for index, reply in enumerate(replies) if reply.error]
@@ -128,7 +135,7 @@ def _prompt_key(prompt: Any) -> str:
 
 
 def unhurried_rounds(engine: Engine) -> int:
-    """The rounds for a step that nobody waits for. Each call of a program has a cost of its own."""
+    """How many rounds a step should run when nothing is streamed, to amortise the call's cost."""
     return min(max(int(_SECONDS_IN_A_STEP / (engine.round_seconds or 1)), 8), 32)
 
 

@@ -45,7 +45,7 @@ def legal_trees(blind: Tree, drafts: Draft, shape: Shape, steering: Mapping[int,
     width = 1 if isinstance(shape, Chain) else shape.width if isinstance(shape, BestFirst) else None
     depth = blind.max_depth if isinstance(shape, BestFirst) and shape.depth else depth_limit(blind)
     trees = [row_of(blind.replace(max_depth=depth), row) for row in range(len(blind.token))]
-    # Several hosts must all build the same trees, so their clocks can have no say.
+    # Several hosts must all build the same trees, so the search cannot have a time limit.
     seconds = _MASK_SECONDS if jax.process_count() == 1 else math.inf
     for row, (guide, guesser) in steering.items():
         trees[row] = search(guide, guesser, row_of(drafts, row), trees[row], width, seconds)

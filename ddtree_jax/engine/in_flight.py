@@ -32,9 +32,10 @@ class InFlight:
     Attributes:
         tokens: The prompt, and the answer as far as the devices have taken it.
         length: How many of those tokens its pages hold.
-        is_prefilled: Whether that is all but the last, so that it can decode.
+        is_prefilled: Whether its pages hold all the tokens but the last, so that it can decode.
         rounds, budgets: For each round, the tokens that it committed and the drafts it verified.
-        checkpoints: The lengths, in rising order, at which the prefix cache takes its text.
+        checkpoints: The lengths, in rising order, at which its prefill stops so that the prefix
+            cache can keep the text so far.
     """
 
     def __init__(
@@ -90,19 +91,14 @@ class InFlight:
 
     def passed_checkpoint(self) -> bool:
         """Whether its prefill has reached a checkpoint since the last call."""
-        earlier, self.checkpoints = (
-            self.checkpoints,
-            [n for n in self.checkpoints if n > self.length],
-        )
+        earlier = self.checkpoints
+        self.checkpoints = [n for n in earlier if n > self.length]
         return earlier != self.checkpoints
 
     def follow(self, sequences: Sequences, row: int, now: float) -> None:
-        """Catches up with a row after one call. Its tokens begin at the length that it had."""
-        start, status, self.length = (
-            self.length,
-            int(sequences.status[row]),
-            int(sequences.length[row]),
-        )
+        """Reads a call's results from `row`, whose tokens begin at the length before the call."""
+        start, status = self.length, int(sequences.status[row])
+        self.length = int(sequences.length[row])
         if status == Status.PREFILLING:
             return
         if not self.token_ids:
@@ -141,7 +137,7 @@ class InFlight:
             self.finish_reason = "stop" if status == Status.STOP else "length"
 
     def score(self, read: Callable[[int, int], Scored]) -> None:
-        """Catches up with the log-probabilities. `read` gives those of a span of positions."""
+        """Fetches the new log-probabilities. `read` gives those of a span of positions."""
         request, start = self.job.request, len(self.job.prompt_ids)
         if self.wants_prompt_logprobs:
             self._prompt_logprobs = [None, *_listed(read(1, start), request.prompt_logprobs or 0)]

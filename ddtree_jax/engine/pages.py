@@ -45,13 +45,11 @@ class PoolLayout(NamedTuple):
     def filling(self, limit: int, texts: int, longest: int, context: int) -> "PoolLayout":
         """The layout with as many pages as `limit` bytes hold, up to what can be needed at once.
 
-        That is `texts` texts, or `longest` that fill the context. Windows and recurrent states do
-        not grow with a text, and get at most half of the bytes.
+        At most `texts` texts are held at once, and at most `longest` of them fill the context.
+        Windows and recurrent states do not grow with a text, and get at most half of the bytes.
         """
-        each, texts, longest = (
-            limit // self.shards,
-            *(-(-n // self.shards) for n in (texts, longest)),
-        )
+        each = limit // self.shards
+        texts, longest = (-(-n // self.shards) for n in (texts, longest))
         pages = {kind: self.pages_for(kind, context) for kind in self.page_bytes}
         growing = pages.pop(PageKind())
         for_one = sum(self.page_bytes[kind] * count for kind, count in pages.items())
@@ -75,7 +73,8 @@ class PageTables:
 
     Attributes:
         tables: For each kind, the page of each run of positions, or just the page of its state.
-        furthest: The most tokens that the pages have held. What a window left behind then is gone.
+        furthest: The most tokens that the pages have held. Positions that had left a sliding window
+            by then have been freed.
     """
 
     shard: int

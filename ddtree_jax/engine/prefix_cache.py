@@ -10,7 +10,7 @@ from ddtree_jax.engine.pages import PageAllocator, PageTables
 from ddtree_jax.layers.cache import WINDOW_MARGIN
 
 LEAST_PREFIX = 8
-"""A shorter prefix is prefilled sooner than its page is copied."""
+"""The shortest prefix that is reused. Prefilling a shorter one is faster than copying its page."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -18,7 +18,7 @@ class Prefix:
     """The start of an earlier request's text, and a reference to its pages.
 
     Attributes:
-        tokens: Those that the pages hold, and the next, which a drafter may have read too.
+        tokens: The tokens that the pages hold, and the next, which a drafter may have read too.
         salt: Its request's `cache_salt`. Only a prompt with the same one may replace it, or use it
             without a `Grant`.
     """
@@ -66,7 +66,7 @@ def shared_length(one: np.ndarray, other: np.ndarray) -> int:
 
 
 class PrefixCache:
-    """Holds at most `most` prefixes, in at most `limit` bytes. The longest unused goes first."""
+    """Holds at most `most` prefixes, in at most `limit` bytes. It evicts in LRU order."""
 
     def __init__(self, allocator: PageAllocator, most: int, limit: int) -> None:
         self._allocator, self._most, self.limit = allocator, most, limit
@@ -104,7 +104,7 @@ class PrefixCache:
             self._drop(self._kept[0])
 
     def evict(self, shard: int) -> bool:
-        """Drops a shard's longest unused prefix, and returns whether there was one."""
+        """Drops a shard's least recently used prefix, and returns whether there was one."""
         oldest = next((prefix for prefix in self._kept if prefix.pages.shard == shard), None)
         if oldest:
             self._drop(oldest)

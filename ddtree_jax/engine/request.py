@@ -28,7 +28,7 @@ from ddtree_jax.text.tokenizer import Tokenizer
 Prompt = str | Sequence[int] | Sequence[Message]
 
 DEFAULT_MAX_NEW_TOKENS = 256
-# Far above any real text's. A longer prompt is refused without the wait for its tokens.
+# Far more than any real text averages, so a prompt that exceeds it is refused before tokenising.
 _CHARACTERS_IN_A_TOKEN = 64
 MAX_STOP_IDS = 16
 MAX_BIASES = 1024
@@ -117,7 +117,7 @@ class Job:
 
     Attributes:
         reasoning: None if there is none, or the prompt has ended it.
-        late_ids: Cannot be among the first `min_tokens`.
+        late_ids: The tokens that cannot be among the first `min_tokens`.
         continues_text: Whether the answer's text goes on from the prompt's, so that a space at its
             start counts. An answer that starts a turn of a chat does not.
     """
@@ -274,7 +274,7 @@ def checked_ids(target: Target, values: Any, what: str) -> tuple[int, ...]:
     ids = values.tolist() if hasattr(values, "tolist") else values
     vocab = target.config.vocab_size
     if set(map(type, ids)) == {int} and 0 <= min(ids) <= max(ids) < vocab:
-        return tuple(ids)  # As nearly always; the loop takes ten times as long.
+        return tuple(ids)  # The usual case, for which the loop below takes ten times as long.
     for token in ids:
         if not is_integer(token) or not 0 <= token < vocab:
             raise InputError(f"{what} has the token id {token!r}; use ids from 0 to {vocab - 1}")

@@ -29,7 +29,7 @@ from ddtree_jax.targets.target import Target
 from ddtree_jax.tree import Shape, Tree
 
 MOST_ROUNDS = 64
-"""In one call."""
+"""The most rounds that one call of a program runs."""
 
 _IDLE = InFlight(-1, Job(Request(()), (), 0, (), ()), None, "", 0.0)
 
@@ -58,15 +58,14 @@ class Runner:
         self.capacity, self.stages, self.compile_seconds = 0, Stages(), 0.0
 
     def use(self, target: Target, drafter: Drafter | None, shape: Shape | None) -> None:
-        """Takes the models to run. Unless they have the last ones' structure, the pool is new."""
+        """Takes the models to run. If their structure has changed, it makes a new pool."""
         self._target, self._drafter = target, drafter
         leaves, structure = jax.tree.flatten((drafter, shape))
         compiled = self._programs.setdefault((structure, *map(np.shape, leaves)), {})
         if compiled is not self._compiled:
             self._compiled = compiled
-            self._guided: dict[
-                int, tuple[Tree, Sizing | None]
-            ] = {}  # the last trees, by their rows
+            # For each number of rows, the last trees that `one_round` drafted.
+            self._guided: dict[int, tuple[Tree, Sizing | None]] = {}
             counts = {kind: self._layout.shards * n for kind, n in self._layout.pages.items()}
             one_page = pool.one_page_of_each(target, drafter, self._kept_layers)
             self._pool: Any = None  # so that two pools are never held
@@ -97,7 +96,7 @@ class Runner:
     def one_round(
         self, step: Step, shape: Shape | None, sizing: Sizing | None
     ) -> tuple[Outcome, Tree, np.ndarray]:
-        """Runs a round in which grammars have their say, and gives its trees and accepted nodes."""
+        """Runs one round under the rows' grammars, and returns its trees and accepted nodes too."""
         batch, steering = self._batch(step, sizing), _steering(step)
         tree = _roots(batch)
         if shape:

@@ -1,7 +1,7 @@
 """Decides which requests each forward pass serves, and gives them pages. It touches no device.
 
-A request waits, is prefilled, and then decodes. It takes pages as it grows. When none is free, the
-prefix cache gives its own up, and then the newest request does, which is prefilled again later.
+A request waits, is prefilled, and then decodes. It takes pages as it grows. When none is free,
+cached prefixes are evicted, and then the newest request is preempted, to be prefilled again later.
 """
 
 import collections
@@ -39,7 +39,7 @@ class Scheduler:
     """Keeps up to `batch_size` requests running.
 
     Attributes:
-        running: Those that hold pages, the oldest first.
+        running: The requests that hold pages, the oldest first.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class Scheduler:
 
     @property
     def can_prefill(self) -> bool:
-        """Whether some prompt is half read, or has a row to be read in."""
+        """Whether a prefill is unfinished, or a waiting request could take a free row."""
         is_queued = bool(self._waiting or self._preempted) and len(self.running) < self._batch_size
         return is_queued or len(self.decoding) < len(self.running)
 
@@ -85,7 +85,7 @@ class Scheduler:
         self._prefixes.clear()
 
     def next_prefill(self, most_chunks: int) -> Step | None:
-        """Goes on with the prompts that are half read, or else admits a group of new ones."""
+        """Continues the unfinished prefills, or else admits a group of new requests."""
         group = [request for request in self.running if not request.is_prefilled] or self._admit()
         if not group:
             return None
@@ -96,15 +96,15 @@ class Scheduler:
         return self._step(group, rows, min(most_chunks, chunks), width)
 
     def rows_among(self, buckets: Sequence[int]) -> int:
-        """The least of `buckets` that holds those that decode in any one shard."""
+        """The smallest of `buckets` that holds the decoding requests of the fullest shard."""
         return min(rows for rows in buckets if rows >= self._fullest_shard(self.decoding))
 
     def next_decode(self, rows: int, rounds: int, tokens: int) -> Step:
-        """Up to so many rounds, each of which may commit so many tokens, for a shard's `rows`."""
+        """A step of up to `rounds` rounds of at most `tokens` each, with `rows` in each shard."""
         return self._step(self.decoding, rows, rounds, tokens)
 
     def advance(self, step: Step) -> None:
-        """Follows a step that has run: takes back what it did not use, and what has ended."""
+        """After a step, frees the pages that it did not use and removes the finished requests."""
         for _, request in step.live:
             self._allocator.trim(request.pages, request.length)
             if request.finish_reason:
@@ -128,7 +128,7 @@ class Scheduler:
         return Step(batch, turns, tokens)
 
     def _claim(self, request: InFlight, tokens: int, spare: int = 0) -> bool:
-        """Gets the pages for some more tokens and the root after them, at the prefixes' cost."""
+        """Gets the pages for more tokens and the root after them, evicting prefixes if need be."""
         end = min(request.length + tokens + 1, request.job.size)
         end = end if request.is_prefilled else min(end, len(request.tokens) + 1)
         while not self._allocator.claim(request.pages, request.length, end, spare):
@@ -154,14 +154,14 @@ class Scheduler:
         ]
         shared = max((shared_length(first.tokens, each.tokens) for each in rivals), default=0)
         group = [first]
-        # It goes alone if others can then start from it.
+        # The first is prefilled alone if later requests can then reuse its prefix.
         if shared < match.length + 2 * LEAST_PREFIX and self._is_short(first):
             group = list(
                 itertools.islice(filter(self._is_short, next_up), self._backend.prompts_at_once)
             )
         group = list(itertools.takewhile(self._start, group))
         for request in group:
-            # Others may want its prompt while it runs. Alone in the batch, it ends before they do.
+            # Its prompt is cached at once, unless the batch has no row for a request to reuse it.
             request.checkpoints = [len(request.tokens)] * (self._batch_size > 1)
         if group == [first] and self._prefixes.limit and not self._can_go_back(first):
             size, start = self._backend.chunk_size, first.length

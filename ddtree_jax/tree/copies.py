@@ -41,10 +41,8 @@ class Matches(NamedTuple):
 
         NumPy arrays stay on the host.
         """
-        size, xp = (
-            history.shape[-1],
-            np if isinstance(text, np.ndarray) and isinstance(history, np.ndarray) else jnp,
-        )
+        size = history.shape[-1]
+        xp = np if isinstance(text, np.ndarray) and isinstance(history, np.ndarray) else jnp
         padded, unbroken = xp.concatenate([xp.full(size, -1, text.dtype), text]), text >= 0
         length, likeness = xp.where(unbroken, 0, -1), xp.zeros(len(text))
         for back in range(1, size + 1):

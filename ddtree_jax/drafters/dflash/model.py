@@ -139,10 +139,8 @@ class DFlash(Drafter):
         for index, (layer, own) in enumerate(zip(self.layers, cache, strict=True)):
             bits = pack_bits((slots[:, None] >= slots) | (not config.causal[index]))
             bits = jnp.broadcast_to(bits, (*end.shape, *bits.shape))
-            mask, window = (
-                TreeMask(anchors.text_start, end, positions, bits),
-                config.stack.window(index),
-            )
+            mask = TreeMask(anchors.text_start, end, positions, bits)
+            window = config.stack.window(index)
             if window and config.window_from_anchor:
                 mask = mask.replace(start=jnp.maximum(mask.start, end - window))
             with jax.named_scope(f"layer_{index}"):
