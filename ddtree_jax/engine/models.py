@@ -98,6 +98,7 @@ def _target_like(old: Target, new: Target) -> Target:
     tokenizers = [each.tokenizer for each in (old, new)]
     differences = {
         "config": old.config.identity() != new.config.identity(),
+        "routing of experts": old.routing() != new.routing(),
         "mesh": old.mesh != new.mesh,
         "stop tokens": old.stop_ids != new.stop_ids,
         "tokenizer": len({tokenizer_identity(each) for each in set(tokenizers)}) > 1,

@@ -10,7 +10,7 @@ from ddtree_jax.errors import InputError
 from ddtree_jax.grammar import Constraint, Tools
 from ddtree_jax.grammar.call_formats import call_spelling, known_format
 from ddtree_jax.grammar.refusals import check_text
-from ddtree_jax.grammar.shorthand import as_constraint
+from ddtree_jax.grammar.tools import as_constraint
 from ddtree_jax.settings import checked, is_integer, within
 from ddtree_jax.targets.target import Target
 from ddtree_jax.text.abilities import abilities_of

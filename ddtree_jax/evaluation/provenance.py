@@ -40,6 +40,7 @@ def inputs_identity(target: Target, drafter: Drafter) -> dict[str, str]:
         TOKENIZER: tokenizer_identity(target.tokenizer),
         "set of stop tokens": str(sorted(target.stop_ids)),
         "version of the drafter's code": str(fingerprint(type(drafter))),
+        **target.routing(),
     }
 
 

@@ -14,7 +14,7 @@ from ddtree_jax.grammar.call_formats import call_format
 from ddtree_jax.grammar.calls.as_json import Hermes
 from ddtree_jax.grammar.calls.form import Call, CallFormat, Openings
 from ddtree_jax.grammar.calls.rules import Rules, preceded
-from ddtree_jax.grammar.constraints import Constraint, constraint_of, schema_of
+from ddtree_jax.grammar.constraints import Constraint, check_keys, constraint_of, schema_of
 from ddtree_jax.grammar.keywords import Schema, types_of
 from ddtree_jax.grammar.refusals import MAX_TOOLS, json_text
 from ddtree_jax.grammar.relaxing import relaxed, types_only
@@ -209,3 +209,11 @@ def _arguments(form: CallFormat, rules: Rules, function: Mapping[str, Any]) -> s
 
 def _schema_name(tool: str) -> str:
     return f"the schema of the tool {tool}"
+
+
+def as_constraint(given: Any) -> Constraint | None:
+    """Like `constraint_of`, but a dict with the key `tools` holds the arguments of `Tools`."""
+    if isinstance(given, Mapping) and "tools" in given:
+        check_keys(given, ["tools", "tool_choice", "parallel", "otherwise"])
+        return Tools(**given)
+    return constraint_of(given)

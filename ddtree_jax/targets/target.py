@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from ddtree_jax.files.storage import digest
 from ddtree_jax.layers.cache import AcceptedPath
 from ddtree_jax.layers.config import StackConfig
+from ddtree_jax.layers.experts import Experts
 from ddtree_jax.layers.head import Head
 from ddtree_jax.layers.kv_cache import commit_layers
 from ddtree_jax.layers.layer import Block, Hidden, Layer
@@ -106,8 +107,17 @@ class Target(struct.PyTreeNode):
         return Head(self.head or self.embedding, scale=self.logit_scale, cap=self.logit_cap)
 
     def identity(self) -> str:
-        """A digest of every weight and every setting that changes results, except the dtype."""
+        """A digest of the weights and of the settings that change results, but see `routing`."""
         return digest([self.names.checksums(self), self.config.identity()])
+
+    def routing(self) -> dict[str, str]:
+        """How many experts a token takes and how they are weighted; empty if it has no experts.
+
+        Stored digests of Qwen's models do not cover this, so it is stored beside the identity.
+        """
+        routers = (layer.mlp.router for layer in self.layers if isinstance(layer.mlp, Experts))
+        rules = {f"top {x.chosen}{', normalised' * x.normalise}" for x in routers}
+        return {"routing of experts": "; ".join(sorted(rules))} if rules else {}
 
     def embed(self, tokens: Int[Array, "rows *tokens"]) -> Float[Array, "rows *tokens hidden"]:
         return constrain(self.embedding.rows(tokens, self.dtype), self.mesh, DATA)

@@ -21,9 +21,9 @@ from ddtree_jax.errors import InputError
 from ddtree_jax.evaluation.writers import locked
 from ddtree_jax.files.storage import digest, local_path
 from ddtree_jax.progress import log, progress
+from ddtree_jax.targets.dated import as_it_began
 from ddtree_jax.targets.loading import load_target
 from ddtree_jax.targets.target import Target
-from ddtree_jax.text.dated import as_it_began
 from ddtree_jax.text.prompt_files import stream_prompts
 from ddtree_jax.training import migrations, setup
 from ddtree_jax.training.data.answering import plan_shards, with_own_samples

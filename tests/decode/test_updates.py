@@ -8,7 +8,11 @@ import pytest
 import safetensors.numpy
 
 import ddtree_jax as dd
-from ddtree_jax.training import new_drafter
+from ddtree_jax.evaluation import Recording
+from ddtree_jax.evaluation.provenance import inputs_identity, models_identity
+from ddtree_jax.training import Recipe, new_drafter
+from ddtree_jax.training.data.corpus import Shards
+from ddtree_jax.training.run.run_folder import claim_run
 from tests import cases, toys
 
 CASE = "qwen2-sliding-target"
@@ -126,3 +130,20 @@ def test_weights_that_do_not_fit_are_refused_and_change_nothing(other):
         dd.Engine(target).update(drafter=drafter)
     submit(engine, PROMPT, 16)
     assert list(last_reply(engine).token_ids) == plainly(target, PROMPT, 16)
+
+
+@pytest.mark.parametrize("change", [{"num_experts_per_tok": 1}, {"norm_topk_prob": False}])
+def test_the_same_experts_with_other_routing_are_another_target(change, tmp_path):
+    target, drafter = cases.pair("qwen3-moe")
+    other = dd.load_target(cases.edited("qwen3-moe/target", tmp_path / "other", **change))
+    recording = Recording((), models_identity(target, drafter) | inputs_identity(target, drafter))
+    uses = [
+        lambda model: dd.Engine(target).update(target=model),
+        lambda model: recording.check_models(model, drafter),
+        lambda model: Shards.for_corpus(model, tmp_path / "corpus"),
+        lambda model: claim_run(tmp_path / "run", Recipe(), model, "", type(drafter), None),
+    ]
+    for use in uses:
+        use(target)
+        with pytest.raises(dd.InputError, match="routing of experts"):
+            use(other)

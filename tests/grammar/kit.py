@@ -7,7 +7,7 @@ import numpy as np
 import tokenizers
 
 from ddtree_jax.grammar.guide import Guide
-from ddtree_jax.grammar.shorthand import as_constraint
+from ddtree_jax.grammar.tools import as_constraint
 from ddtree_jax.grammar.vocabulary import contains, unpack, vocabulary_of
 from ddtree_jax.text.reasoning import Reasoning
 from ddtree_jax.text.tokenizer import Tokenizer

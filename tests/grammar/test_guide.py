@@ -7,7 +7,7 @@ import pytest
 from ddtree_jax import InputError
 from ddtree_jax.grammar import Lark, Regex
 from ddtree_jax.grammar.guide import Guide
-from ddtree_jax.grammar.shorthand import as_constraint
+from ddtree_jax.grammar.tools import as_constraint
 from tests.grammar import kit
 from tests.grammar.test_constraints import SCHEMAS
 

@@ -66,6 +66,12 @@ def test_an_unknown_name_is_refused(name):
         resolve(name)
 
 
+@pytest.mark.parametrize("scale", [0.0, -1.0, float("nan")])
+def test_a_scale_must_be_positive(scale):
+    with pytest.raises(InputError, match="scale of attention"):
+        tree_attention(*make_problem(TINY, "float32", 9), scale=scale)
+
+
 @needs_kernels
 def test_a_kernel_refuses_operands_that_it_cannot_take():
     query, own, context, mask = make_problem(TINY, "float16", 9)

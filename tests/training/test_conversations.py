@@ -11,8 +11,8 @@ import tokenizers
 
 import ddtree_jax as dd
 from ddtree_jax.engine.request import prepare
+from ddtree_jax.targets.dated import as_it_began
 from ddtree_jax.text.conversation import conversation_of
-from ddtree_jax.text.dated import as_it_began
 from ddtree_jax.text.prompt_files import Row, stream_prompts
 from ddtree_jax.text.tokenizer import Tokenizer
 from ddtree_jax.training import Document

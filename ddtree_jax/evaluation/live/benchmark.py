@@ -48,8 +48,8 @@ from ddtree_jax.files.storage import (
 )
 from ddtree_jax.progress import log, progress
 from ddtree_jax.settings import defaults
+from ddtree_jax.targets.dated import as_it_began
 from ddtree_jax.targets.target import Target
-from ddtree_jax.text.dated import as_it_began
 from ddtree_jax.tree import Shape
 
 # While these have their defaults they are left out of a default folder's name, so that folders from

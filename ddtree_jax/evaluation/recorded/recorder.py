@@ -24,8 +24,8 @@ from ddtree_jax.evaluation.writers import reserved
 from ddtree_jax.files.storage import local_path, unused_name
 from ddtree_jax.files.tensors import Spool
 from ddtree_jax.progress import log, progress
+from ddtree_jax.targets.dated import at_time, time_for
 from ddtree_jax.targets.target import Target
-from ddtree_jax.text.dated import at_time, time_for
 
 SAMPLING = (
     *("temperature", "top_k", "top_p", "seed", "sample"),

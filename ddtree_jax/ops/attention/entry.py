@@ -150,6 +150,8 @@ def tree_attention(
     if implementation not in _IMPLEMENTATIONS:
         cure = did_you_mean(implementation, _IMPLEMENTATIONS)
         raise InputError(f"unknown attention {implementation!r}; {cure}")
+    if scale is not None and not scale > 0:
+        raise InputError(f"the scale of attention cannot be {scale}; use a number above 0")
     is_sharded = mesh is not None and mesh.size > 1
     if mask.flat and (implementation != "cpu" or is_sharded):
         options: dict[str, Any] = {"mesh": mesh, "scale": scale, "sinks": sinks}

@@ -55,6 +55,7 @@ class Shards:
         cls, target: Target, folder: Path, kind: str, upgrade: Upgrade, **settings: Any
     ) -> "Shards":
         """Marks a new folder as this target's, or checks that an existing one is."""
+        settings |= target.routing()
         claim_folder(folder, kind, VERSION, identity(target) | settings, settings, upgrade)
         return cls(folder, digest(read_manifest(folder, kind, VERSION)))
 

@@ -64,6 +64,7 @@ def claim_run(
         f"{_DIGEST}code and values that the drafter uses": fingerprint(kind),
         f"{_DIGEST}code and values that the loss uses": loss and fingerprint(loss),
         f"{_DIGEST}prompts' tokens": tokens,
+        **{_DIGEST + name: x for name, x in target.routing().items()},
     }
     settings = (
         flatten(recipe) | {_DIGEST + name: x for name, x in made_by.items()} | sources | added_later
