@@ -3,6 +3,7 @@ import gc
 import os
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -24,6 +25,18 @@ def _own_cache_folder():
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         Path(folder, "kernels").symlink_to(kernels)
         patch.setenv("DDTREE_CACHE", folder)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _pools_of_one_size():
+    """Small batches get the KV cache of a batch of 16, so that their engines share programs."""
+    from ddtree_jax.engine.pages import PoolLayout
+
+    def filling(self, limit, texts, longest, context, usual=PoolLayout.filling):
+        return usual(self, limit, texts, max(longest, 50), context)
+
+    with mock.patch.object(PoolLayout, "filling", filling):
         yield
 
 

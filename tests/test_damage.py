@@ -19,6 +19,8 @@ from ddtree_jax.training.data.corpus import read_documents, read_part
 from ddtree_jax.training.run.export import export
 from tests import cases
 
+pytestmark = pytest.mark.slow
+
 CASE = "qwen2-sliding-target"
 STORED = cases.FIXTURES / "stored"
 DAMAGES = {

@@ -34,6 +34,8 @@ from ddtree_jax.training import new_drafter, read_recipe, recipe, train
 from ddtree_jax.training.run import run_folder
 from tests import cases, surface
 
+pytestmark = pytest.mark.slow
+
 CASE = "qwen2-sliding-target"
 STORED, ROWS = cases.FIXTURES / "stored", cases.expected(CASE)["rows"]
 HALF_DONE = json.loads((STORED / "half-done/expected.json").read_text())

@@ -25,6 +25,8 @@ from ddtree_jax.training.run import run_folder
 from tests import cases, toys
 from tests.training.kit import built_corpus
 
+pytestmark = pytest.mark.slow
+
 CASE, OLD = cases.FIXTURES / "qwen2-sliding-target", Path("stored/format-2")
 CHATS = str(OLD / "chats.jsonl")
 

@@ -11,7 +11,7 @@ import ddtree_jax as dd
 from ddtree_jax.cli import main
 from ddtree_jax.drafters.fitted_file import fitted_of, write_fitted
 from ddtree_jax.drafters.loading import SHAPES_FILE
-from ddtree_jax.evaluation import fit, record
+from ddtree_jax.evaluation import Experiment, evaluate, fit, record
 from ddtree_jax.evaluation.diagnostics import diagnosis
 from ddtree_jax.evaluation.live.parts import Parts
 from ddtree_jax.evaluation.recorded import fitting
@@ -20,6 +20,8 @@ from ddtree_jax.tree import NGram
 from ddtree_jax.tree.fitted import Fitted
 from ddtree_jax.tree.ngrams import Counts
 from tests import cases, toys
+
+pytestmark = pytest.mark.slow
 
 CASE = "qwen2-sliding-target"
 FOLDER, ROWS = cases.FIXTURES / CASE, cases.expected(CASE)["rows"]
@@ -52,6 +54,8 @@ def test_eval_reports_the_reference_rounds_and_resumes(ddtree, tmp_path):
     assert min(tree["stage_seconds"].values()) > 0
     assert {"jax", "hardware"} < set(saved["environment"])
     assert out == (tmp_path / "report.md").read_text()
+    table = evaluate(*cases.pair(CASE), Experiment(**saved["experiment"]), tmp_path).to_pandas()
+    assert table.loc[1, ["tau", "tau_low", "tau_high"]].tolist() == list(tree["tau"].values())
 
     first, second, third = sorted((tmp_path / "answers").iterdir())
     parts, name = Parts.of(tmp_path), f"answers/{first.name}"
@@ -110,7 +114,6 @@ def test_eval_takes_a_rule_for_all_but_plain_decoding(ddtree, tmp_path):
     assert ddtree(*command)[0] == 2
 
 
-@pytest.mark.slow
 def test_diagnose_names_a_planted_fault_and_finds_none_without_it(ddtree, tmp_path):
     settings = json.loads((FOLDER / "drafter" / "config.json").read_text())["dflash_config"]
     flags = [*PROMPTS, "--target", FOLDER / "target", "--block-size", 4, "--drafter"]
@@ -152,7 +155,6 @@ def test_a_baseline_shows_the_first_round_that_differs(ddtree, tmp_path):
     assert "line 1, is not a baseline" in ddtree("diagnose", *PAIR, "--baseline", tmp_path / "b")[2]
 
 
-@pytest.mark.slow
 def test_fit_stores_weights_once(ddtree, tmp_path):
     folder = shutil.copytree(FOLDER / "drafter", tmp_path / "d")
     command = ["fit", *PROMPTS, "--target", FOLDER / "target", "--drafter", folder]

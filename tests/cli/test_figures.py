@@ -39,6 +39,16 @@ def test_every_kind_in_every_format_and_no_file_is_overwritten(tmp_path, capsys)
     assert not (tmp_path / "ablate.png").exists()
 
 
+def test_only_the_chosen_methods_are_shown(tmp_path):
+    def methods(name, *flags):
+        assert figures(tmp_path / name, RESULTS / "load.json", "--formats", "csv", *flags) == 0
+        with (tmp_path / name / "load.csv").open() as file:
+            return {row["method"] for row in csv.DictReader(file)}
+
+    first, _, *_ = sorted(methods("all"))
+    assert methods("one", "--methods", first) == {first}
+
+
 def test_runs_stand_side_by_side_with_their_settings_and_their_names_escaped(tmp_path):
     def change(stored):
         stored["experiment"]["top_k"] = 5

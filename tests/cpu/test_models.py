@@ -21,7 +21,7 @@ from tests import cases, toys
 from tests.decode.test_engine import drain
 from tests.pallas.conditions import needs_cpu_kernels
 
-pytestmark = needs_cpu_kernels
+pytestmark = [pytest.mark.slow, needs_cpu_kernels]
 
 DENSE = {"model_type": "qwen3", "vocab_size": 301, "hidden_size": 256, "intermediate_size": 160}
 DENSE |= {
@@ -91,8 +91,8 @@ def test_the_identity_knows_the_weights_and_not_their_layout(config, tmp_path):
     [
         ("qwen2-sliding-target", (1, 1)),
         ("qwen3-moe", (1, 1)),
-        pytest.param("qwen3.5-hybrid", (1, 1), marks=pytest.mark.slow),
-        pytest.param("qwen3-moe", (2, 2), marks=pytest.mark.slow),
+        ("qwen3.5-hybrid", (1, 1)),
+        ("qwen3-moe", (2, 2)),
     ],
 )
 def test_int8_is_small_and_close_to_the_logits_of_transformers(case, mesh):
@@ -109,7 +109,7 @@ def test_int8_is_small_and_close_to_the_logits_of_transformers(case, mesh):
     [
         (DENSE, {"dtype": "bfloat16"}),
         (EXPERTS, {"weights": "int8"}),
-        pytest.param(DENSE, {"weights": "int8"}, marks=pytest.mark.slow),
+        (DENSE, {"weights": "int8"}),
         pytest.param(EXPERTS, {"dtype": "bfloat16"}, marks=pytest.mark.exhaustive),
     ],
 )

@@ -13,6 +13,8 @@ from ddtree_jax.ops import backend
 from tests import cases
 from tests.pallas.conditions import needs_cpu_kernels
 
+pytestmark = pytest.mark.slow
+
 CASE = "llama3-rope-two-stops"
 
 

@@ -21,6 +21,8 @@ from ddtree_jax.tree import growth, ngrams, top_k
 from tests import cases
 from tests.pallas.conditions import GPU, needs_kernels
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("case", "shape"),

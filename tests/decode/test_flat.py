@@ -14,6 +14,8 @@ from ddtree_jax.tree import Tree
 from tests import cases
 from tests.pallas.conditions import needs_cpu_kernels
 
+pytestmark = pytest.mark.slow
+
 WIDTH, TOKENS, PROMPT = 6, 14, 9
 # A tree, a plain step, an idle row, and a chunk of a prompt.
 PARENTS = [[-1, 0, 0, 1, 2], [-1], [], [-1, 0, 1, 2, 3, 4]]

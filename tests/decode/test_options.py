@@ -13,6 +13,8 @@ from ddtree_jax.grammar import Choice
 from ddtree_jax.tree.noise import gumbel
 from tests import cases, toys
 
+pytestmark = pytest.mark.slow
+
 CASE, LIMIT, LENGTH = "llama3-rope-two-stops", 14, 64
 
 

@@ -16,6 +16,8 @@ from ddtree_jax.engine.generation import in_order, updates
 from ddtree_jax.engine.pages import PageAllocator, PageCopy, PoolLayout
 from tests import cases, toys
 
+pytestmark = pytest.mark.slow
+
 TEXT, WINDOW, STATE = PageKind(), PageKind(span=8), PageKind(is_row=True)
 EXHAUSTIVE = pytest.mark.exhaustive
 
@@ -171,7 +173,6 @@ def test_no_program_copies_the_pool(case, drafter, dtype, monkeypatch):
     assert max(temporary) < min(x.nbytes for x in jax.tree.leaves(pool.caches)) / 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "drafter", "shards"),
     [

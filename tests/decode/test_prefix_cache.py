@@ -10,6 +10,8 @@ from ddtree_jax.engine.pages import PageAllocator, PoolLayout
 from ddtree_jax.engine.prefix_cache import Grant, PrefixCache
 from tests import cases, toys
 
+pytestmark = pytest.mark.slow
+
 SYSTEM = np.random.default_rng(0).integers(1, 90, 70).tolist()
 
 

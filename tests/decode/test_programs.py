@@ -18,6 +18,8 @@ from ddtree_jax.engine.generation import updates
 from ddtree_jax.grammar import Regex
 from tests import toys
 
+pytestmark = pytest.mark.slow
+
 CHOICES = {"temperature": (0, 1), "top_k": (0, 5, 50, 99), "top_p": (1, 0.5), "min_p": (0, 0.1)}
 CHOICES |= {"presence_penalty": (0, 1), "logit_bias": (None, {3: 2.0}), "logprobs": (None, 1)}
 CHOICES |= {"prompt_logprobs": (None, None, 0), "max_new_tokens": (1, 9, 30)}

@@ -18,6 +18,8 @@ from ddtree_jax.tree import Tree, as_shape
 from tests import cases, toys
 from tests.pallas.conditions import needs_cpu_kernels
 
+pytestmark = pytest.mark.slow
+
 CASE = "qwen2-sliding-target"
 counts_of = jax.jit(Sizing.counts, static_argnames="groups")
 learn = jax.jit(Sizing.after, static_argnames="groups")

@@ -8,7 +8,7 @@ import ddtree_jax as dd
 from ddtree_jax.evaluation import Recording, Replay, record
 from tests.cases import FIXTURES
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.slow, pytest.mark.hub]
 
 
 @functools.cache

@@ -15,6 +15,8 @@ from tests import cases
 from tests.drafters import stepwise
 from tests.grammar import kit
 
+pytestmark = pytest.mark.slow
+
 CASE = "qwen3.5-hybrid"
 # Wide, so that even a drafter of random weights has some of its nodes accepted.
 SHAPE = dd.BestFirst(24)

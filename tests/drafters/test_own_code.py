@@ -20,6 +20,8 @@ from ddtree_jax.training import new_drafter
 from ddtree_jax.training.run import run_folder
 from tests import cases
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 CASE = cases.FIXTURES / "sliding-drafter"
 KIND, LOSS, SHAPE = (
@@ -52,7 +54,6 @@ def models(run):
     return (*PROMPTS, "--drafter", run / "drafter", "--drafter-kind", KIND)
 
 
-@pytest.mark.slow
 @pytest.mark.exhaustive
 @pytest.mark.hub
 @pytest.mark.parametrize(
@@ -109,7 +110,6 @@ def test_it_is_ablated_evaluated_and_exported(run, tmp_path, capsys):
         assert (tmp_path / "out" / name).read_bytes() == (run / "drafter" / name).read_bytes()
 
 
-@pytest.mark.slow
 def test_it_resumes_on_a_mesh_after_its_file_has_moved(run, tmp_path, monkeypatch):
     def terminate_at_9(folder, line, append=run_folder.append_metrics):
         append(folder, line)

@@ -18,6 +18,8 @@ from tests import cases, toys
 from tests.drafters import kinds
 from tests.training.test_step import generated, packed, step
 
+pytestmark = pytest.mark.slow
+
 CASE = "sliding-drafter"
 
 

@@ -21,6 +21,8 @@ from ddtree_jax.training import new_drafter
 from tests import cases, toys
 from tests.drafters import stepwise
 
+pytestmark = pytest.mark.slow
+
 ROOT, STEPS = 9, 4
 exhaustive = pytest.mark.exhaustive
 

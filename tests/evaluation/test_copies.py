@@ -14,6 +14,8 @@ from ddtree_jax.evaluation.live import benchmark
 from ddtree_jax.evaluation.statistics import Rounds, ratio
 from tests import cases, toys
 
+pytestmark = pytest.mark.slow
+
 CASE = "qwen2-sliding-target"
 RANDOM = toys.constant(np.zeros(26))
 

@@ -27,6 +27,8 @@ from ddtree_jax.tree.ngrams import Counts
 from tests import cases
 from tests.grammar import kit
 
+pytestmark = pytest.mark.slow
+
 CASE, BUDGET = "qwen2-sliding-target", 5
 NAMES = ("best-first:depth=2,width=2,temperature=0.5", "shortlist", "chain", "widths:2x1", "beam:2")
 

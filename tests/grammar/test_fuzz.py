@@ -19,6 +19,7 @@ import time
 from pathlib import Path
 
 import jsonschema
+import pytest
 
 from ddtree_jax.errors import InputError
 from ddtree_jax.grammar import Choice, JsonSchema, Lark, Regex, Tools
@@ -26,6 +27,8 @@ from ddtree_jax.grammar.matcher import NO_TOKEN
 from ddtree_jax.progress import log
 from tests.grammar import formats, kit
 from tests.grammar import random_grammars as make
+
+pytestmark = pytest.mark.slow
 
 QUICK_CASES = 80
 MEMORY_BYTES = 3 * 2**30

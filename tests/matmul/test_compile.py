@@ -19,6 +19,8 @@ from ddtree_jax.pallas.matmul.formats import FORMATS
 from ddtree_jax.pallas.matmul.tiling import TILES
 from tests.pallas.conditions import needs_compiler
 
+pytestmark = pytest.mark.slow
+
 BUILDS = {
     "H100": ("sm_90a", "wgmma.mma"),
     "B200": ("sm_100a", "tcgen05.mma"),

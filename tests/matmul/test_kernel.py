@@ -19,7 +19,7 @@ from ddtree_jax.pallas.matmul.tiling import TILES, Tiling, for_matrix, for_stack
 from ddtree_jax.pallas.worker import call_in_worker
 from tests.pallas.conditions import GPU, needs_kernels, needs_no_gpu, slow_without_gpu
 
-pytestmark = needs_kernels
+pytestmark = [pytest.mark.slow, needs_kernels]
 GPUS = [gpus.H100, gpus.B200, gpus.RTX_PRO_6000]
 
 

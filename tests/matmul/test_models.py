@@ -30,7 +30,7 @@ from eval.gpu import models
 from tests import cases
 from tests.pallas.conditions import needs_kernels, needs_no_gpu
 
-pytestmark = [needs_kernels, needs_no_gpu]
+pytestmark = [pytest.mark.slow, needs_kernels, needs_no_gpu]
 
 CONFIG = {
     "model_type": "qwen3_moe",

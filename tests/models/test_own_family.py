@@ -11,6 +11,8 @@ import ddtree_jax as dd
 from ddtree_jax.cli import main
 from tests import cases
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = Path(__file__).parents[2] / "examples/family.py"
 FOLDER, KIND = cases.FIXTURES / "own-family", f"{EXAMPLE}:arcee"
 
@@ -67,7 +69,6 @@ def test_a_smaller_model_of_the_same_family_can_draft():
     assert dd.load_drafter(FOLDER, target).model.kind is target.kind
 
 
-@pytest.mark.slow
 def test_the_commands_take_it(tmp_path, capsys):
     prompts, run = tmp_path / "prompts.jsonl", tmp_path / "run"
     prompts.write_text("".join(f'{{"input_ids": [{n}, 2, 3]}}\n' for n in range(4)))

@@ -25,6 +25,8 @@ from tests.pallas.problems import (
     make_problem,
 )
 
+pytestmark = pytest.mark.slow
+
 WIDEST = "float16" if GPU else "float32"
 SMALL_TREE = Sizes(rows=3, heads=3, kv_heads=1, nodes=7, capacity=256, head_size=64)
 NARROW_WINDOW = Sizes(rows=1, heads=1, kv_heads=1, nodes=131, capacity=204, head_size=16, window=5)

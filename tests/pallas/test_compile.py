@@ -14,6 +14,8 @@ from ddtree_jax.pallas import gpus
 from ddtree_jax.pallas.tiling import Sizes
 from tests.pallas.conditions import needs_compiler, needs_kernels, slow_without_gpu
 
+pytestmark = pytest.mark.slow
+
 QWEN3_8B = Sizes(rows=1, heads=32, kv_heads=8, nodes=64, capacity=32_768, head_size=128)
 SHAPES = {
     "Qwen3-8B": [("bfloat16", QWEN3_8B)],

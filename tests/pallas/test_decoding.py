@@ -7,6 +7,8 @@ import pytest
 import ddtree_jax as dd
 from tests.pallas.conditions import EACH_KERNEL, GPU, QWEN3, needs_kernel, slow_without_gpu
 
+pytestmark = pytest.mark.slow
+
 DTYPE = "bfloat16" if GPU else "float32"
 
 

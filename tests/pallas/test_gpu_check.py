@@ -20,7 +20,7 @@ from tests.pallas.conditions import QWEN3, needs_kernels, needs_no_gpu
 ROOT = Path(__file__).parents[2]
 H100 = {"gpu": "NVIDIA H100 80GB HBM3", "gigabytes": 85, "kernels": ["sm90", "sm120"], "jax": "0"}
 ANSWERS = {"target": None, "drafter": None, "prompts": [], "count": 1}
-pytestmark = needs_kernels
+pytestmark = [pytest.mark.slow, needs_kernels]
 
 
 def results_of(**groups):

@@ -13,6 +13,8 @@ from eval.gpu.results import Results
 from eval.gpu.runner import ROOT, Job, Runner
 from tests.pallas.mock_jobs import events, wait_until
 
+pytestmark = pytest.mark.slow
+
 H100 = {"gpu": "NVIDIA H100", "gigabytes": 80, "kernels": ["sm90", "sm120"], "jax": "0.11.2"}
 
 

@@ -23,7 +23,7 @@ from eval.gpu.jobs import matmuls, variants
 from eval.gpu.ledger_costs import RATES, total
 from tests.pallas.conditions import needs_compiler
 
-pytestmark = needs_compiler
+pytestmark = [pytest.mark.slow, needs_compiler]
 
 # Just large enough for each weight and cache to count.
 SIZES = {"vocab_size": 16_384, "hidden_size": 1024, "intermediate_size": 1024}

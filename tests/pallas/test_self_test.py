@@ -16,7 +16,7 @@ from ddtree_jax.pallas.tiling import Sizes, choose_tiling
 from ddtree_jax.pallas.worker import call_in_worker
 from tests.pallas.conditions import needs_kernels, needs_no_gpu
 
-pytestmark = needs_kernels
+pytestmark = [pytest.mark.slow, needs_kernels]
 TINY = Sizes(2, 2, 1, 3, 128, 64)
 
 

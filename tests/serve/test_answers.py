@@ -16,6 +16,8 @@ from tests import cases
 from tests.serve import kit
 from tests.serve.kit import MODEL, asking, plainly
 
+pytestmark = pytest.mark.slow
+
 SCHEMA = {
     "type": "object",
     "properties": {"name": {"enum": ["ab", "cd"]}, "tame": {"type": "boolean"}},

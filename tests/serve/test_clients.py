@@ -22,6 +22,8 @@ from tests.grammar import kit as grammar_kit
 from tests.serve import kit
 from tests.serve.kit import asking
 
+pytestmark = pytest.mark.slow
+
 
 def record(name, values):
     properties = {"properties": {name: {"title": name, "enum": values}}, "required": [name]}

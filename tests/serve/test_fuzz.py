@@ -19,6 +19,8 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 from ddtree_jax.engine.batches import sampling_of, sequences_of
 from ddtree_jax.progress import log
 from ddtree_jax.serve.bodies import ChatBody, CompletionBody, Message
@@ -27,6 +29,8 @@ from ddtree_jax.serve.errors import ApiError
 from ddtree_jax.serve.limits import with_bounded_tokenizer
 from tests.grammar import kit as grammar_kit
 from tests.serve import kit
+
+pytestmark = pytest.mark.slow
 
 QUICK_CASES = 600
 MORE_MEMORY_BYTES = 2**30

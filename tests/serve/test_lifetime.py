@@ -12,6 +12,8 @@ from ddtree_jax.serve import jobs, preparer
 from tests.serve import kit
 from tests.serve.kit import held, plainly, until
 
+pytestmark = pytest.mark.slow
+
 LONG = {"prompt": "ab", "max_tokens": 400, "ignore_eos": True}
 
 
@@ -117,7 +119,6 @@ def test_a_broken_step_fails_its_answers_and_the_server_goes_on():
         assert server.unfinished() == 0
 
 
-@pytest.mark.slow
 def test_the_command_warms_up_logs_no_prompt_and_finishes_its_answers_on_sigterm(tmp_path):
     flags = ("--budget", kit.BUDGET, "--shape", "best-first", "--batch-size", 1)
     with kit.command(tmp_path, *flags) as (server, process, log):

@@ -12,6 +12,8 @@ from ddtree_jax.text.tokenizer import Tokenizer
 from tests.serve import kit
 from tests.serve.kit import asking
 
+pytestmark = pytest.mark.slow
+
 MANY = 40_000
 
 

@@ -6,6 +6,8 @@ from ddtree_jax.grammar.compiling import compiled
 from tests.serve import kit
 from tests.serve.kit import asking
 
+pytestmark = pytest.mark.slow
+
 SECRET = "my pin is 4719, remember it."
 THINKING = {"chat_template_kwargs": {"enable_thinking": True}, "thinking_token_budget": 12}
 # The tiny model then writes letters that read back as the same tokens.

@@ -18,6 +18,8 @@ from ddtree_jax.training.run.report import Report
 from ddtree_jax.tree.ngrams import Counts
 from tests import cases
 
+pytestmark = pytest.mark.slow
+
 CASE = "sliding-drafter"
 GATED = f"{Path(__file__).parents[2]}/examples/gated.py:Gated"
 SIZES = {"layers": 1, "block_size": 4, "feature_layers": [0, 2]}
@@ -52,7 +54,6 @@ def test_counts_add_up_over_many_additions_and_in_a_grown_table():
     assert errors.std() < 0.6  # Each addition is rounded at random, to a few bits.
 
 
-@pytest.mark.slow
 def test_fine_tuning_adds_to_what_it_started_with_and_says_what_it_gained(recipe_with, tmp_path):
     target, start = cases.pair(CASE)
     shapes = starting_shapes(Counts.of(counted(*[7] * 4096), 2**10), False)
@@ -101,7 +102,6 @@ def test_a_result_that_is_no_better_is_a_warning(result, verdict):
     assert "is no better than `lookup`, which has 6.00" in lookup
 
 
-@pytest.mark.slow
 def test_a_variant_with_its_change_off_has_the_built_in_kinds_very_losses(recipe_with, tmp_path):
     def losses(name, **drafter):
         keys = {f"drafter.{key}": value for key, value in (SIZES | drafter).items()}

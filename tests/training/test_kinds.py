@@ -17,6 +17,8 @@ from tests.drafters.test_heads import HEADS, expected, loaded, the_target
 from tests.training.test_runs import losses, weights
 from tests.training.test_step import SGD, step
 
+pytestmark = pytest.mark.slow
+
 CASE = cases.FIXTURES / "qwen3"
 SIZES = {
     "dspark": {"markov_rank": 8, "markov_head_type": "rnn", "vocabulary": 90},
@@ -92,7 +94,7 @@ def recipe_of(drafter, **more):
 @pytest.mark.parametrize(
     "kind",
     [
-        pytest.param("domino", marks=pytest.mark.slow),
+        ("domino"),
         *(pytest.param(kind, marks=pytest.mark.exhaustive) for kind in ("dspark", "eagle3")),
     ],
 )

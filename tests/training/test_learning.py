@@ -17,6 +17,8 @@ from ddtree_jax.serve.settings import Settings
 from tests import toys
 from tests.serve import kit
 
+pytestmark = pytest.mark.slow
+
 LENGTH, OPTIONS = 20, {"policy": dd.FixedBudget(15), "learn_share": 0}
 
 
@@ -175,6 +177,18 @@ def test_a_server_learns_while_it_is_idle(learnt, tmp_path):
         worker.stop()
 
     asyncio.run(idle())
+
+
+def test_a_warm_engine_serves_by_lookup_and_forgets_an_old_targets_answers(tmp_path):
+    engine = learning(tmp_path)
+    lookup = engine.drafter
+    engine.warm_up(0)
+    assert engine.drafter is lookup
+    for prompt in prompts(7, 14):
+        answer(engine, prompt)
+    engine.update(target=toys.pair(toys.counting(b=0))[0])
+    assert not engine.learn_step()
+    assert list(answer(engine, [0]).token_ids) == [1, 0] * (LENGTH // 2)
 
 
 def test_the_command_learns_in_its_share_of_the_time(learnt, tmp_path, capsys):

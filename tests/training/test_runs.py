@@ -35,6 +35,8 @@ from ddtree_jax.training.run.trackers import tracking
 from ddtree_jax.training.sizing import step_memory
 from tests import cases
 
+pytestmark = pytest.mark.slow
+
 CASE = cases.FIXTURES / "sliding-drafter"
 RECIPE = """
 target = '{case}/target'
@@ -168,13 +170,11 @@ def test_a_full_disk_at_a_checkpoint_is_one_error_and_its_remains_are_cleared(tm
     assert sorted(os.listdir(tmp_path / "checkpoints")) == ["1", "3"]
 
 
-@pytest.mark.slow
 def test_four_devices_match_one(recipe_file, unbroken, tmp_path):
     train(read_recipe(recipe_file), tmp_path, mesh=(2, 2))
     np.testing.assert_allclose(losses(tmp_path), losses(unbroken), rtol=1e-3)
 
 
-@pytest.mark.slow
 def test_a_kill_and_then_a_sigterm_change_no_weight(recipe_file, unbroken, tmp_path, monkeypatch):
     with launch(recipe_file, tmp_path) as process:
         while process.poll() is None and len(run_folder.read_metrics(tmp_path)) < 14:
@@ -329,7 +329,6 @@ def test_minutes_shorten_the_schedule_and_the_run_then_counts_as_done(
         train(read_recipe(recipe_file), tmp_path, minutes=0)
 
 
-@pytest.mark.slow
 def test_a_run_ends_with_fitted_shapes_which_fit_may_replace_once(recipe_file, tmp_path):
     prompts, target = tmp_path / "prompts.jsonl", cases.pair("sliding-drafter")[0]
     prompts.write_text("".join(f'{{"input_ids": [{n}, 5, {n + 9}]}}\n' for n in range(8, 24)))

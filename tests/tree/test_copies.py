@@ -15,6 +15,8 @@ from ddtree_jax.tree.ngrams import Counts
 from ddtree_jax.tree.noise import Noise
 from tests.tree.test_growth import paths
 
+pytestmark = pytest.mark.slow
+
 
 def draft_after(context):
     """Its two slots guess the tokens 0 to 31."""
