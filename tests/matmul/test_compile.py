@@ -31,6 +31,7 @@ QUICK = [
     ("bfloat16", MATRIX, 64, "heads"),
     ("nvfp4", MATRIX, 64, "gated"),
     ("int8", EXPERTS, 16, "none"),
+    ("int8", (25_328, 1024), 16, "residual"),  # Qwen3's shortlist ends inside a piece of outputs.
 ]
 ALL = [
     (name, shape, size, fusion)

@@ -136,6 +136,7 @@ def test_a_target_gives_the_logits_that_xla_does(format, mesh, kernels, tmp_path
 @pytest.mark.parametrize(("mesh", "columns"), [((1, 1), [2, 4]), ((1, 2), [4, 8])])
 def test_spare_scales_change_no_matrix_and_no_digest(mesh, columns, tmp_path, monkeypatch):
     write_checkpoint(tmp_path, "block-fp8")
+    as_backend(monkeypatch)
     targets = [dd.load_target(tmp_path, mesh=mesh)]
     as_backend(monkeypatch, kernel=interpreted(mesh))
     targets.append(dd.load_target(tmp_path, mesh=mesh))

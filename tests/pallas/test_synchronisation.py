@@ -43,11 +43,18 @@ def attend_without(kernel, dropped):
             wait(barrier)
         files.append(Path(inspect.currentframe().f_back.f_code.co_filename).stem)
 
+    def reading_wgmma(sums, left, right, wgmma=plgpu.wgmma):
+        """The race detector does not see the reads of `wgmma`, so these are made beside it."""
+        _ = left[...], right.transpose((1, 0))[...]
+        plgpu.commit_smem()
+        wgmma(sums, left, right)
+
     tiling = Tiling(128 if kernel == "sm100" else 64, 1, 64, 64, 64, stages=2, splits=1)
     # A function of its own, so that jit neither finds nor keeps a trace.
     afresh = functools.partial(launch.kernel_attention)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plgpu, "barrier_wait", wait_unless_dropped)
+        patch.setattr(plgpu, "wgmma", reading_wgmma)
         patch.setattr(launch, "_kernel", jax.jit(afresh, static_argnames=launch._STATIC))
         problem = make_problem(Sizes(1, 1, 1, 3, 128, 64), "float32", 100)
         assert_solves(

@@ -205,7 +205,10 @@ def kernel_matmul(
     if factors is not None and factors.shape[1] > 1:
         factors = padded(factors, panels * PANEL, 1)
     fused = fused.replace(bias=padded(fused.bias, panels * PANEL, 0))
-    shape: tuple[int, ...] = (tokens, outputs // (1 + fused.gated))
+    # TMA drops the pieces past an array's end, but Mosaic refuses a row that ends inside one.
+    width = outputs // (1 + fused.gated)
+    shape: tuple[int, ...] = (tokens, width + -width % epilogue.WIDTH)
+    fused = fused.replace(residual=padded(fused.residual, shape[1], 1))
     if heads := fused.heads:
         cos, sin = (padded(each, tokens + -tokens % TOKENS, 0) for each in (heads.cos, heads.sin))
         fused = fused.replace(heads=heads.replace(cos=cos, sin=sin))
@@ -254,4 +257,4 @@ def kernel_matmul(
         ),
         interpret=interpret,
     )(x, weights, factors, chosen, fused)
-    return out.swapaxes(0, 1).reshape(tokens, outputs) if heads else out
+    return out.swapaxes(0, 1).reshape(tokens, outputs) if heads else out[:, :width]
