@@ -1,13 +1,15 @@
 """Prompts to measure on: the data sets of the DDTree paper by name, and any local file."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ddtree_jax.errors import InputError
 from ddtree_jax.files.hub import load_data_set
-from ddtree_jax.files.records import exists
-from ddtree_jax.text.prompt_files import Prompt, read_prompts
+from ddtree_jax.files.records import TWICE, exists, read_records
+from ddtree_jax.text.prompt_files import FIELDS, Prompt, read_prompts
 
 Record = Mapping[str, Any]
 
@@ -40,7 +42,7 @@ def _filled(template: str) -> Callable[[Record], list[str]]:
 
 
 def _alpaca(row: Record) -> list[str]:
-    return [row["instruction"] + (f"\n\nInput:\n{row['input']}" if row["input"] else "")]
+    return [row["instruction"] + (f"\n\nInput:\n{row['input']}" if row.get("input") else "")]
 
 
 def _live_code_bench(row: Record) -> list[str]:
@@ -118,16 +120,28 @@ def read_data_set(
     if (name := known_name(source)) is None:
         return [Conversation(row.prompt) for row in read_prompts(source, field, count)]
     data_set = DATA_SETS[name]
-    rows, count = _load(data_set, source.partition("=")[2]), count or data_set.sample
-    if len(rows) > count:
-        rows = rows.shuffle(seed=0).select(range(count))
     try:
-        return [Conversation(first, rest) for first, *rest in map(data_set.turns, rows)]
+        turns = [data_set.turns(row) for row in _rows(data_set, source.partition("=")[2])]
     except KeyError as error:
         raise InputError(f"a row of {source} has no {error}; give a copy of {name}") from error
+    if len(turns) > (count := count or data_set.sample):
+        # The order of `shuffle(seed=0)` in the `datasets` package, which the paper used.
+        turns = [turns[n] for n in np.random.default_rng(0).permutation(len(turns))[:count]]
+    return [Conversation(first, rest) for first, *rest in turns]
 
 
-def _load(data_set: DataSet, copy: str) -> Any:
-    repository = data_set.repository
-    files = [copy] if copy else [f"hf://datasets/{repository}/{name}" for name in data_set.files]
-    return load_data_set(copy or repository, data_set.split, data_set.configuration, files)
+def _rows(data_set: DataSet, copy: str) -> Iterator[Record]:
+    """The data set's rows, from a local `copy` if there is one."""
+    if not copy:
+        repository = data_set.repository
+        files = [f"hf://datasets/{repository}/{name}" for name in data_set.files]
+        yield from load_data_set(repository, data_set.split, data_set.configuration, files)
+        return
+    for value, where, is_cells, is_whole in read_records(copy, FIELDS):
+        for row in value if is_whole and isinstance(value, list) else [value]:
+            if is_cells or not isinstance(row, Mapping):
+                raise InputError(
+                    f"{where} is not a row of {data_set.repository}; give a copy of that in JSON "
+                    "or Parquet, or leave out the name to read the file's own prompts"
+                )
+            yield {key: x for key, x in row.items() if x is not None and x is not TWICE}

@@ -221,7 +221,7 @@ def _cause(error: BaseException) -> str:
 def load_data_set(
     name: str, split: str, configuration: str | None = None, files: Sequence[str] = ()
 ) -> Any:
-    """Loads a data set with the `datasets` extra: from the hub, or from `files` if given."""
+    """Loads a data set with the `datasets` extra: by its name, or from its JSON `files`."""
     try:
         import datasets
     except ImportError as error:
@@ -229,8 +229,7 @@ def load_data_set(
     try:
         if not files:
             return datasets.load_dataset(name, configuration, split=split)
-        kind = "parquet" if files[0].endswith(".parquet") else "json"
-        return datasets.load_dataset(kind, data_files={split: list(files)}, split=split)
+        return datasets.load_dataset("json", data_files={split: list(files)}, split=split)
     except Exception as error:  # It has no common type for a bad name, split, file or connection.
         raise InputError(
             f"cannot load {name} ({_cause(error)}); check its name and split, and the "

@@ -31,6 +31,7 @@ from ddtree_jax.layers.config import reading
 from ddtree_jax.layers.skeleton import Scope, Selection, abstract, initialise
 from ddtree_jax.ops.mesh import sharding, spread
 from ddtree_jax.progress import log
+from ddtree_jax.settings import defaults
 from ddtree_jax.targets.target import Target
 from ddtree_jax.training.data.batches import Batch
 from ddtree_jax.training.recipe import LossRecipe, OptimiserRecipe, Recipe
@@ -41,6 +42,11 @@ _SHORTLIST_COVERAGE = 0.95  # A shortlist must cover this much of the corpus.
 # The drafter's context window is this quantile of the documents' lengths. The few longer documents
 # are too rare to teach it such distances.
 _WINDOW_QUANTILE = 0.99
+
+SIZE_KEYS = {
+    field.name for kind in KINDS.values() for field in dataclasses.fields(kind.Config.recipe_keys)
+} - {"kind", "start_from"}
+"""The recipe's keys that describe a new drafter of a built-in kind. `start_from` overrules them."""
 
 
 def check_rows(recipe: Recipe, mesh: tuple[int, int]) -> None:
@@ -70,6 +76,9 @@ def drafter_skeleton(
         added = kind.Config.added_in(settings)
         config = dataclasses.replace(kind.Config.for_target(target, settings), **added)
     else:
+        changed = (k for k, usual in defaults(settings).items() if getattr(settings, k) != usual)
+        if unused := ", ".join(sorted(SIZE_KEYS.intersection(changed))):
+            log.info("Not using the recipe's %s, since start_from has its own sizes", unused)
         found, config, learnt = read_config(settings.start_from, _kind_of_start(settings))
         if custom_kind(settings) and found is not kind:
             config = _as_variant(config, found, kind, settings)

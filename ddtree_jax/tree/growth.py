@@ -227,7 +227,9 @@ def grow(
 
     Args:
         root: The token of node 0.
-        children: The scoring rule.
+        children: A function of a depth, counted from 0, and the `Frontier` of paths that end there.
+            It returns their children's tokens and log-probabilities, each as `[paths, width]`, or
+            as `[width]` and best first if all paths have the same children.
         budget: The number of draft nodes, not counting the root.
         depth: The longest path allowed.
         beam: Keeps at most this many paths at each depth, and so gives up exactness.

@@ -27,6 +27,8 @@ def option(default: Any) -> Any:
 class Shape(struct.PyTreeNode):
     """The base class of tree shapes. Use `as_shape`, or subclass it and define `__call__`.
 
+    That takes a `Draft`, and returns a `Tree` of at most `self.budget` drafts.
+
     Attributes:
         budget: The number of draft nodes in every round, not counting the root. With None, the
             engine chooses, and sets this field before it calls the shape.

@@ -39,19 +39,23 @@ def test_repeats_and_differences():
 
 def test_a_named_data_set_gets_the_papers_prompts_and_sample(tmp_path, monkeypatch):
     datasets = pytest.importorskip("datasets")
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    sample = list(datasets.Dataset.from_dict({"n": range(9)}).shuffle(seed=0)["n"])[:3]
+    monkeypatch.setitem(sys.modules, "datasets", None)  # A local copy does not need it.
     path = tmp_path / "copy.jsonl"
     rows = [{"question": f"{{{n}}}", "turns": ["a", "b"]} for n in range(9)]
     path.write_text("\n".join(map(json.dumps, rows)))
     suffix = "\nPlease reason step by step, and put your final answer within \\boxed{}."
-    sample = np.random.default_rng(0).permutation(9)[:3]
     prompts = [row.prompt for row in read_data_set(f"gsm8k={path}", 3)]
     assert prompts == [f"{{{n}}}{suffix}" for n in sample]
     assert read_data_set(f"mt-bench={path}", 1) == [("a", ["b"])]
     assert [row.prompt for row in read_data_set(str(path), 2)] == ["{0}", "{1}"]
     with pytest.raises(dd.InputError, match="has no 'problem'"):
         read_data_set(f"math500={path}")
+    (tmp_path / "whole.json").write_text(json.dumps(rows, indent=1))
+    assert read_data_set(f"gsm8k={tmp_path}/whole.json") == read_data_set(f"gsm8k={path}")
+    (tmp_path / "table.csv").write_text("turns\nfirst\n")
+    with pytest.raises(dd.InputError, match="JSON or Parquet"):
+        read_data_set(f"mt-bench={tmp_path}/table.csv")
 
 
 def test_a_missing_extra_is_named(monkeypatch):

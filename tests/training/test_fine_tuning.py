@@ -3,7 +3,9 @@
 import dataclasses
 import json
 import math
+import re
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -12,8 +14,11 @@ import pytest
 import ddtree_jax as dd
 from ddtree_jax.drafters.fitted_file import fitted_bytes, fitted_of
 from ddtree_jax.evaluation.recorded.fitting import starting_shapes
+from ddtree_jax.evaluation.statistics import Rounds
 from ddtree_jax.training import Document, new_drafter, read_recipe, setup, train
-from ddtree_jax.training.run import run_folder
+from ddtree_jax.training.deadline import NO_DEADLINE
+from ddtree_jax.training.run import finishing, run_folder
+from ddtree_jax.training.run.export import export
 from ddtree_jax.training.run.report import Report
 from ddtree_jax.tree.ngrams import Counts
 from tests import cases
@@ -69,6 +74,11 @@ def test_fine_tuning_adds_to_what_it_started_with_and_says_what_it_gained(recipe
     assert counts.total > 4096 + 100
     assert counts.of_tokens(8)[7] == pytest.approx(4096, 0.3)
 
+    card = (folder / "README.md").read_text()
+    assert re.findall(r"^drafter\.(\w+)", card, re.MULTILINE) == ["start_from"]
+    export(tmp_path / "run", tmp_path / "exported")
+    assert (tmp_path / "exported/shapes.npz").read_bytes() == result.metadata.shapes
+
     report = Report.read(tmp_path / "run")
     for sentence, _ in report.sentences():
         assert sentence in " ".join((folder / "README.md").read_text().split())
@@ -100,6 +110,29 @@ def test_a_result_that_is_no_better_is_a_warning(result, verdict):
     assert is_warning == ("is better" not in verdict)
     assert is_worse
     assert "is no better than `lookup`, which has 6.00" in lookup
+
+
+@pytest.mark.parametrize(
+    ("was_fitted", "half", "is_refitted"),
+    [
+        (True, [[6], [1, 1, 2, 2]], False),
+        (True, [[3, 3]] * 2, True),
+        (False, [[6], [1, 1, 2, 2]], True),
+    ],
+)
+def test_fitted_shapes_change_only_for_a_clear_gain(was_fitted, half, is_refitted, recipe_with):
+    rounds = [[Rounds(each)] for each in ([[2, 2, 2]] * 4, half, half)]
+    with mock.patch.multiple(
+        finishing,
+        held_out_rounds=mock.Mock(side_effect=rounds),
+        fitted_of=lambda _: mock.Mock(counts=was_fitted),
+        _with_corpus=lambda *_: "as it was",
+        fitting=mock.Mock(),
+        record=mock.MagicMock(),
+    ):
+        prompts = {place: [1] for place in range(4)}
+        fitted, _ = finishing._fit(None, None, mock.Mock(), recipe_with(), prompts, NO_DEADLINE)
+    assert (fitted != "as it was") == is_refitted
 
 
 def test_a_variant_with_its_change_off_has_the_built_in_kinds_very_losses(recipe_with, tmp_path):

@@ -14,7 +14,12 @@ from ddtree_jax.drafters import Drafter
 from ddtree_jax.drafters.compact import COMPACT_FILE, read_compact
 from ddtree_jax.drafters.engines import RELEASES, engine_support
 from ddtree_jax.drafters.kinds import KINDS, Kind
-from ddtree_jax.drafters.loading import SHAPES_FILE, check_replaceable, save_drafter
+from ddtree_jax.drafters.loading import (
+    SHAPES_FILE,
+    check_replaceable,
+    save_drafter,
+    weights_checksum,
+)
 from ddtree_jax.errors import InputError
 from ddtree_jax.files.hub import CONFIG_FILE, split_revision
 from ddtree_jax.files.storage import digest, local_path, replacing_folder, write_atomically
@@ -29,11 +34,12 @@ from ddtree_jax.training.recipe import OptimiserRecipe
 from ddtree_jax.training.run.checkpoints import Checkpoints
 from ddtree_jax.training.run.run_folder import (
     read_metrics,
+    shapes_in,
     stored_recipe,
     stored_skeleton,
     with_first_shapes,
 )
-from ddtree_jax.training.setup import abstract_state, make_optimiser
+from ddtree_jax.training.setup import SIZE_KEYS, abstract_state, make_optimiser
 
 _CARD = """\
 ---
@@ -44,7 +50,7 @@ tags: [{kind}, speculative-decoding]
 # A drafter for {target}
 
 A {summary} of {parameters:.1f}M parameters.
-Its block has {block} slots. `ddtree train` trained it for {step} steps.
+Its block size is {block}. `ddtree train` trained it for {step} steps.
 {acceptance}
 ## Use
 
@@ -132,6 +138,10 @@ def _card(
             f"chain, and {record['tau_tree']:.2f} as a tree of 15 nodes.\n"
         )
     settings = {k: v for k, v in recipe.items() if v is not None and k not in _LOCAL_KEYS}
+    if settings.get("drafter.start_from"):  # That drafter's kind and sizes overrule the recipe's.
+        unused = {f"drafter.{key}" for key in SIZE_KEYS}
+        unused |= {"drafter.kind"} if settings["drafter.kind"] in KINDS else set()
+        settings = {key: value for key, value in settings.items() if key not in unused}
     for key in ("drafter.kind", "loss.function"):
         if key in settings and settings[key] not in KINDS:
             settings[key] = f"FILE.py:{settings[key]}"
@@ -207,4 +217,8 @@ def export(
         drafter = drafter.for_decoding(load_target(recipe["target"], kind=target_kind))
     drafter = with_first_shapes(run, drafter)
     write_drafter(output.resolve(), drafter, recipe, records.get(step, {"step": step}))
+    # Shapes that the run has fitted suit only its best weights.
+    fitted = shapes_in(run / "drafter")
+    if fitted and weights_checksum(output) == weights_checksum(run / "drafter"):
+        write_atomically(output / SHAPES_FILE, fitted)
     return step

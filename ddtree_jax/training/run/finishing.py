@@ -127,6 +127,7 @@ def _fit(
 
     Weights that were fitted on an answer would overrate themselves there. So each half of the
     answers is measured with weights from the other half. If that is no gain, none are changed.
+    Weights that were fitted before need a clear gain, since a few answers make them forget much.
     """
 
     def rounds_of(fitted: Fitted, part: slice = slice(None)) -> Rounds:
@@ -151,8 +152,9 @@ def _fit(
             fitting.refit(target, drafter, greedy[:half], start), slice(middle, None)
         ).rounds
     )
-    if crossed.tau <= unfitted.tau:
-        log.info("Counted the corpus's n-grams. Fitting the shapes' weights gained nothing")
+    gain = crossed.gain_over(unfitted)
+    if ((gain.low or 0) if fitted_of(drafter).counts else gain.value) <= 1:
+        log.info("Counted the corpus's n-grams. Fitting the shapes' weights gave no clear gain")
         return start, unfitted
     # Sampling and fitting on the samples take about as long again.
     sampled = answers(1.0) if deadline.has_time_for(time.monotonic() - started) else ()
