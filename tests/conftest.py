@@ -30,11 +30,12 @@ def _own_cache_folder():
 
 @pytest.fixture(autouse=True, scope="session")
 def _pools_of_one_size():
-    """Small batches get the KV cache of a batch of 16, so that their engines share programs."""
+    """A tiny model always gets the KV cache of a batch of 16, so its engines share programs."""
     from ddtree_jax.engine.pages import PoolLayout
 
     def filling(self, limit, texts, longest, context, usual=PoolLayout.filling):
-        return usual(self, limit, texts, max(longest, 50), context)
+        is_tiny = self.bytes_for(context) < 2**24
+        return usual(self, limit, texts, max(longest, 50 * is_tiny), context)
 
     with mock.patch.object(PoolLayout, "filling", filling):
         yield
