@@ -35,7 +35,7 @@ test-wheel:
 # Every dependency at the oldest version that pyproject.toml allows, on the oldest Python.
 test-floors: .venv-floors/installed
 	PIP_CONSTRAINT=$(CURDIR)/.venv-floors/floors.txt .ci/check-wheel python3.11
-	.venv-floors/bin/python -m pytest -n 2 --dist loadfile -m '$(TESTS)'
+	.venv-floors/bin/python -m pytest -n 2 --dist loadfile -m 'not exhaustive'
 
 lint: .venv-dev/installed
 	$(DEV)/ruff check .

@@ -9,7 +9,6 @@ import jax
 import numpy as np
 import pytest
 
-from ddtree_jax.ops.attention import kernel_check
 from ddtree_jax.ops.attention.cudnn import library_attention
 from ddtree_jax.pallas import tree_attention
 from ddtree_jax.pallas.gpus import interpreted_gpu
@@ -126,6 +125,8 @@ class KernelSuite(WideSuite):
     @pytest.mark.parametrize("window", [None, pytest.param(40, marks=slow_without_gpu)])
     def test_a_node_has_the_bits_of_a_plain_step_in_another_batch(self, window):
         """The path crosses the edge of a page and of a key block. Float32 would show any change."""
+        from ddtree_jax.ops.attention import kernel_check  # An old jax cannot import it.
+
         tree = make_problem(Sizes(1, 2, 1, 12, 512, 64, window), WIDEST, 381)
         tree = tree._replace(mask=tree.mask.replace(depth=11))
         nodes = [0, int(tree.mask.positions.argmax())]
@@ -148,6 +149,8 @@ class KernelSuite(WideSuite):
         assert_solves(self.attend, problem._replace(mask=problem.mask.replace(depth=6)))
 
     def test_a_prompt_has_the_same_bits_however_it_is_cut_into_chunks(self):
+        from ddtree_jax.ops.attention import kernel_check  # An old jax cannot import it.
+
         cut = 128 if self.kernel == "sm100" else 64  # so that a node keeps its row of the tile
         whole, end = make_problem(Sizes(1, 1, 1, cut + 10, 256, 64), WIDEST, 67), 67 + cut
         whole = Problem(*jax.tree.map(np.asarray, kernel_check.as_chain(whole)))
