@@ -151,7 +151,7 @@ def _evaluation(stored: Mapping[str, Any]) -> _Parsed:
     experiment, results = stored["experiment"], stored["results"]
     counts = sorted({row["answers"] for row in results})
     answers = " to ".join(dict.fromkeys(map(str, counts[:1] + counts[-1:])))
-    drafter = experiment["drafter"] or (not experiment.get("drafters") and "default")
+    drafter = experiment["drafter"] or (not experiment.get("drafters") and "the default")
     more = {"drafter": drafter, "answers for each data set": answers}
     return _Parsed(experiment | more | {"lossy": any(row["lossy"] for row in results)}, rows)
 

@@ -14,7 +14,7 @@ def figures(entrants: Sequence[Entrant]) -> str:
         speeds = [f"{speed:.1f}" for speed in entrant.speeds]
         times = _cell(entrant.step_milliseconds, ".1f"), _cell(entrant.reading_seconds, ".3f")
         rows.append([entrant.name, *speeds, *times, f"{sum(same)} of {len(same)}"])
-    times = "plain step, ms", f"{LONG_PROMPT_TOKENS} tokens read, s"
+    times = "plain step, ms", f"prefill of {LONG_PROMPT_TOKENS} tokens, s"
     return _table(["", *_speed_columns(first), *times, "answers as in the first row"], rows)
 
 
@@ -31,12 +31,12 @@ def ratios(ours: Sequence[Entrant], peers: Sequence[Entrant]) -> str:
             step = _ratio(entrant.step_milliseconds, plain.step_milliseconds)
             reading = _ratio(entrant.reading_seconds, plain.reading_seconds)
             rows.append([entrant.name, plain.model, *speeds, step, reading])
-    return _table(["", "over", *_speed_columns(ours[0]), "plain step", "reading time"], rows)
+    return _table(["", "over", *_speed_columns(ours[0]), "plain step", "prefill"], rows)
 
 
 def settings(peers: Sequence[Entrant]) -> str:
     rows = [[p.name, p.decoding.name, p.reading.name if p.reading else ""] for p in peers]
-    return _table(["fastest setting", "to decode", "to read"], rows)
+    return _table(["fastest setting", "to decode", "to prefill"], rows)
 
 
 def divergences(means: Mapping[str, float], tokens: int) -> str:
