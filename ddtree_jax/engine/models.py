@@ -12,7 +12,7 @@ from ddtree_jax.errors import InputError
 from ddtree_jax.layers.attention import attention_heads
 from ddtree_jax.ops.attention.entry import resolve_implementation
 from ddtree_jax.progress import log
-from ddtree_jax.targets.target import Target
+from ddtree_jax.targets.target import Target, routing_of
 from ddtree_jax.text.tokenizer import tokenizer_identity
 from ddtree_jax.tree import NGram, Oracle, Shape
 
@@ -98,7 +98,7 @@ def _target_like(old: Target, new: Target) -> Target:
     tokenizers = [each.tokenizer for each in (old, new)]
     differences = {
         "config": old.config.identity() != new.config.identity(),
-        "routing of experts": old.routing() != new.routing(),
+        "routing of experts": routing_of(old) != routing_of(new),
         "mesh": old.mesh != new.mesh,
         "stop tokens": old.stop_ids != new.stop_ids,
         "tokenizer": len({tokenizer_identity(each) for each in set(tokenizers)}) > 1,

@@ -16,7 +16,7 @@ from ddtree_jax.drafters.tree_choice import is_quantised
 from ddtree_jax.files.code import source_digest
 from ddtree_jax.files.fingerprint import fingerprint
 from ddtree_jax.files.storage import digest
-from ddtree_jax.targets.target import Target
+from ddtree_jax.targets.target import Target, routing_of
 from ddtree_jax.text.tokenizer import tokenizer_identity
 from ddtree_jax.tree import Shape
 
@@ -40,7 +40,7 @@ def inputs_identity(target: Target, drafter: Drafter) -> dict[str, str]:
         TOKENIZER: tokenizer_identity(target.tokenizer),
         "set of stop tokens": str(sorted(target.stop_ids)),
         "version of the drafter's code": str(fingerprint(type(drafter))),
-        **target.routing(),
+        **routing_of(target),
     }
 
 

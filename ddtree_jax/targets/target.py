@@ -107,17 +107,8 @@ class Target(struct.PyTreeNode):
         return Head(self.head or self.embedding, scale=self.logit_scale, cap=self.logit_cap)
 
     def identity(self) -> str:
-        """A digest of the weights and of the settings that change results, but see `routing`."""
+        """A digest of the weights and the settings that change results, bar dtype and routing."""
         return digest([self.names.checksums(self), self.config.identity()])
-
-    def routing(self) -> dict[str, str]:
-        """How many experts a token takes and how they are weighted; empty if it has no experts.
-
-        Stored digests of Qwen's models do not cover this, so it is stored beside the identity.
-        """
-        routers = (layer.mlp.router for layer in self.layers if isinstance(layer.mlp, Experts))
-        rules = {f"top {x.chosen}{', normalised' * x.normalise}" for x in routers}
-        return {"routing of experts": "; ".join(sorted(rules))} if rules else {}
 
     def embed(self, tokens: Int[Array, "rows *tokens"]) -> Float[Array, "rows *tokens hidden"]:
         return constrain(self.embedding.rows(tokens, self.dtype), self.mesh, DATA)
@@ -162,6 +153,16 @@ class Target(struct.PyTreeNode):
         """Adds the nodes of `path` to the KV cache."""
         path = path.replace(flat=forward.flat)
         return commit_layers(cache, forward.pending, path, self.mesh, self.attention)
+
+
+def routing_of(target: Target) -> dict[str, str]:
+    """How many experts a token takes and how they are weighted; empty if it has no experts.
+
+    Stored digests of Qwen's models do not cover this, so it is stored beside the identity.
+    """
+    routers = (layer.mlp.router for layer in target.layers if isinstance(layer.mlp, Experts))
+    rules = {f"top {x.chosen}{', normalised' * x.normalise}" for x in routers}
+    return {"routing of experts": "; ".join(sorted(rules))} if rules else {}
 
 
 def _padded_mask(mask: TreeMask) -> TreeMask:

@@ -16,7 +16,7 @@ from ddtree_jax.errors import InputError
 from ddtree_jax.files.storage import claim_folder, digest, read_manifest
 from ddtree_jax.files.tensors import DamagedError, read_header, write_tensors
 from ddtree_jax.progress import log
-from ddtree_jax.targets.target import Target
+from ddtree_jax.targets.target import Target, routing_of
 from ddtree_jax.text.tokenizer import tokenizer_identity
 
 VERSION = 2
@@ -55,7 +55,7 @@ class Shards:
         cls, target: Target, folder: Path, kind: str, upgrade: Upgrade, **settings: Any
     ) -> "Shards":
         """Marks a new folder as this target's, or checks that an existing one is."""
-        settings |= target.routing()
+        settings |= routing_of(target)
         claim_folder(folder, kind, VERSION, identity(target) | settings, settings, upgrade)
         return cls(folder, digest(read_manifest(folder, kind, VERSION)))
 

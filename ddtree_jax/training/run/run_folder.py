@@ -31,7 +31,7 @@ from ddtree_jax.files.storage import (
 )
 from ddtree_jax.layers.skeleton import Scope
 from ddtree_jax.progress import log
-from ddtree_jax.targets.target import Target
+from ddtree_jax.targets.target import Target, routing_of
 from ddtree_jax.training import migrations
 from ddtree_jax.training.data.corpus import identity
 from ddtree_jax.training.migrations import RUN_VERSION
@@ -64,7 +64,7 @@ def claim_run(
         f"{_DIGEST}code and values that the drafter uses": fingerprint(kind),
         f"{_DIGEST}code and values that the loss uses": loss and fingerprint(loss),
         f"{_DIGEST}prompts' tokens": tokens,
-        **{_DIGEST + name: x for name, x in target.routing().items()},
+        **{_DIGEST + name: x for name, x in routing_of(target).items()},
     }
     settings = (
         flatten(recipe) | {_DIGEST + name: x for name, x in made_by.items()} | sources | added_later
