@@ -107,7 +107,7 @@ class Target(struct.PyTreeNode):
         return Head(self.head or self.embedding, scale=self.logit_scale, cap=self.logit_cap)
 
     def identity(self) -> str:
-        """A digest of the weights and the settings that change results, bar dtype and routing."""
+        """A digest of the weights and the config. It leaves out the dtype and `routing_of`."""
         return digest([self.names.checksums(self), self.config.identity()])
 
     def embed(self, tokens: Int[Array, "rows *tokens"]) -> Float[Array, "rows *tokens hidden"]:

@@ -127,7 +127,8 @@ def _fit(
 
     Weights that were fitted on an answer would overrate themselves there. So each half of the
     answers is measured with weights from the other half. If that is no gain, none are changed.
-    Weights that were fitted before need a clear gain, since a few answers make them forget much.
+    Weights that were fitted before change only if the gain's whole 95% interval is positive,
+    since fitting them on a few answers lowers tau on other text.
     """
 
     def rounds_of(fitted: Fitted, part: slice = slice(None)) -> Rounds:
@@ -152,8 +153,9 @@ def _fit(
             fitting.refit(target, drafter, greedy[:half], start), slice(middle, None)
         ).rounds
     )
-    gain = crossed.gain_over(unfitted)
-    if ((gain.low or 0) if fitted_of(drafter).counts else gain.value) <= 1:
+    gain, was_fitted = crossed.gain_over(unfitted), bool(fitted_of(drafter).counts)
+    is_clear_gain = gain.low is not None and gain.low > 1
+    if not (is_clear_gain if was_fitted else gain.value > 1):
         log.info("Counted the corpus's n-grams. Fitting the shapes' weights gave no clear gain")
         return start, unfitted
     # Sampling and fitting on the samples take about as long again.
