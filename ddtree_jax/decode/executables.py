@@ -25,6 +25,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from ddtree_jax.files import code
 from ddtree_jax.files.storage import cache_folder, digest, read_sealed, write_sealed
+from ddtree_jax.ops.memory import options_for_writing
 
 _PACKAGE = Path(__file__).parents[1]
 _SECONDS_KEPT = 30 * 24 * 3600  # from its last use
@@ -53,7 +54,8 @@ def _compiled(function: Any, donates: bool, structure: Any, types: tuple[Any, ..
     def compile_it() -> Any:
         # JAX keeps a program for as long as its function lives, so each gets a function of its own.
         own = functools.wraps(function)(lambda *given: function(*given))
-        return jax.jit(own, donate_argnums=(2,) * donates).lower(*arguments).compile()
+        lowered = jax.jit(own, donate_argnums=(2,) * donates).lower(*arguments)
+        return lowered.compile(options_for_writing(target.dtype, target.mesh, lowered))
 
     # Loading such a target has registered the kernels, which a stored program calls.
     is_simple = target.backend.packs_weights and jax.process_count() == 1

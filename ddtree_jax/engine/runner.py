@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array
 
 from ddtree_jax.decode import executables, pool, programs
@@ -23,6 +24,7 @@ from ddtree_jax.engine.in_flight import InFlight
 from ddtree_jax.engine.pages import NO_PAGE, PageCopy, PoolLayout
 from ddtree_jax.engine.request import Job, Request
 from ddtree_jax.engine.scheduler import Step
+from ddtree_jax.ops.memory import options_for_writing
 from ddtree_jax.ops.mesh import replicate
 from ddtree_jax.progress import log
 from ddtree_jax.targets.target import Target
@@ -33,7 +35,6 @@ MOST_ROUNDS = 64
 
 _IDLE = InFlight(-1, Job(Request(()), (), 0, (), ()), None, "", 0.0)
 
-_copy_page = jax.jit(pool.copy_page, static_argnames=("mesh", "kind"), donate_argnames="pool")
 _read = jax.jit(pool.read_positions, static_argnames="mesh")
 
 
@@ -77,7 +78,7 @@ class Runner:
 
     def copy(self, copies: Sequence[PageCopy]) -> None:
         for kind, source, copy in copies:
-            program = functools.partial(_copy_page, mesh=self._target.mesh, kind=kind)
+            program = _page_copier(kind, self._target.dtype, self._target.mesh)
             self._pool = self._once(("copy", kind), program, self._pool, source, copy)
 
     def prefill(self, step: Step) -> Outcome:
@@ -196,6 +197,14 @@ class Runner:
             self._compiled[key] = program
             self.compile_seconds += time.perf_counter() - started
         return result
+
+
+@functools.lru_cache
+def _page_copier(kind: PageKind, dtype: np.dtype, mesh: Mesh) -> Any:
+    def copy_page(old: pool.Pool, source: Array, copy: Array) -> pool.Pool:
+        return pool.copy_page(old, source, copy, kind, mesh)
+
+    return jax.jit(copy_page, donate_argnums=0, compiler_options=options_for_writing(dtype, mesh))
 
 
 def _steering(step: Step) -> Mapping[int, Steering]:

@@ -12,8 +12,10 @@ import pytest
 import ddtree_jax as dd
 from ddtree_jax.decode import executables
 from ddtree_jax.decode.pool import PageKind
+from ddtree_jax.engine import runner
 from ddtree_jax.engine.generation import in_order, updates
 from ddtree_jax.engine.pages import PageAllocator, PageCopy, PoolLayout
+from ddtree_jax.tree import as_shape
 from tests import cases, toys
 
 pytestmark = pytest.mark.slow
@@ -166,11 +168,26 @@ def test_no_program_copies_the_pool(case, drafter, dtype, monkeypatch):
         return usual(*given)
 
     monkeypatch.setattr(executables, "compiled", compiled)
-    engine = dd.Engine(target, own, tree=dd.BestFirst(3), batch_size=2048)
+    engine = dd.Engine(target, own, tree=dd.BestFirst(3), batch_size=2048, kv_cache_bytes=2**30)
     list(updates(engine, [dd.Request([1, 2, 3], max_new_tokens=4)]))
     pool = engine._runner._pool
     assert len(temporary) == 2
+    copier = runner._page_copier(TEXT, target.dtype, target.mesh).lower(pool, 0, 1).compile()
+    temporary.append(copier.memory_analysis().temp_size_in_bytes)
     assert max(temporary) < min(x.nbytes for x in jax.tree.leaves(pool.caches)) / 2
+
+
+def test_a_users_matmul_may_give_bfloat16():
+    @as_shape
+    def mixed(draft, budget):
+        tree = dd.BestFirst(budget)(draft)
+        scores = tree.log_prob.astype("bfloat16")
+        square = scores[:, None] - scores
+        return tree.replace(valid=tree.valid & ((square @ square).sum() < np.inf))
+
+    target, drafter = cases.pair("qwen2-sliding-target", dtype="bfloat16")
+    [reply] = dd.generate(target, drafter, [[1, 2, 3]], tree=mixed(3), max_new_tokens=4)
+    assert reply.budgets[0] == 3
 
 
 @pytest.mark.parametrize(
