@@ -67,6 +67,9 @@ def main(
     target = dd.load_target(usual.target, weights=usual.corpus.weights)
     requests = [dd.Request(x.prompt, max_new_tokens=ANSWER_LENGTH) for x in read_prompts(tuning)]
     replies = list(answer(target, requests, usual.drafter.feature_layers, usual.corpus.batch_size))
+    console.write(
+        "| change | shortlist's tau | ratio | ngram's tau | ratio |\n|---|--:|--:|--:|--:|\n"
+    )
     first = None
     for name in changes:
         recipe = recipe_with(**CHANGES[name])
