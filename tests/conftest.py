@@ -62,8 +62,11 @@ def optimised(monkeypatch):
 
     from ddtree_jax.decode import executables
 
-    options = {"xla_backend_optimization_level": 3}
-    compile = functools.partialmethod(jax.stages.Lowered.compile, compiler_options=options)
+    usual = jax.stages.Lowered.compile
+
+    def compile(lowered, options=None):
+        return usual(lowered, (options or {}) | {"xla_backend_optimization_level": 3})
+
     monkeypatch.setattr(jax.stages.Lowered, "compile", compile)
     monkeypatch.setattr(
         executables, "_compiled", functools.cache(executables._compiled.__wrapped__)
